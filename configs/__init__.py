@@ -1,0 +1,1 @@
+"""The typed schema, the packaged recipes and the ZeRO presets."""

@@ -1,0 +1,1 @@
+"""The spawn/join scheduler and the decoder that runs a local model."""

@@ -1,0 +1,1 @@
+"""The command line, the stage pipeline and the run folder."""

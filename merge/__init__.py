@@ -1,0 +1,1 @@
+"""GCWM, and merging of whole checkpoints."""

@@ -1,0 +1,1 @@
+"""Evaluation, and what a run reports."""

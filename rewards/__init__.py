@@ -1,0 +1,1 @@
+"""Answer checking, and the reward that weighs it against latency."""

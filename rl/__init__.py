@@ -1,0 +1,1 @@
+"""Model set-up, SFT and GRPO on TRL, and sharding."""

@@ -1,0 +1,1 @@
+"""Teach a language model when to split its reasoning into threads."""

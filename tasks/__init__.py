@@ -1,0 +1,1 @@
+"""The task interface, the built-in tasks and trace synthesis."""
