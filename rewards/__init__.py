@@ -1,1 +1,5 @@
 """Answer checking, and the reward that weighs it against latency."""
+
+from forkwise.rewards.answers import is_correct
+
+__all__ = ["is_correct"]

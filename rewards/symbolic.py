@@ -1,0 +1,67 @@
+"""Equality of two LaTeX answers, by math-verify.
+
+Nothing here is bounded, and `configure` patches sympy: only `symbolic_server` imports it.
+"""
+
+import re
+from typing import Any, NoReturn
+
+import sympy
+import sympy.physics.units  # `simplify` needs it, and it cannot be imported once eval is closed.
+from latex2sympy2_extended import latex2sympy2
+from math_verify import verify
+from math_verify.grader import should_treat_as_complex
+from sympy.parsing import sympy_parser
+
+# math-verify's unit rule would read 2m, 3ab and "40 thousand" as 2, 3 and 40.
+_NORMALIZATION = latex2sympy2.NormalizationConfig(
+    units=False, malformed_operators=True, nits=True, boxed="last"
+)
+# math-verify takes a difference below 10**-digits for zero; its default is 15.
+_DIGITS = 100
+_BASE = re.compile(r"\d+_\{?(\d+)\}?")
+
+
+def configure() -> None:
+    """Read decimals as exact fractions, and close sympy's route from a string to `eval`."""
+    # The parser hands number tokens to sympy.Number, which evaluates them as Python and
+    # returns floats, which math-verify then rounds to six places.
+    latex2sympy2._Latex2Sympy.parse_number = _exact_number
+    sympy_parser.eval_expr = _refuse_eval
+
+
+def equal(answer: str, gold: str) -> bool:
+    """Whether two normalized answers have one value. Raises on LaTeX that does not parse."""
+    # The parser drops the base of a numeral such as 52_8.
+    answer_base, gold_base = _BASE.fullmatch(answer), _BASE.fullmatch(gold)
+    if answer_base and gold_base and answer_base[1] != gold_base[1]:
+        return False
+    # Decided once for both sides, because a real x and a complex x are different symbols.
+    real = not should_treat_as_complex(f"{answer} {gold}")
+    ours, theirs = _parse(answer, real), _parse(gold, real)
+    if not verify(
+        theirs, ours, numeric_precision=_DIGITS, allow_set_relation_comp=True, timeout_seconds=None
+    ):
+        return False
+    return "%" in answer + gold or not _provably_differ(ours, theirs)
+
+
+def _parse(latex: str, real: bool) -> Any:
+    # math_verify.parse would search the text again, and settle for any fragment that parses.
+    return latex2sympy2.latex2sympy(latex, is_real=real, normalization_config=_NORMALIZATION)
+
+
+def _provably_differ(first: Any, second: Any) -> bool:
+    """Tells apart two numbers that are both too small for math-verify's precision."""
+    if not all(isinstance(side, sympy.Expr) and side.is_number for side in (first, second)):
+        return False
+    difference = (first - second).doit()
+    return bool(difference.is_positive or difference.is_negative)
+
+
+def _exact_number(_parser: object, text: str) -> Any:
+    return sympy.Rational(text.replace(",", ""))
+
+
+def _refuse_eval(*_arguments: object) -> NoReturn:
+    raise ValueError("An answer is never evaluated as Python.")
