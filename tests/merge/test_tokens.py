@@ -1,0 +1,84 @@
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoTokenizer
+
+from forkwise.merge.stages import Update, merge_sequence, merge_stage
+from tests.merge.models import WORDS, reload, rewrite, save, stored, tiny, trained
+
+NEW = ["<a>", "<b>", "<c>", "<d>"]
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@pytest.mark.parametrize("model_type", ["llama", "phi", "gpt_neox"])
+@pytest.mark.parametrize(("before", "after"), [(20, 24), (22, 28), (32, 32), (32, 24)])
+def test_new_tokens_are_whole_and_padding_survives(tmp_path, model_type, before, after):
+    model = tiny(model_type, vocab_size=before, intermediate_size=40)
+    base = save(model, tmp_path / "base", WORDS)
+    stage = save(trained(model, 1, rows=after), tmp_path / "stage", WORDS + NEW)
+    merge_sequence(base, [stage], tmp_path / "out", step=0.5)
+
+    old, new, out = stored(base), stored(stage), stored(tmp_path / "out")
+    tables = [name for name in new if len(new[name]) == after]
+    assert len(tables) == (3 if model_type == "phi" else 2)  # phi's head has a bias
+    for name in tables:
+        expected = new[name].clone()
+        for row in [*range(20), *range(24, min(before, after))]:
+            expected[row] = (old[name][row] + new[name][row]) / 2
+        assert_close(out[name], expected)
+    assert reload(tmp_path / "out").config.vocab_size == after
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").get_vocab()["<d>"] == 23
+
+
+def test_rows_follow_their_token(tmp_path):
+    model = tiny()
+    base = save(model, tmp_path / "base", WORDS)
+    stage = save(trained(model, 1), tmp_path / "stage", WORDS[::-1])
+    merge_sequence(base, [stage], tmp_path / "out", step=0.5)
+    expected = (stored(base)[HEAD].flip(0) + stored(stage)[HEAD]) / 2
+    assert_close(stored(tmp_path / "out")[HEAD], expected)
+
+
+def test_a_token_added_by_an_earlier_stage_of_a_sequence_is_whole(tmp_path):
+    model = tiny()
+    first = trained(model, 1, rows=24)
+    stages = [
+        save(m, tmp_path / f"{i}", WORDS + NEW) for i, m in enumerate([first, trained(first, 2)])
+    ]
+    merge_sequence(save(model, tmp_path / "base", WORDS), stages, tmp_path / "out", step=0.2)
+    assert torch.equal(stored(tmp_path / "out")[HEAD][20:], stored(stages[1])[HEAD][20:])
+
+
+@pytest.mark.parametrize("base_words", [WORDS, None])
+def test_named_tokens_are_whole(tmp_path, base_words):
+    model = tiny()
+    base = save(model, tmp_path / "base", base_words)
+    stage = save(trained(model, 1), tmp_path / "stage", WORDS)
+    merge_stage([Update(base, stage)], tmp_path / "out", step=0, whole_tokens=["w3", "absent"])
+    for name in (EMBEDDING, HEAD):
+        expected = stored(base)[name].clone()
+        expected[3] = stored(stage)[name][3]
+        assert torch.equal(stored(tmp_path / "out")[name], expected)
+
+
+@pytest.mark.parametrize("stores_head", [None, "base", "stage"])
+def test_tied_head(tmp_path, stores_head):
+    model = tiny(tie_word_embeddings=True)
+    base, stage = save(model, tmp_path / "base"), save(trained(model, 1), tmp_path / "stage")
+    assert HEAD not in stored(base)
+    if stores_head:
+        tensors = stored(tmp_path / stores_head)
+        rewrite(tmp_path / stores_head, tensors | {HEAD: tensors[EMBEDDING]})
+    merge_sequence(base, [stage], tmp_path / "out", step=0.5)
+
+    out = reload(tmp_path / "out")
+    assert out.lm_head.weight is out.model.embed_tokens.weight
+    assert_close(out.lm_head.weight, (stored(base)[EMBEDDING] + stored(stage)[EMBEDDING]) / 2)
+
+
+def test_a_head_untied_by_the_stage_starts_from_the_embeddings(tmp_path):
+    base = save(tiny(tie_word_embeddings=True), tmp_path / "base")
+    stage = save(trained(tiny(), 1), tmp_path / "stage")
+    merge_sequence(base, [stage], tmp_path / "out", step=0.5)
+    expected = (stored(base)[EMBEDDING] + stored(stage)[HEAD]) / 2
+    assert_close(reload(tmp_path / "out").lm_head.weight, expected)
