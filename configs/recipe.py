@@ -1,0 +1,143 @@
+"""From a recipe and `key=value` overrides to a checked `Config`."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from forkwise.configs.errors import UserError, suggest
+from forkwise.configs.schema import STAGE_KINDS, Config, Stage
+
+RECIPES = Path(__file__).parent / "recipes"
+
+_FREE_FORM = "task.options"
+_STAGE_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
+
+
+def packaged_recipes() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
+    """Schema defaults, then the recipe, then the overrides."""
+    path = _find(recipe)
+    try:
+        given = OmegaConf.merge(_read(path), *map(_override, overrides))
+        values: Any = OmegaConf.to_container(given)
+        defaults = Config(stages=_blank_stages(values.get("stages")))
+        _check_keys(values, asdict(defaults))
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(defaults), given))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key or path}: {str(error).splitlines()[0]}") from None
+    assert isinstance(config, Config)
+    config.run.dir = config.run.dir or str(Path("runs", path.stem))
+    _check_ranges(config)
+    _check_combinations(config)
+    return config
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested settings under their dotted keys."""
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _find(recipe: str) -> Path:
+    if recipe in packaged_recipes():
+        return RECIPES / f"{recipe}.yaml"
+    if not Path(recipe).is_file():
+        hint = suggest(recipe, packaged_recipes())
+        raise UserError(f"'{recipe}' is neither a file nor a packaged recipe. {hint}")
+    return Path(recipe)
+
+
+def _read(path: Path) -> DictConfig:
+    try:
+        recipe = OmegaConf.load(path)
+    except (yaml.YAMLError, UnicodeDecodeError, OSError) as error:
+        raise UserError(f"{path}: not a UTF-8 YAML recipe: {error}") from None
+    if not isinstance(recipe, DictConfig):
+        raise UserError(f"{path}: a recipe maps keys to values; this is a list")
+    return recipe
+
+
+def _override(text: str) -> DictConfig:
+    if not re.match(r"[\w.-]+=", text):
+        raise UserError(f"'{text}' is not of the form key=value")
+    try:
+        return OmegaConf.from_dotlist([text])
+    except yaml.YAMLError:
+        raise UserError(f"{text}: the value is not valid YAML; put it in quotes") from None
+
+
+def _blank_stages(stages: Any) -> dict[str, Stage]:
+    """Each stage's defaults, which depend on its kind."""
+    if not isinstance(stages, dict) or not stages:
+        raise UserError("stages: a recipe maps one or more stage names to their settings")
+    blank = {}
+    for name, stage in stages.items():
+        if not _STAGE_NAME.fullmatch(str(name)):
+            raise UserError(f"stages.{name}: name a stage with letters, digits and underscores")
+        kind = stage.get("kind") if isinstance(stage, dict) else None
+        if kind is None:
+            hint = f" {suggest(name, blank)}" if blank else ""
+            raise UserError(f"stages.{name}: a new stage needs a kind, sft or grpo.{hint}")
+        if str(kind) not in STAGE_KINDS:
+            hint = suggest(str(kind), STAGE_KINDS)
+            raise UserError(f"stages.{name}.kind: unknown kind '{kind}'. {hint}")
+        blank[name] = STAGE_KINDS[kind]()
+    return blank
+
+
+def _check_keys(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    known = dict(flatten(defaults))
+    for key, value in flatten(given):
+        if key in known or key.startswith(f"{_FREE_FORM}."):
+            continue
+        inside = [name for name in known if name.startswith(f"{key}.")]
+        if not inside:
+            raise UserError(f"unknown key '{key}'. {suggest(key, known, otherwise=defaults)}")
+        if value != {}:
+            raise UserError(f"{key} is a section, not a value: set a key such as {inside[0]}")
+
+
+def _check_ranges(section: Any, prefix: str = "") -> None:
+    for field in fields(section):
+        key, value = prefix + field.name, getattr(section, field.name)
+        if is_dataclass(value):
+            _check_ranges(value, f"{key}.")
+        elif key == "stages":
+            for name, stage in value.items():
+                _check_ranges(stage, f"{key}.{name}.")
+        elif value is not None and "range" in field.metadata:
+            low, high = field.metadata["range"]
+            if not low <= value <= high or value == math.inf:
+                wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                raise UserError(f"{key} must be {wanted}, not {value}")
+
+
+def _check_combinations(config: Config) -> None:
+    scratch, ranks = config.model.scratch, config.launch.ranks
+    if scratch.width % (2 * scratch.heads):
+        raise UserError("model.scratch.width must be a multiple of twice model.scratch.heads")
+    for name, stage in config.stages.items():
+        if stage.optimizer == "muon" and config.uses_deepspeed():
+            raise UserError(
+                f"stages.{name}.optimizer: muon needs whole matrices on one process; "
+                "use adamw with launch.ranks or sharding.zero"
+            )
+        if stage.traces_per_step() % (ranks * (stage.micro_batch or 1)):
+            raise UserError(
+                f"stages.{name}: its {stage.traces_per_step()} traces a step do not split evenly "
+                f"over launch.ranks={ranks}"
+                + (f" and micro_batch={stage.micro_batch}" if stage.micro_batch else "")
+            )

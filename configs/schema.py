@@ -1,0 +1,138 @@
+"""Every setting of a run, with its default and its range. `docs/reference.md` describes them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+def _within(default: float | None, low: float, high: float = float("inf")) -> Any:
+    return field(default=default, metadata={"range": (low, high)})
+
+
+@dataclass
+class Run:
+    dir: str = ""  # empty: runs/<recipe>
+
+
+@dataclass
+class Scratch:
+    """The shape of a Llama-style model that starts from random weights."""
+
+    layers: int = _within(3, 1)
+    width: int = _within(96, 2)
+    heads: int = _within(4, 1)
+    mlp: int = _within(192, 1)
+    context: int = _within(512, 16)
+    rope_base: float = _within(100.0, 1)
+    init_std: float = _within(0.05, 1e-6)
+
+
+@dataclass
+class Model:
+    name: str | None = None  # a folder or Hub id; with none, `scratch` applies
+    scratch: Scratch = field(default_factory=Scratch)
+
+
+@dataclass
+class TaskConfig:
+    name: str = "powers"
+    options: dict[str, Any] = field(default_factory=dict)
+    train: str | None = None
+    test: str | None = None
+
+
+@dataclass
+class Threads:
+    max_width: int = _within(8, 1, 256)
+    max_tokens: int = _within(512, 1)  # on the critical path
+
+
+@dataclass
+class Reward:
+    latency_weight: float = _within(1.0, 0)
+    token_weight: float = _within(0.0, 0)
+
+
+@dataclass
+class Stage:
+    kind: str = ""
+    steps: int = _within(100, 1)
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    learning_rate: float = _within(1e-5, 0)
+    warmup_steps: int = _within(0, 0)
+    decay_share: float = _within(0.0, 0, 1)
+    micro_batch: int | None = _within(None, 1)  # traces in one forward pass on one rank
+    merge_step: float = _within(1.0, 0)
+
+    def traces_per_step(self) -> int:
+        raise NotImplementedError
+
+
+@dataclass
+class SftStage(Stage):
+    batch_size: int = _within(16, 1)
+    spawn_share: float = _within(0.5, 0, 1)
+    keep_sequential: float = _within(1.0, 0, 1)
+
+    def traces_per_step(self) -> int:
+        return self.batch_size
+
+
+@dataclass
+class GrpoStage(Stage):
+    prompts: int = _within(16, 1)
+    rollouts: int = _within(4, 2)
+    temperature: float = _within(1.0, 0.01)
+    kl: float = _within(0.1, 0)
+
+    def traces_per_step(self) -> int:
+        return self.prompts * self.rollouts
+
+
+STAGE_KINDS: dict[str, type[Stage]] = {"sft": SftStage, "grpo": GrpoStage}
+
+
+@dataclass
+class Merge:
+    max_correction: float | None = _within(0.25, 0)
+
+
+@dataclass
+class Eval:
+    problems: int = _within(500, 1)
+    batch_size: int = _within(64, 1)
+
+
+@dataclass
+class Launch:
+    ranks: int = _within(1, 1)
+
+
+@dataclass
+class Sharding:
+    zero: int = _within(0, 0, 3)
+
+
+@dataclass
+class Wandb:
+    mode: Literal["offline", "online", "disabled"] = "offline"
+    project: str = "forkwise"
+    entity: str | None = None
+
+
+@dataclass
+class Config:
+    seed: int = _within(0, 0, 2**31)
+    run: Run = field(default_factory=Run)
+    model: Model = field(default_factory=Model)
+    task: TaskConfig = field(default_factory=TaskConfig)
+    threads: Threads = field(default_factory=Threads)
+    reward: Reward = field(default_factory=Reward)
+    stages: dict[str, Stage] = field(default_factory=dict)
+    merge: Merge = field(default_factory=Merge)
+    eval: Eval = field(default_factory=Eval)
+    launch: Launch = field(default_factory=Launch)
+    sharding: Sharding = field(default_factory=Sharding)
+    wandb: Wandb = field(default_factory=Wandb)
+
+    def uses_deepspeed(self) -> bool:
+        return self.launch.ranks > 1 or self.sharding.zero > 0

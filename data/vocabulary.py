@@ -1,0 +1,106 @@
+"""How text, control tags and prompts become token ids."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from forkwise.data.trace import RUNTIME_TAGS, Ids, Tag
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_PLACEHOLDER = "\x00placeholder\x00"
+
+
+class Vocabulary(Protocol):
+    """What the grammar and the text form need from a tokenizer."""
+
+    ids: Mapping[Tag, int]
+    tags: Mapping[int, Tag]
+    end: int  # closes a synthesized response
+    ends: frozenset[int]  # any of these closes a sampled one
+
+    def encode(self, text: str) -> Ids:
+        """Plain text. Whatever looks like a tag stays text."""
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class Characters:
+    """One token a character, for reading traces when there is no model at hand."""
+
+    def __init__(self) -> None:
+        self.end = sys.maxunicode + 1
+        self.ends = frozenset([self.end])
+        self.tags: Mapping[int, Tag] = dict(enumerate(Tag, self.end + 1))
+        self.ids: Mapping[Tag, int] = {tag: token for token, tag in self.tags.items()}
+
+    def encode(self, text: str) -> Ids:
+        return tuple(map(ord, text))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(map(chr, ids))
+
+
+class ModelVocabulary:
+    """A model's tokenizer. One that lacks the control tags gives a model that never forks."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Collection[int] = ()) -> None:
+        self.tokenizer = tokenizer
+        special = {t.content: i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
+        self._special = re.compile("|".join(map(re.escape, special)))
+        forks = all(tag in special for tag in Tag)
+        self.ids: Mapping[Tag, int] = {tag: special[tag] for tag in Tag} if forks else {}
+        self.tags: Mapping[int, Tag] = {token: tag for tag, token in self.ids.items()}
+        self.end = special[self._end_of_turn()]
+        self.ends = frozenset([self.end, special[str(tokenizer.eos_token)], *stops])
+
+    def encode(self, text: str) -> Ids:
+        return self._encode(text, split_special_tokens=True)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def prompt(self, question: str) -> Ids:
+        """The question in the model's chat template, or on a line of its own."""
+        if not self.tokenizer.chat_template:
+            start = self.tokenizer.bos_token_id
+            return (*([] if start is None else [start]), *self.encode(question + "\n"))
+        if not self._special.search(question):
+            return self._encode(self._chat(question))
+        # In pieces, so that the template's special tokens count and the question's do not.
+        before, after = self._chat(_PLACEHOLDER).split(_PLACEHOLDER)
+        return self._encode(before) + self.encode(question) + self._encode(after)
+
+    def never_sampled(self, rows: int) -> list[int]:
+        """The runtime's own tags, and output rows that no token stands for."""
+        runtime = [token for tag, token in self.ids.items() if tag in RUNTIME_TAGS]
+        return [*runtime, *range(len(self.tokenizer), rows)]
+
+    def _encode(self, text: str, split_special_tokens: bool = False) -> Ids:
+        return tuple(
+            self.tokenizer.encode(
+                text, add_special_tokens=False, split_special_tokens=split_special_tokens
+            )
+        )
+
+    def _chat(self, question: str, reply: str | None = None) -> str:
+        messages = [{"role": "user", "content": question}]
+        if reply is not None:
+            messages.append({"role": "assistant", "content": reply})
+        return str(
+            self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=reply is None
+            )
+        )
+
+    def _end_of_turn(self) -> str:
+        """Some chat templates close a reply with a token other than the tokenizer's EOS."""
+        if self.tokenizer.chat_template:
+            after_reply = self._chat("?", _PLACEHOLDER).partition(_PLACEHOLDER)[2]
+            if closing := self._special.search(after_reply):
+                return closing[0]
+        return str(self.tokenizer.eos_token)

@@ -1,0 +1,37 @@
+"""What the scheduler asks of whatever produces tokens."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Protocol
+
+from forkwise.data.trace import Ids, Span
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Read `inserted`, then sample until a token in `stops`, or `max_tokens` of them."""
+
+    inserted: Ids
+    max_tokens: int
+    stops: Collection[int]
+    banned: Ids = ()  # for this request, beyond the tokens that are never sampled
+
+
+class Decoder(Protocol):
+    """Holds contexts, each a sequence of tokens that grows, and names them by number."""
+
+    context_length: int
+
+    def open(self, prefix: Ids) -> int:
+        """A new context."""
+
+    def fork(self, context: int) -> int:
+        """A new context that starts as a copy of an idle one."""
+
+    def submit(self, context: int, request: Request) -> None: ...
+
+    def advance(self) -> list[tuple[int, Span]]:
+        """Make progress on all requests. Returns those that ended, with what they sampled."""
+
+    def close(self, context: int) -> Span:
+        """Free a context. Returns what its unfinished request, if any, had sampled."""

@@ -1,0 +1,66 @@
+"""Model folders: plain transformers checkpoints, plus one file of forkwise's settings."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.utils.hub import cached_file
+
+from forkwise.configs.errors import UserError
+from forkwise.configs.schema import Threads
+from forkwise.data.vocabulary import ModelVocabulary
+from forkwise.engine.support import check_architecture
+
+SETTINGS_FILE = "forkwise.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a model was trained with: its limits, and the options of each task by name."""
+
+    threads: Threads = field(default_factory=Threads)
+    tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+def load_model(name: str | Path) -> tuple[PreTrainedModel, ModelVocabulary]:
+    """A folder or Hub id, in float32 on the CPU, with its own attention."""
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        check_architecture(config)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model = AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32)
+    except UserError:
+        raise
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(f"cannot load the model '{name}': {reason}") from error
+    if tokenizer.eos_token is None:
+        raise UserError(f"cannot load the model '{name}': its tokenizer has no end token")
+    stops = model.generation_config.eos_token_id or []
+    return model, ModelVocabulary(tokenizer, [stops] if isinstance(stops, int) else stops)
+
+
+def read_settings(name: str | Path) -> Settings:
+    """The defaults, for a model that forkwise did not train."""
+    try:
+        path = cached_file(name, SETTINGS_FILE)
+    except OSError:
+        path = None
+    if path is None:
+        return Settings()
+    try:
+        stored = json.loads(Path(path).read_text(encoding="utf-8"))
+        if stored["format_version"] <= FORMAT_VERSION:
+            return Settings(Threads(**stored["threads"]), stored["tasks"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path}: damaged settings ({error!r})") from error
+    raise UserError(f"{path} was written by a newer forkwise; upgrade to read it")
+
+
+def write_settings(folder: Path, settings: Settings) -> None:
+    stored = {"format_version": FORMAT_VERSION, **asdict(settings)}
+    (folder / SETTINGS_FILE).write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,52 @@
+"""Which models can run trees. The rest are refused by name, since they would be silently wrong."""
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+
+from forkwise.configs.errors import UserError
+from forkwise.data.layout import pack
+from forkwise.data.trace import Fork, Span, Thread, Trace
+from forkwise.engine.attention import tree_logits, use_tree_attention
+from forkwise.engine.scoring import collate
+
+_SOFTMAX_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def check_architecture(config: PreTrainedConfig) -> None:
+    """Refuse what the config alone rules out, before any weight is read."""
+    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise _refusal(config, "it is not a decoder-only language model")
+    text = config.get_text_config()
+    other_layers = set(getattr(text, "layer_types", None) or ()) - _SOFTMAX_LAYERS
+    if other_layers:
+        raise _refusal(config, f"it has layers of the kind {', '.join(sorted(other_layers))}")
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not hasattr(text, "num_attention_heads"):
+        raise _refusal(config, "it has recurrent layers, and threads need softmax attention")
+    if not model_class._can_set_attn_implementation():
+        raise _refusal(config, "its attention does not use transformers' AttentionInterface")
+
+
+@torch.no_grad()
+def enable_trees(model: PreTrainedModel) -> None:
+    """Switch to tree attention, and prove on a small tree that the model computes the same."""
+    check_architecture(model.config)
+    model.eval()
+    prompt, sibling, child = (1, 2, 3), (4, 5, 6, 7), (8, 9, 10)
+    plain = torch.tensor([prompt + child], device=model.device)
+    expected = model(input_ids=plain, use_cache=False).logits[0, -len(child) :].float()
+
+    use_tree_attention(model)
+    fork = Fork(tuple(Thread((Span(ids, sampled=True),)) for ids in (sibling, child)))
+    batch = collate([pack(Trace(prompt, Thread((fork,))))], model.device)
+    try:
+        actual = tree_logits(model, batch.ids, batch.pattern, batch.targets[-len(child) :])
+    except (TypeError, AttributeError, ValueError, RuntimeError, IndexError) as error:
+        raise _refusal(model.config, f"it cannot run tree attention ({error})") from error
+    if actual.shape != expected.shape or (actual - expected).norm() > 1e-3 * expected.norm():
+        raise _refusal(model.config, "its output on a tree differs from a plain forward pass")
+
+
+def _refusal(config: PreTrainedConfig, reason: str) -> UserError:
+    name = config.architectures[0] if config.architectures else type(config).__name__
+    return UserError(f"{name} (model type '{config.model_type}') is not supported: {reason}")

@@ -1,0 +1,193 @@
+"""The command line. Each command checks its input before it imports torch."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import rich
+import typer
+from typer import Argument, Option
+
+from forkwise.configs.errors import UserError, suggest
+from forkwise.configs.recipe import load_config
+from forkwise.configs.schema import Eval
+from forkwise.data.problems import read_problems, write_rows
+from forkwise.data.trace import Status, widths
+from forkwise.launch.console import console, progress_bar, quiet_libraries, show_warnings
+from forkwise.launch.inputs import check_model_name, gather_inputs, write_traces
+from forkwise.launch.run_folder import open_run
+from forkwise.report.table import evaluation_table
+from forkwise.tasks.registry import BUILT_IN, load_task
+from forkwise.tasks.splits import Split, draw_problems
+from forkwise.tasks.synthesis import is_solved, read_trace
+from forkwise.tasks.task import ProceduralTask
+
+app = typer.Typer(
+    help="Teach a language model when to split its reasoning into threads.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Recipe = Annotated[str, Argument(help="A packaged recipe's name, or a YAML file.")]
+Overrides = Annotated[list[str] | None, Argument(help="Settings, each as key=value.")]
+Model = Annotated[str, Argument(help="A model folder or Hub id.")]
+Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
+TaskName = Annotated[str | None, Option("--task", help="The task that judges a file's answers.")]
+Temperature = Annotated[float, Option(min=0, help="0 is greedy.")]
+Seed = Annotated[int, Option(min=0, max=2**31, help="Chooses drawn problems and samples.")]
+
+_MERGE_METHODS = ("gcwm",)
+_ROWS_SHOWN = 3
+
+
+@app.command()
+def run(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Run every stage of a recipe. The same command again resumes."""
+    config = load_config(recipe, overrides or ())
+    inputs = gather_inputs(config)
+    with open_run(config) as folder:
+        write_traces(config, inputs, folder)
+        from forkwise.launch.pipeline import run_pipeline
+
+        run_pipeline(config, inputs, folder)
+    rich.print(evaluation_table("stage", {s["name"]: s["eval"] for s in folder.finished()}))
+    print(f"The final model is in {folder.model}")
+
+
+@app.command()
+def synth(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Write only the traces of a recipe's SFT stages, and print their paths."""
+    config = load_config(recipe, overrides or ())
+    inputs = gather_inputs(config)
+    with open_run(config) as folder:
+        print(*write_traces(config, inputs, folder), sep="\n")
+
+
+@app.command()
+def inspect(file: Path, as_json: Json = False, task: TaskName = None) -> None:
+    """Show how a problem or trace file is read."""
+    checker = load_task(task, {}) if task else None
+    rows = []
+    for problem in read_problems(file):
+        row: dict[str, Any] = {"question": problem.question, "answer": problem.answer}
+        if problem.text:
+            root = read_trace(problem)
+            row |= {"text": problem.text, "widths": widths(root)}
+            if checker:
+                row["correct"] = is_solved(checker, root, problem)
+        rows.append(row)
+    if as_json:
+        print(*map(json.dumps, rows), sep="\n")
+        return
+    for row in rows[:_ROWS_SHOWN]:
+        print(*(f"{key}: {value}" for key, value in row.items()), sep="\n", end="\n\n")
+    traces = [row["widths"] for row in rows if "widths" in row]
+    print(f"{len(rows)} problems, {len(traces)} with a trace, {sum(map(bool, traces))} with a fork")
+
+
+@app.command()
+def generate(
+    model: Model, question: str, as_json: Json = False, temperature: Temperature = 0, seed: Seed = 0
+) -> None:
+    """Answer one question, with threads."""
+    check_model_name(model)
+    if not question.strip():
+        raise UserError("the question is empty")
+    from forkwise.engine.reasoner import Reasoner
+    from forkwise.report.evaluation import response_row
+
+    quiet_libraries()
+    response = Reasoner(model, seed=seed).generate(question, temperature=temperature)
+    print(json.dumps(response_row(response)) if as_json else response.text)
+    console.print(f"critical path {response.critical_path}, {response.total_tokens} tokens in all")
+    if response.status is not Status.COMPLETE:
+        console.print(f"warning: the response did not complete: {response.status}")
+
+
+@app.command("eval")
+def evaluate_model(
+    model: Model,
+    problems: Annotated[str, Argument(help="A task's name, or a JSON Lines file.")],
+    as_json: Json = False,
+    limit: Annotated[int | None, Option(min=1, help="How many problems.")] = None,
+    seed: Seed = 0,
+    task: TaskName = None,
+    rollouts: Annotated[Path | None, Option(dir_okay=False, help="Save every response.")] = None,
+    temperature: Temperature = 0,
+    batch_size: Annotated[int, Option(min=1, help="Problems decoded together.")] = Eval.batch_size,
+) -> None:
+    """Measure a model's accuracy, critical path and use of threads."""
+    check_model_name(model)
+    drawn = problems in BUILT_IN or (":" in problems and not Path(problems).exists())
+    if not drawn and not Path(problems).exists():
+        raise UserError(f"'{problems}' is neither a file nor a task. {suggest(problems, BUILT_IN)}")
+    chosen = None if drawn else read_problems(Path(problems))[:limit]
+    if rollouts and rollouts.resolve() == Path(problems).resolve():
+        raise UserError(f"--rollouts would overwrite the problems in {problems}")
+    from forkwise.engine.folder import read_settings
+    from forkwise.engine.reasoner import Reasoner
+    from forkwise.report.evaluation import evaluate, summarize
+
+    quiet_libraries()
+    trained_on = read_settings(model).tasks
+    # A model folder may choose among the built-in tasks, but never names code to import.
+    name = problems if drawn else task or next((t for t in trained_on if t in BUILT_IN), "math")
+    checker = load_task(name, trained_on.get(name, {}))
+    if chosen is None:
+        if not isinstance(checker, ProceduralTask):
+            raise UserError(f"the task '{name}' has no problems of its own: give a file")
+        chosen = draw_problems(checker, Split.TEST, limit or Eval.problems, seed)
+    if rollouts:
+        write_rows(rollouts, [])  # a path that cannot be written fails now, not after the work
+    reasoner = Reasoner(model, seed=seed)
+    with progress_bar("eval") as update:
+        rows = evaluate(
+            reasoner,
+            checker,
+            chosen,
+            batch_size=batch_size,
+            temperature=temperature,
+            progress=update,
+        )
+    if rollouts:
+        write_rows(rollouts, rows)
+    if as_json:
+        print(json.dumps(summarize(rows)))
+    else:
+        rich.print(evaluation_table("model", {model: summarize(rows)}))
+
+
+@app.command()
+def merge(
+    base: Annotated[Path, Argument(help="The model folder that the first stage started from.")],
+    stages: Annotated[list[Path], Argument(help="Each stage's model folder, in order.")],
+    out: Annotated[Path, Option(help="A new folder for the result.")],
+    method: str = "gcwm",
+    step: Annotated[float, Option(min=0, help="The share of the merged update to apply.")] = 1.0,
+) -> None:
+    """Merge a sequence of stages into their base model."""
+    if method not in _MERGE_METHODS:
+        raise UserError(f"--method: unknown method '{method}'. {suggest(method, _MERGE_METHODS)}")
+    for folder in [base, *stages]:
+        if not folder.is_dir():
+            raise UserError(f"{folder}: no such model folder")
+    from forkwise.merge.stages import merge_sequence
+
+    quiet_libraries()
+    with progress_bar("merge") as update:
+        report = merge_sequence(base, stages, out, step=step, progress=update)
+    print(", ".join(f"{key} {value:.4g}" for key, value in asdict(report).items()))
+    print(f"The merged model is in {out}")
+
+
+def main() -> None:
+    show_warnings()
+    try:
+        app()
+    except (UserError, OSError) as error:
+        console.print(f"error: {error}")
+        sys.exit(2)

@@ -1,0 +1,66 @@
+"""How well, and how soon, a model answers."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Any
+
+from forkwise.data.problems import Problem
+from forkwise.data.trace import Fork, Status, Thread
+from forkwise.engine.reasoner import Reasoner, Response
+from forkwise.tasks.task import Task
+
+Row = dict[str, Any]
+
+
+def response_row(response: Response) -> Row:
+    """As `generate --json` prints it."""
+    row = {name: value for name, value in vars(response).items() if name != "trace"}
+    return row | {"ids": _ids(response.trace.root)}
+
+
+def evaluate(
+    reasoner: Reasoner,
+    task: Task,
+    problems: Sequence[Problem],
+    *,
+    batch_size: int,
+    temperature: float = 0.0,
+    progress: Callable[[int, int], None] | None = None,
+) -> list[Row]:
+    """One row for each problem. An episode that did not complete is wrong."""
+    rows: list[Row] = []
+    for start in range(0, len(problems), batch_size):
+        batch = problems[start : start + batch_size]
+        responses = reasoner.generate_batch([p.question for p in batch], temperature=temperature)
+        for problem, response in zip(batch, responses, strict=True):
+            complete = response.status is Status.COMPLETE
+            correct = complete and bool(task.is_correct(response.conclusion, problem))
+            rows.append(response_row(response) | {"answer": problem.answer, "correct": correct})
+        if progress:
+            progress(len(rows), len(problems))
+    return rows
+
+
+def summarize(rows: Sequence[Row]) -> Row:
+    """The `eval` object."""
+    forks = [width for row in rows for width in row["widths"]]
+    return {
+        "problems": len(rows),
+        "accuracy": fmean(row["correct"] for row in rows),
+        "critical_path": fmean(row["critical_path"] for row in rows),
+        "total_tokens": fmean(row["total_tokens"] for row in rows),
+        "spawn_rate": fmean(bool(row["widths"]) for row in rows),
+        "mean_width": fmean(forks) if forks else 0.0,
+        "statuses": dict(Counter(str(row["status"]) for row in rows)),
+    }
+
+
+def _ids(thread: Thread) -> list[Row]:
+    """The tree as it was sampled: text alone would not give the same ids back."""
+    return [
+        {"fork": [_ids(child) for child in part.children]}
+        if isinstance(part, Fork)
+        else {"sampled" if part.sampled else "inserted": list(part.ids)}
+        for part in thread.parts
+    ]

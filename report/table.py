@@ -1,0 +1,28 @@
+"""Evaluations side by side, for a terminal."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+_COLUMNS = {
+    "accuracy": ("accuracy", ".1%"),
+    "critical_path": ("critical path", ".1f"),
+    "total_tokens": ("total tokens", ".1f"),
+    "spawn_rate": ("spawns", ".1%"),
+    "mean_width": ("width", ".1f"),
+}
+
+
+def evaluation_table(heading: str, evaluations: Mapping[str, Mapping[str, Any]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    table.add_column(heading, overflow="fold")
+    for title in [*(title for title, _ in _COLUMNS.values()), "complete"]:
+        table.add_column(title, justify="right")
+    for name, result in evaluations.items():
+        figures = [format(result[key], style) for key, (_, style) in _COLUMNS.items()]
+        complete = f"{result['statuses'].get('complete', 0)}/{result['problems']}"
+        table.add_row(Text(name), *figures, complete)
+    return table

@@ -1,0 +1,23 @@
+"""One stage's work, as it is handed to each rank."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from forkwise.configs.schema import Config, Stage
+from forkwise.data.problems import Problem
+
+Log = Callable[[int, dict[str, float]], None]  # a step and its metrics
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    name: str
+    problems: Sequence[Problem]  # with their traces, for SFT
+    start: Path
+    out: Path
+
+    @property
+    def stage(self) -> Stage:
+        return self.config.stages[self.name]

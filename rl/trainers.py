@@ -1,0 +1,166 @@
+"""TRL's trainers on trees. Every override of TRL's internals is in this file.
+
+Both score tokens through the packed layout, over the tokens that can be sampled: TRL's own pass
+would let siblings see each other, and its fused head cannot mask. GRPO also departs from TRL's
+defaults in three ways:
+
+- Advantages are not divided by the group's deviation (see `rewards/reward.py`).
+- The KL to the stage's first weights is exact, not estimated from the sampled token. It is what
+  keeps the one spawn decision of an episode exploring.
+- The loss is a mean over all sampled tokens of a step, however they are split into passes.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor, nn
+from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl.models import prepare_deepspeed, unwrap_model_for_generation
+
+from forkwise.data.layout import Layout, pack
+from forkwise.data.trace import Trace, sampled_spans
+from forkwise.data.vocabulary import ModelVocabulary
+from forkwise.engine.scoring import collate, score
+from forkwise.rl.rollouts import Judged, Rollouts
+
+
+class TreeSFTTrainer(SFTTrainer):
+    """Trains on `layouts[i]` for each i of `order`, in that order."""
+
+    def __init__(
+        self,
+        model: Any,
+        args: SFTConfig,
+        vocabulary: ModelVocabulary,
+        layouts: Sequence[Layout],
+        order: Sequence[int],
+        **kwargs: Any,
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._layouts = layouts
+        super().__init__(
+            model,
+            args,
+            data_collator=lambda rows: {"indices": [row["index"] for row in rows]},
+            train_dataset=Dataset.from_dict({"index": order}),
+            processing_class=vocabulary.tokenizer,
+            **kwargs,
+        )
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Tensor]:
+        batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
+        tokens = sum(len(self._layouts[i].targets) for batch in batches for i in batch["indices"])
+        return batches, self.accelerator.gather(torch.tensor(tokens, device=device)).sum()
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = 1,
+    ) -> Tensor:
+        batch = collate([self._layouts[i] for i in inputs["indices"]], self.accelerator.device)
+        total = -batch.chosen(score(model, batch, self._vocabulary)).sum()
+        # Gradients are averaged over the ranks, and the count is that of all ranks.
+        loss: Tensor = total * self.accelerator.num_processes / num_items_in_batch
+        return loss
+
+
+class TreeGRPOTrainer(GRPOTrainer):
+    """TRL sees a rollout as its sampled tokens in reading order. The tree travels beside them."""
+
+    _indices: list[int]
+    _traces: list[Trace]
+    _judged: Judged
+    _scored: tuple[Tensor, Tensor]
+
+    def __init__(
+        self,
+        model: Any,
+        args: GRPOConfig,
+        rollouts: Rollouts,
+        order: Sequence[int],
+        reference: Any | None,
+        **kwargs: Any,
+    ) -> None:
+        self._rollouts = rollouts
+        super().__init__(
+            model,
+            reward_funcs=self._reward,
+            args=args,
+            train_dataset=Dataset.from_dict({"prompt": [""] * len(order), "index": order}),
+            processing_class=rollouts.vocabulary.tokenizer,
+            rollout_func=self._roll_out,
+            **kwargs,
+        )
+        if reference is not None and self.is_deepspeed_enabled:
+            reference = prepare_deepspeed(reference, self.accelerator)
+        elif reference is not None:
+            reference = reference.to(self.accelerator.device).eval()
+        self._reference = reference
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        self._indices = [row["index"] for row in inputs]  # TRL passes `rollout_func` no columns
+        output: dict[str, Any] = super()._generate_and_score_completions(inputs)
+        # TRL's own mean is rounded, so equal rewards would give advantages that are not zero.
+        output["advantages"] = output["advantages"].new_tensor(self._judged.advantages)
+        output["layouts"] = [pack(trace) for trace in self._traces]
+        return output
+
+    def _roll_out(self, prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]:
+        # Under ZeRO-3 this gathers the weights once, so that ranks may finish at different times.
+        with unwrap_model_for_generation(self.model_wrapped, self.accelerator) as model:
+            self._traces = self._rollouts.sample(model, self._indices)
+        spans = [sampled_spans(trace.root) for trace in self._traces]
+        return {
+            "prompt_ids": [list(trace.prompt) for trace in self._traces],
+            "completion_ids": [[t for span in row for t in span.ids] for row in spans],
+            "logprobs": [[p for span in row for p in span.logprobs] for row in spans],
+        }
+
+    def _reward(self, **_: Any) -> Any:
+        rank = self.accelerator.process_index
+        self._judged = self._rollouts.judge(self._traces, self._indices, rank)
+        for name, value in self._judged.metrics.items():
+            self._metrics["train"][name].append(value)
+        return self._judged.rewards
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Tensor:
+        vocabulary, stage = self._rollouts.vocabulary, self._rollouts.stage
+        batch = collate(inputs["layouts"], self.accelerator.device)
+        log_probs = score(model, batch, vocabulary, stage.temperature)
+        chosen, probs = batch.chosen(log_probs), log_probs.exp()
+
+        mask = inputs["completion_mask"].bool()
+        padded = chosen.new_zeros(mask.shape)
+        entropy = -(probs.detach() * log_probs.detach()).sum(1)
+        self._scored = padded.masked_scatter(mask, chosen), padded.masked_scatter(mask, entropy)
+        loss: Tensor = super().compute_loss(model, inputs)
+
+        gap = (chosen.detach() - inputs["sampling_per_token_logps"][mask]).abs().max()
+        gaps = self._metrics["train"]["logprob_gap"]  # TRL logs the mean of this list
+        gaps[:] = [max([*gaps, self.accelerator.gather(gap).max().item()])]
+        if self._reference is None:
+            return loss
+        with torch.no_grad():
+            reference = score(self._reference, batch, vocabulary, stage.temperature)
+        tokens_a_rank = inputs["num_items_in_batch"] / self.accelerator.num_processes
+        kl = (probs * (log_probs - reference)).sum() / tokens_a_rank
+        passes = self.args.gradient_accumulation_steps
+        self._metrics["train"]["kl"].append(self.accelerator.gather(kl).mean().item() * passes)
+        penalty: Tensor = stage.kl * kl
+        return loss + penalty
+
+    def _get_per_token_logps_and_entropies(
+        self, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor, None]:
+        """TRL calls this from its loss alone, as long as `beta` is 0 and `num_iterations` is 1."""
+        scored = self._scored
+        del self._scored
+        return *scored, None

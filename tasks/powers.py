@@ -1,0 +1,123 @@
+"""`powers`: a sum of powers modulo a small number, worked out one multiplication at a time.
+
+    A 3^4 B 5^1 mod 11?
+     A =3 #4 *3 =9 #3 *3 =5 #2 *3 =4 B =5 +4 :9 so :9
+
+`#` counts the exponent down, `=` is the power so far, and `:` is the running sum. Terms do not
+depend on each other, so heavy ones are worth a thread each and light ones are not.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations, pairwise
+from random import Random
+from string import ascii_uppercase
+
+from forkwise.configs.errors import UserError
+from forkwise.data.problems import Problem
+from forkwise.data.text import Branch, spawn
+
+_HEAVY_SHARES = (0.0, 0.5, 1.0, 1.0)
+_TERM = re.compile(r"([A-Z]) (\d{1,3})\^(\d{1,3})\b")
+
+
+@dataclass(frozen=True)
+class _Term:
+    label: str
+    base: int
+    exponent: int
+
+
+@dataclass(frozen=True)
+class Powers:
+    """Each option but the modulus is an inclusive range."""
+
+    modulus: int = 11
+    terms: Sequence[int] = (1, 4)
+    bases: Sequence[int] = (2, 9)
+    light: Sequence[int] = (1, 2)
+    heavy: Sequence[int] = (6, 12)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.modulus, int) or self.modulus < 2:
+            raise UserError("task.options.modulus must be a whole number, at least 2")
+        limits = {"terms": len(ascii_uppercase), "bases": 999, "light": 999, "heavy": 999}
+        for name, limit in limits.items():
+            match getattr(self, name):
+                case [int(low), int(high)] if 1 <= low <= high <= limit:
+                    continue
+            raise UserError(f"task.options.{name} must be [low, high], within 1 to {limit}")
+
+    def draw(self, rng: Random) -> Problem:
+        heavy_share = rng.choice(_HEAVY_SHARES)
+        terms = [
+            _Term(
+                label,
+                rng.randint(*self.bases),
+                rng.randint(*(self.heavy if rng.random() < heavy_share else self.light)),
+            )
+            for label in ascii_uppercase[: rng.randint(*self.terms)]
+        ]
+        spelled = " ".join(f"{term.label} {term.base}^{term.exponent}" for term in terms)
+        answer = sum(pow(term.base, term.exponent, self.modulus) for term in terms) % self.modulus
+        return Problem(f"Sum {spelled} mod {self.modulus}", str(answer))
+
+    def trace(self, problem: Problem, rng: Random, max_width: int) -> str | None:
+        """The plan is uninformed: its width and grouping ignore how heavy the terms are."""
+        terms = _terms(problem)
+        if not terms:
+            return None
+        widest = min(max_width, len(terms))
+        width = rng.randint(2, widest) if widest > 1 else 1
+        return self._write(terms, sorted(rng.sample(range(1, len(terms)), width - 1)))
+
+    def is_correct(self, response: str, problem: Problem) -> bool:
+        numbers = re.findall(r"-?\d+", response)
+        return bool(numbers) and numbers[-1] == problem.answer
+
+    def every_trace(self, problem: Problem) -> Iterator[str]:
+        """One trace for each plan, the sequential one first. The shortest is the oracle."""
+        terms = _terms(problem)
+        for size in range(len(terms)):
+            for cuts in combinations(range(1, len(terms)), size):
+                yield self._write(terms, cuts)
+
+    def _write(self, terms: Sequence[_Term], cuts: Sequence[int]) -> str:
+        """Each run of terms between two cuts gets a thread."""
+        if not cuts:
+            work, total = self._work(terms)
+            return f"{work} so :{total}"
+        branches, totals = [], []
+        for start, end in pairwise([0, *cuts, len(terms)]):
+            work, total = self._work(terms[start:end])
+            labels = "".join(f" {term.label}" for term in terms[start:end])
+            branches.append(Branch(labels, work, f" :{total}"))
+            totals.append(total)
+        total = totals[0]
+        sums = f" :{total}"
+        for result in totals[1:]:
+            total = (total + result) % self.modulus
+            sums += f" +{result} :{total}"
+        return f"{spawn(branches)}{sums} so :{total}"
+
+    def _work(self, terms: Sequence[_Term]) -> tuple[str, int]:
+        text, total = "", None
+        for term in terms:
+            value = term.base % self.modulus
+            text += f" {term.label} ={value}"
+            for countdown in range(term.exponent, 1, -1):
+                value = value * term.base % self.modulus
+                text += f" #{countdown} *{term.base} ={value}"
+            if total is None:
+                total = value
+                text += f" :{total}"
+            else:
+                text += f" +{total} :{(total + value) % self.modulus}"
+                total = (total + value) % self.modulus
+        assert total is not None
+        return text, total
+
+
+def _terms(problem: Problem) -> list[_Term]:
+    return [_Term(label, int(b), int(e)) for label, b, e in _TERM.findall(problem.question)]

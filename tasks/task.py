@@ -1,0 +1,25 @@
+"""What a task is. A user's own class needs these methods and no base class."""
+
+from random import Random
+from typing import Protocol, runtime_checkable
+
+from forkwise.data.problems import Problem
+
+
+@runtime_checkable
+class Task(Protocol):
+    def trace(self, problem: Problem, rng: Random, max_width: int) -> str | None:
+        """A correct response in the text form of a trace, or None if the problem yields none.
+
+        No fork may be wider than `max_width`, and at 1 the trace must be sequential.
+        """
+
+    def is_correct(self, response: str, problem: Problem) -> bool:
+        """Judge the plain text that follows a response's last join."""
+
+
+@runtime_checkable
+class ProceduralTask(Task, Protocol):
+    """A task that makes up its own problems, and so needs no files."""
+
+    def draw(self, rng: Random) -> Problem: ...
