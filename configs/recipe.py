@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields, is_dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     """Schema defaults, then the recipe, then the overrides."""
     path = _find(recipe)
     try:
-        given = OmegaConf.merge(_read(path), *map(_override, overrides))
+        given = reduce(_override, overrides, _read(path))
         values: Any = OmegaConf.to_container(given)
         defaults = Config(stages=_blank_stages(values.get("stages")))
         _check_keys(values, asdict(defaults))
@@ -70,11 +71,13 @@ def _read(path: Path) -> DictConfig:
     return recipe
 
 
-def _override(text: str) -> DictConfig:
+def _override(given: DictConfig, text: str) -> Any:
     if not re.match(r"[\w.-]+=", text):
         raise UserError(f"'{text}' is not of the form key=value")
     try:
-        return OmegaConf.from_dotlist([text])
+        return OmegaConf.merge(given, OmegaConf.from_dotlist([text]))
+    except TypeError:
+        raise UserError(f"{text}: a list cannot replace a section, nor a section a list") from None
     except yaml.YAMLError:
         raise UserError(f"{text}: the value is not valid YAML; put it in quotes") from None
 
@@ -83,7 +86,7 @@ def _blank_stages(stages: Any) -> dict[str, Stage]:
     """Each stage's defaults, which depend on its kind."""
     if not isinstance(stages, dict) or not stages:
         raise UserError("stages: a recipe maps one or more stage names to their settings")
-    blank = {}
+    blank: dict[str, Stage] = {}
     for name, stage in stages.items():
         if not _STAGE_NAME.fullmatch(str(name)):
             raise UserError(f"stages.{name}: name a stage with letters, digits and underscores")

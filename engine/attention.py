@@ -34,7 +34,7 @@ class Pattern:
         """[N, ...] -> [R, Q, ...]"""
         rows, queries, _ = self.allowed.shape
         grid = flat.new_zeros(rows * queries, *flat.shape[1:]).index_copy_(0, self.places, flat)
-        return grid.unflatten(0, (rows, queries))
+        return grid.view(rows, queries, *flat.shape[1:])
 
     def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         """Additive, [R, 1, Q, K]. A sliding window counts positions, not slots."""
@@ -51,12 +51,15 @@ class Pattern:
 
 def tree_logits(model: nn.Module, ids: Tensor, pattern: Pattern, wanted: Tensor) -> Tensor:
     """The logits after the `wanted` ones of N tokens, [len(wanted), vocabulary], in float32."""
+    # Every model hands a 4-D mask to its layers as it is, while some drop extra arguments.
+    carrier = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=ids.device)
+    vars(carrier)["tree_pattern"] = pattern
     output = model(
         input_ids=ids[None],
+        attention_mask=carrier,
         position_ids=pattern.positions[None],
         use_cache=False,
         logits_to_keep=wanted,
-        tree_pattern=pattern,
     )
     logits: Tensor = output.logits[0].float()
     return logits
@@ -73,15 +76,14 @@ def _attend(
     query: Tensor,  # [1, H, N, D], as are key and value
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Any,
     *,
-    tree_pattern: Pattern,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    pattern = tree_pattern
+    pattern: Pattern = attention_mask.tree_pattern
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     query = pattern.to_rows(query).transpose(1, 2)
     if pattern.cache is None:

@@ -103,9 +103,12 @@ class LocalDecoder:
         for index, (_, request) in enumerate(requests):
             for token in request.banned:
                 logits[index, token] = IMPOSSIBLE
+        log_probs = policy(logits, self._vocabulary, self._temperature or 1.0)
+        chosen = self._choose(log_probs)
+        tokens, logprobs = chosen[:, 0].tolist(), log_probs.gather(1, chosen)[:, 0].tolist()
 
         ended = []
-        for (number, request), token, logprob in zip(requests, *self._sample(logits), strict=True):
+        for (number, request), token, logprob in zip(requests, tokens, logprobs, strict=True):
             context = self._contexts[number]
             context.unread = (token,)
             context.sampled.append(token)
@@ -172,10 +175,8 @@ class LocalDecoder:
         )
         return tree_logits(self._model, ids, pattern, torch.tensor(wanted, device=ids.device))
 
-    def _sample(self, logits: Tensor) -> tuple[list[int], list[float]]:
-        log_probs = policy(logits, self._vocabulary, self._temperature or 1.0)
+    def _choose(self, log_probs: Tensor) -> Tensor:
+        """[requests, vocabulary] -> [requests, 1]"""
         if self._temperature:
-            tokens = torch.multinomial(log_probs.exp(), 1, generator=self._generator)
-        else:
-            tokens = log_probs.argmax(1, keepdim=True)
-        return tokens[:, 0].tolist(), log_probs.gather(1, tokens)[:, 0].tolist()
+            return torch.multinomial(log_probs.exp(), 1, generator=self._generator)
+        return log_probs.argmax(1, keepdim=True)

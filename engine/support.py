@@ -1,5 +1,7 @@
 """Which models can run trees. The rest are refused by name, since they would be silently wrong."""
 
+from typing import Any
+
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
@@ -20,7 +22,7 @@ def check_architecture(config: PreTrainedConfig) -> None:
     other_layers = set(getattr(text, "layer_types", None) or ()) - _SOFTMAX_LAYERS
     if other_layers:
         raise _refusal(config, f"it has layers of the kind {', '.join(sorted(other_layers))}")
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if not hasattr(text, "num_attention_heads"):
         raise _refusal(config, "it has recurrent layers, and threads need softmax attention")
     if not model_class._can_set_attn_implementation():

@@ -24,8 +24,8 @@ _LINES_WHEN_PIPED = 10
 def progress_bar(title: str) -> Iterator[Callable[..., None]]:
     """Yields `update(done, total, note="")`. Into a pipe, it writes a line for each tenth."""
     bar = Progress(
-        TextColumn("{task.description:<18}", markup=False),
-        BarColumn(bar_width=20),
+        TextColumn("{task.description:<16}", markup=False),
+        BarColumn(bar_width=12),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
         TimeRemainingColumn(),

@@ -30,7 +30,7 @@ from forkwise.rl.setup import add_tags, new_model, new_tokenizer
 
 _log = logging.getLogger(__name__)
 
-_SHOWN = ("loss", "accuracy", "critical_path", "spawn_rate")
+_SHOWN = {"sft": {"loss": "loss"}, "grpo": {"accuracy": "right", "spawn_rate": "spawns"}}
 _COLLAPSE_STEPS = 20
 
 
@@ -97,7 +97,8 @@ class _Run:
                 self._tracker.log_step(name, step, metrics)
                 if "spawn_rate" in metrics:
                     spawn_rates.append(metrics["spawn_rate"])
-                note = "  ".join(f"{key} {metrics[key]:.3g}" for key in _SHOWN if key in metrics)
+                shown = _SHOWN[stage.kind].items()
+                note = " ".join(f"{label} {metrics[key]:.3f}" for key, label in shown)
                 update(step, stage.steps, note)
 
             job = Job(self._config, name, self._inputs.train[name], start, partial)

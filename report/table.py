@@ -17,7 +17,7 @@ _COLUMNS = {
 
 
 def evaluation_table(heading: str, evaluations: Mapping[str, Mapping[str, Any]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column(heading, overflow="fold")
     for title in [*(title for title, _ in _COLUMNS.values()), "complete"]:
         table.add_column(title, justify="right")

@@ -1,7 +1,7 @@
 """`powers`: a sum of powers modulo a small number, worked out one multiplication at a time.
 
-    A 3^4 B 5^1 mod 11?
-     A =3 #4 *3 =9 #3 *3 =5 #2 *3 =4 B =5 +4 :9 so :9
+    Sum A 3^4 B 5^1 mod 11
+     A =3 #4 *3 =9 #3 *3 =5 #2 *3 =4 :4 B =5 +4 :9 so :9
 
 `#` counts the exponent down, `=` is the power so far, and `:` is the running sum. Terms do not
 depend on each other, so heavy ones are worth a thread each and light ones are not.
@@ -86,36 +86,34 @@ class Powers:
     def _write(self, terms: Sequence[_Term], cuts: Sequence[int]) -> str:
         """Each run of terms between two cuts gets a thread."""
         if not cuts:
-            work, total = self._work(terms)
+            work, total = self._add([self._power(term) for term in terms])
             return f"{work} so :{total}"
-        branches, totals = [], []
-        for start, end in pairwise([0, *cuts, len(terms)]):
-            work, total = self._work(terms[start:end])
-            labels = "".join(f" {term.label}" for term in terms[start:end])
-            branches.append(Branch(labels, work, f" :{total}"))
-            totals.append(total)
-        total = totals[0]
-        sums = f" :{total}"
-        for result in totals[1:]:
-            total = (total + result) % self.modulus
-            sums += f" +{result} :{total}"
+        runs = [terms[start:end] for start, end in pairwise([0, *cuts, len(terms)])]
+        branches, results = [], []
+        for run in runs:
+            work, total = self._add([self._power(term) for term in run])
+            results.append((f" ={total}", total))
+            branches.append(Branch("".join(f" {t.label}" for t in run), work, f" ={total}"))
+        # Results are added just as terms are. Spelled otherwise, a tiny model gets this sum wrong
+        # so often that RL teaches it never to spawn.
+        sums, total = self._add(results)
         return f"{spawn(branches)}{sums} so :{total}"
 
-    def _work(self, terms: Sequence[_Term]) -> tuple[str, int]:
-        text, total = "", None
-        for term in terms:
-            value = term.base % self.modulus
-            text += f" {term.label} ={value}"
-            for countdown in range(term.exponent, 1, -1):
-                value = value * term.base % self.modulus
-                text += f" #{countdown} *{term.base} ={value}"
-            if total is None:
-                total = value
-                text += f" :{total}"
-            else:
-                text += f" +{total} :{(total + value) % self.modulus}"
-                total = (total + value) % self.modulus
-        assert total is not None
+    def _power(self, term: _Term) -> tuple[str, int]:
+        value = term.base % self.modulus
+        text = f" {term.label} ={value}"
+        for countdown in range(term.exponent, 1, -1):
+            value = value * term.base % self.modulus
+            text += f" #{countdown} *{term.base} ={value}"
+        return text, value
+
+    def _add(self, values: Sequence[tuple[str, int]]) -> tuple[str, int]:
+        """Each value's text, followed by the running sum."""
+        text, total = values[0]
+        text += f" :{total}"
+        for spelled, value in values[1:]:
+            text += f"{spelled} +{total} :{(total + value) % self.modulus}"
+            total = (total + value) % self.modulus
         return text, total
 
 

@@ -1,1 +1,29 @@
 """Teach a language model when to split its reasoning into threads."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from forkwise.configs.errors import UserError
+    from forkwise.data.problems import Problem
+    from forkwise.data.text import Branch, escape, spawn
+    from forkwise.engine.reasoner import Reasoner, Response
+
+__all__ = ["Branch", "Problem", "Reasoner", "Response", "UserError", "escape", "spawn"]
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "Branch": "data.text",
+    "Problem": "data.problems",
+    "Reasoner": "engine.reasoner",
+    "Response": "engine.reasoner",
+    "UserError": "configs.errors",
+    "escape": "data.text",
+    "spawn": "data.text",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'forkwise' has no attribute '{name}'")
+    return getattr(import_module(f"forkwise.{_HOMES[name]}"), name)

@@ -1,0 +1,81 @@
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from forkwise.configs.errors import UserError
+from forkwise.configs.recipe import flatten, load_config, packaged_recipes
+
+
+def test_every_packaged_recipe_loads():
+    assert packaged_recipes() == ["quickstart", "smoke", "smollm2"]
+    for name in packaged_recipes():
+        assert load_config(name).run.dir == f"runs/{name}"
+
+
+def test_overrides_beat_the_recipe_which_beats_the_defaults(tmp_path):
+    recipe = tmp_path / "mine.yaml"
+    recipe.write_text("seed: 3\nstages:\n  one: {kind: grpo, steps: 7, learning_rate: 1e-5}\n")
+    config = load_config(str(recipe), ["stages.one.steps=9", "stages.one.kl=1e-2"])
+    stage = config.stages["one"]
+    assert (config.seed, stage.steps, stage.rollouts) == (3, 9, 4)
+    assert (stage.learning_rate, stage.kl) == (1e-5, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("sed=1", "unknown key 'sed'. Did you mean 'seed'?"),
+        ("sharding.zer=1", "Did you mean 'sharding.zero'?"),
+        ("stages.sft.kl=1", "unknown key 'stages.sft.kl'"),
+        ("stages.grop.steps=1", "Did you mean 'grpo'?"),
+        ("stages.sft.kind=dpo", "stages.sft.kind: unknown kind 'dpo'"),
+        ("stages.sft.learning_rate=fast", "stages.sft.learning_rate: Value 'fast'"),
+        ("stages.sft.learning_rate=nan", "stages.sft.learning_rate must be at least 0"),
+        ("stages.sft.steps=1.5", "stages.sft.steps"),
+        ("stages.sft.optimizer=sgd", "stages.sft.optimizer"),
+        ("sharding.zero=4", "sharding.zero must be from 0 to 3, not 4"),
+        ("sharding=3", "sharding is a section"),
+        ("launch.ranks=3", "launch.ranks=3"),
+        ("seed=", "seed"),
+        ("seed", "'seed' is not of the form key=value"),
+        ("seed=[1", "seed=[1"),
+        ("seed=${nothing}", "seed"),
+        ("model.scratch.heads=3", "model.scratch.width"),
+        ("task.options=3", "task.options"),
+        ("task.options.terms.x=3", "task.options.terms"),
+    ],
+)
+def test_a_bad_setting_is_named(override, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_config("smoke", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: [", "mine.yaml"),
+        ("- a", "mine.yaml"),
+        ("", "stages"),
+        ("stages: [sft]", "stages"),
+        ("stages: {../up: {kind: sft}}", "name a stage with letters"),
+        ("seed: 1\nseed: 2", "duplicate key"),
+    ],
+)
+def test_a_bad_recipe_is_named(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config(str(tmp_path / "mine.yaml"))
+
+
+def test_muon_is_refused_under_sharding():
+    with pytest.raises(UserError, match=r"stages\.base\.optimizer"):
+        load_config("quickstart", ["sharding.zero=2"])
+
+
+def test_the_reference_lists_every_key():
+    reference = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
+    config = asdict(load_config("quickstart"))
+    keys = {re.sub(r"^stages\.\w+\.", "", key) for key, _ in flatten(config)}
+    assert [key for key in keys if f"`{key}`" not in reference] == []

@@ -1,0 +1,16 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def real_problems():
+    """A folder of public problem files, which the repository does not carry."""
+    if "FORKWISE_PROBLEMS" not in os.environ:
+        pytest.skip("FORKWISE_PROBLEMS is not set")
+    return Path(os.environ["FORKWISE_PROBLEMS"])

@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+from forkwise.configs.schema import Threads
+from forkwise.data.text import Branch, parse, spawn
+from forkwise.data.trace import Span, critical_path, sampled_spans, walk
+from forkwise.engine.decoder import Request
+from forkwise.engine.local import LocalDecoder
+from forkwise.engine.scheduler import run_episodes
+from tests.support import ForcedDecoder, Script, as_tree_model, model_pair, plain_model, vocabulary
+
+WORDS = vocabulary()
+
+
+def sample(model, prompt, count, temperature=0.0, banned=()):
+    decoder = LocalDecoder(model, WORDS, temperature)
+    decoder.submit(decoder.open(()), Request(prompt, count, stops=(), banned=banned))
+    while not (ended := decoder.advance()):
+        pass
+    return ended[0][1].ids
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
+def test_greedy_tokens_equal_transformers_generate(family):
+    plain, model = model_pair(family)
+    prompt = WORDS.prompt("add 12")
+    expected = plain.generate(
+        torch.tensor([prompt]),
+        attention_mask=torch.ones(1, len(prompt)),
+        max_new_tokens=30,
+        do_sample=False,
+        suppress_tokens=WORDS.never_sampled(plain.config.vocab_size),
+    )[0, len(prompt) :].tolist()
+    assert list(sample(model, prompt, len(expected))) == expected
+
+
+def test_each_token_is_computed_once_and_all_live_threads_share_a_pass():
+    model = as_tree_model(plain_model("llama"))
+    passes = []
+    model.get_input_embeddings().register_forward_hook(lambda _, i, o: passes.append(i[0].numel()))
+    forked = parse(spawn([Branch("a", "b" * 3, "1"), Branch("c", "d" * 9, "2")]) + "e", WORDS)
+    trees = [forked, forked, parse("f", WORDS)]
+    prompt = WORDS.prompt("a long shared question")
+    decoder = ForcedDecoder(model, WORDS).follow(map(Script.of, trees))
+    run_episodes(decoder, WORDS, [prompt] * 3, Threads(), mask_limits=False)
+
+    assert len(passes) == critical_path(forked)
+    written = sum(len(p.ids) for tree in trees for p in walk(tree) if isinstance(p, Span))
+    threads, episodes = 7, 3
+    # No thread reads its own last token, and each episode reads the prompt's last one.
+    assert sum(passes) == (len(prompt) - 1) + episodes + written - threads
+    assert passes[8] == 4  # two episodes of two children; the third has left
+    assert passes[14] == 2  # the short children have left too
+
+
+def test_a_row_beyond_the_tokenizer_is_never_sampled_even_with_the_top_logit():
+    model = as_tree_model(plain_model("llama"))
+    never = WORDS.never_sampled(model.config.vocab_size)
+    boost = torch.zeros(model.config.vocab_size).index_fill(0, torch.tensor(never), 100.0)
+    model.lm_head.register_forward_hook(lambda _, i, logits: logits + boost)
+    for temperature in (0.0, 1.0):
+        assert not set(sample(model, WORDS.prompt("q"), 40, temperature)) & set(never)
+
+
+def test_a_banned_token_gives_way_to_the_next_best():
+    model, prompt = model_pair("llama")[1], WORDS.prompt("q")
+    best = sample(model, prompt, 1)
+    assert sample(model, prompt, 1, banned=best) != best
+
+
+def test_rollouts_of_one_prompt_vary_whatever_the_checkpoints_defaults():
+    model = as_tree_model(plain_model("llama"))
+    model.generation_config.update(do_sample=False)
+    decoder = LocalDecoder(model, WORDS, 1.0, torch.Generator().manual_seed(0))
+    prompts = [WORDS.prompt("q")] * 8
+    done = run_episodes(decoder, WORDS, prompts, Threads(max_tokens=6), mask_limits=False)
+    assert len({sampled_spans(trace.root)[0].ids for trace in done}) == 8

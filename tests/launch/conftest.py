@@ -1,0 +1,47 @@
+import json
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from forkwise.launch.cli import main
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    def rows(self):
+        assert self.code == 0, self.err
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+def call(*arguments):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:  # noqa: PT012
+        patch.setattr(sys, "argv", ["forkwise", *map(str, arguments)])
+        main()
+    return ended.value.code
+
+
+@pytest.fixture
+def forkwise(capfd):
+    """Runs a command in this process."""
+    return lambda *arguments: Result(call(*arguments), *capfd.readouterr())
+
+
+@pytest.fixture(scope="session")
+def smoke(tmp_path_factory):
+    """The folder of one finished `smoke` run. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("runs") / "smoke"
+    assert call("run", "smoke", f"run.dir={folder}") == 0
+    return folder
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def read_stages(folder):
+    return json.loads((folder / "summary.json").read_text())["stages"]

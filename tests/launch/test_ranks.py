@@ -1,0 +1,66 @@
+"""Real DeepSpeed on two CPU ranks."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.launch.conftest import read_rows, read_stages
+
+LOAD_WITHOUT_DEEPSPEED = """
+import sys
+sys.modules["deepspeed"] = sys.modules["forkwise"] = None
+import torch
+from transformers import AutoModelForCausalLM
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+torch.save(model(torch.arange(20)[None]).logits, sys.argv[2])
+"""
+
+
+def logits(folder):
+    return AutoModelForCausalLM.from_pretrained(folder)(torch.arange(20)[None]).logits
+
+
+@pytest.mark.parametrize("zero", [0, 1, 2, 3])
+def test_two_ranks_train_as_one_process_does(smoke, tmp_path, forkwise, zero):
+    """From the smoke model, so that rollouts differ in shape and some are correct."""
+    settings = [f"model.name={smoke / 'model'}", "stages.sft.steps=4", "wandb.mode=disabled"]
+    settings += ["stages.sft.learning_rate=1e-3", "stages.sft.micro_batch=2", "eval.problems=3"]
+    # Three groups on two ranks: one of them is split.
+    settings += ["stages.grpo.prompts=3", "stages.grpo.rollouts=8", "stages.grpo.micro_batch=6"]
+    one, two = tmp_path / "one", tmp_path / "two"
+    assert forkwise("run", "smoke", f"run.dir={one}", *settings).code == 0
+    sharding = ["launch.ranks=2", f"sharding.zero={zero}"]
+    assert forkwise("run", "smoke", f"run.dir={two}", *settings, *sharding).code == 0
+
+    alone, sharded = read_rows(one / "metrics.jsonl"), read_rows(two / "metrics.jsonl")
+    assert [row["step"] for row in sharded] == [1, 2, 3, 4, 1, 2, 3]
+    for key in ("loss", "grad_norm"):
+        assert [r[key] for r in sharded[:4]] == pytest.approx([r[key] for r in alone[:4]], abs=1e-4)
+    assert max(row["logprob_gap"] for row in sharded[4:]) < 1e-4
+    assert sharded[-1]["kl"] > 1e-7
+    sft = "stages/sft/model"
+    torch.testing.assert_close(logits(two / sft), logits(one / sft), atol=1e-3, rtol=0)
+
+    for whole, part in zip(read_stages(one)[::2], read_stages(two)[::2], strict=True):
+        share = {key: part["sharding"][key] / size for key, size in whole["sharding"].items()}
+        parameters, optimizer = (0.5 if zero == 3 else 1), (0.5 if zero else 1)
+        expected = {"ranks": 2, "parameters_held": parameters, "optimizer_held": optimizer}
+        assert share == pytest.approx(expected, abs=0.01)
+
+    if zero == 3:
+        saved = tmp_path / "logits.pt"
+        subprocess.run(
+            [sys.executable, "-c", LOAD_WITHOUT_DEEPSPEED, two / "model", saved], check=True
+        )
+        torch.testing.assert_close(torch.load(saved), logits(two / "model"))
+
+
+def test_a_mistake_found_on_a_rank_is_a_short_message(tmp_path, forkwise):
+    settings = ["launch.ranks=2", "model.scratch.context=16", "wandb.mode=disabled"]
+    result = forkwise("run", "smoke", f"run.dir={tmp_path}", *settings)
+    assert result.code == 2
+    assert "needs a context of" in result.err
+    assert "Traceback" not in result.err

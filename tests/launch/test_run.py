@@ -1,0 +1,165 @@
+import json
+import re
+import shutil
+import struct
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from wandb.proto.wandb_internal_pb2 import Record
+
+from forkwise.configs.recipe import load_config
+from forkwise.rl.setup import new_tokenizer
+from tests.launch.conftest import read_rows, read_stages
+from tests.support import plain_model
+
+SHORT = ["stages.sft.steps=2", "stages.grpo.steps=1", "eval.problems=2", "wandb.mode=disabled"]
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def wandb_records(path):
+    """An offline run is a log of 32 KiB blocks, with a 7-byte header on the file and each chunk."""
+    data, at, record = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (left := 32768 - at % 32768) < 7:
+            at += left
+            continue
+        _, size, kind = struct.unpack_from("<IHB", data, at)
+        record += data[at + 7 : at + 7 + size]
+        at += 7 + size
+        if kind in (1, 4):  # whole, or the last of several
+            yield Record.FromString(record)
+            record = b""
+
+
+def test_the_summary_lists_every_stage_with_its_model_and_evaluation(smoke):
+    stages = read_stages(smoke)
+    assert [stage["kind"] for stage in stages] == ["sft", "merge", "grpo", "merge"]
+    for stage in stages:
+        model = AutoModelForCausalLM.from_pretrained(smoke / stage["model"])
+        assert stage["eval"].keys() >= {"accuracy", "critical_path", "total_tokens", "spawn_rate"}
+    size = model.num_parameters()
+    held = {"ranks": 1, "parameters_held": size, "optimizer_held": 2 * size}
+    assert stages[0]["sharding"] == stages[2]["sharding"] == held
+
+
+def test_the_final_model_is_the_last_merge_and_loads_in_plain_transformers(smoke):
+    torch.testing.assert_close(
+        weights(smoke / "model"), weights(smoke / "stages/grpo-merged/model")
+    )
+    tokenizer = AutoTokenizer.from_pretrained(smoke / "model")
+    model = AutoModelForCausalLM.from_pretrained(smoke / "model")
+    row = next(r for r in read_rows(smoke / "stages/grpo-merged/rollouts.jsonl") if r["widths"])
+    chat = [{"role": "user", "content": row["question"]}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    block = row["ids"][0]["sampled"]
+    assert model.generate(**prompt, max_new_tokens=len(block))[0, -len(block) :].tolist() == block
+
+
+def test_the_stored_config_is_a_recipe_for_the_same_run(smoke):
+    stored = load_config(str(smoke / "config.yaml"))
+    assert asdict(stored) == asdict(load_config("smoke", [f"run.dir={smoke}"]))
+
+
+def test_metrics_reach_the_file_and_an_offline_wandb_run(smoke):
+    rows = read_rows(smoke / "metrics.jsonl")
+    steps = [("sft", n) for n in range(1, 121)] + [("grpo", n) for n in (1, 2, 3)]
+    assert [(row["stage"], row["step"]) for row in rows] == steps
+    assert rows[119]["loss"] < rows[0]["loss"] / 3
+    assert max(row["logprob_gap"] for row in rows[120:]) < 1e-4
+
+    (log,) = smoke.glob("wandb/offline-run-*/run-*.wandb")
+    items = [item for record in wandb_records(log) for item in record.history.item]
+
+    def logged(pattern):
+        return [
+            json.loads(i.value_json)
+            for i in items
+            if re.fullmatch(pattern, i.key or i.nested_key[0])
+        ]
+
+    assert logged("(sft|grpo)/loss") == pytest.approx([row["loss"] for row in rows])
+    assert logged("stage-eval/accuracy") == [s["eval"]["accuracy"] for s in read_stages(smoke)]
+
+
+def test_an_interrupted_run_goes_on_to_the_same_end(smoke, tmp_path, forkwise):
+    folder = shutil.copytree(smoke, tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
+    summary = {"format_version": 1, "stages": read_stages(smoke)[:2]}
+    (folder / "summary.json").write_text(json.dumps(summary))
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"stage": "grpo", "st')
+    untouched = (folder / "stages/sft/model/model.safetensors").stat().st_mtime_ns
+
+    result = forkwise("run", "smoke", f"run.dir={folder}", "wandb.mode=disabled")
+
+    assert result.code == 0
+    assert "grpo-merged" in result.out
+    assert (folder / "stages/sft/model/model.safetensors").stat().st_mtime_ns == untouched
+    before, after = (
+        [row["loss"] for row in read_rows(f / "metrics.jsonl")] for f in (smoke, folder)
+    )
+    assert after == pytest.approx(before, abs=1e-6)
+    torch.testing.assert_close(weights(folder / "model"), weights(smoke / "model"))
+
+
+def test_a_finished_run_refuses_other_settings(smoke, forkwise):
+    result = forkwise("run", "smoke", f"run.dir={smoke}", "seed=1", "stages.grpo.kl=0")
+    assert result.code == 2
+    assert "other settings: seed, stages.grpo.kl" in result.err
+
+
+def test_a_folder_in_use_or_of_other_files_is_refused(tmp_path, forkwise):
+    with FileLock(tmp_path / ".lock"):
+        assert "another run is using" in forkwise("run", "smoke", f"run.dir={tmp_path}").err
+    (tmp_path / "config.yaml").write_text("mine")
+    assert "is not a run folder" in forkwise("run", "smoke", f"run.dir={tmp_path}").err
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_the_next_stage_starts_from_the_merged_model(tmp_path, forkwise):
+    settings = ["stages.sft.merge_step=0.25", "stages.grpo.learning_rate=0"]
+    assert forkwise("run", "smoke", f"run.dir={tmp_path}", *SHORT, *settings).code == 0
+    name = "model.layers.0.mlp.up_proj.weight"
+    start, sft, grpo, final = (
+        weights(tmp_path / folder)[name]
+        for folder in ("initial", "stages/sft/model", "stages/grpo/model", "model")
+    )
+    assert (sft - start).abs().max() > 1e-3
+    torch.testing.assert_close(grpo, start + 0.25 * (sft - start))
+    torch.testing.assert_close(final, grpo)
+
+
+def test_the_task_in_the_docs_trains_from_a_users_own_file(tmp_path, forkwise):
+    page = (Path(__file__).parents[2] / "docs" / "tasks.md").read_text()
+    (tmp_path / "products.py").write_text(re.search("```python\n(.*?)```", page, re.DOTALL)[1])
+    recipe = tmp_path / "products.yaml"
+    recipe.write_text(re.search("```yaml\n(.*?)```", page, re.DOTALL)[1])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        assert forkwise("run", recipe.name, *SHORT).code == 0
+    traces = read_rows(tmp_path / "runs/products/traces/sft.jsonl")
+    assert 0 < sum("<spawn>" in row["text"] for row in traces) < len(traces)
+
+
+def test_a_checkpoint_without_tags_goes_through_every_stage_on_files(tmp_path, forkwise):
+    tokenizer = new_tokenizer([])
+    tokenizer.save_pretrained(tmp_path / "gpt2")
+    plain_model("gpt2", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "gpt2")
+    solution = "<<1+{0}={1}>>{1}\n<<20*30=600>>600\nDone\n#### {1}"
+    rows = [{"question": f"{n}?", "answer": solution.format(n, n + 1)} for n in range(40)]
+    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = [f"model.name={tmp_path / 'gpt2'}", f"task.train={tmp_path / 'train.jsonl'}"]
+
+    result = forkwise("run", "smollm2", f"run.dir={tmp_path / 'run'}", *settings, *SHORT)
+
+    assert result.code == 0, result.err
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "model")
+    assert model.config.vocab_size == len(tokenizer) + 10
+    assert read_stages(tmp_path / "run")[-1]["merge"]["matrices"] == 8

@@ -1,0 +1,138 @@
+import inspect
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, TrainerCallback
+from trl import GRPOTrainer, SFTTrainer
+
+from forkwise.configs.errors import UserError
+from forkwise.configs.recipe import load_config
+from forkwise.data.problems import Problem
+from forkwise.data.text import Branch, parse, spawn
+from forkwise.data.trace import total_tokens
+from forkwise.engine.folder import Settings, write_settings
+from forkwise.engine.reasoner import Reasoner
+from forkwise.rewards.reward import Outcome
+from forkwise.rl.job import Job
+from forkwise.rl.rollouts import Rollouts
+from forkwise.rl.stage import build_trainer, train
+from tests.support import ForcedDecoder, Script, plain_model, plain_policy, vocabulary
+
+WORDS = vocabulary()
+FORKED = spawn([Branch(" a", "work", "1"), Branch(" b", "more work", "2")]) + "so 3"
+TEXTS = ["3", "x" * 150 + " 3", FORKED, "no 4"]
+
+
+@pytest.fixture
+def start(tmp_path):
+    folder = tmp_path / "start"
+    plain_model("llama", tie_word_embeddings=True).save_pretrained(folder)
+    WORDS.tokenizer.save_pretrained(folder)
+    write_settings(folder, Settings())
+    return folder
+
+
+def job(start, name, problems, **settings):
+    overrides = [f"stages.{name}.{key}={value}" for key, value in settings.items()]
+    config = load_config("smoke", ["threads.max_tokens=200", *overrides])
+    return Job(config, name, problems, start, start.parent / "out")
+
+
+def first_gradient(trainer):
+    found = []
+
+    class Capture(TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            found.append(torch.cat([p.grad.flatten() for p in trainer.model.parameters()]))
+
+    trainer.args.max_grad_norm = 0
+    trainer.add_callback(Capture())
+    trainer.train()
+    return found[0]
+
+
+def gradient_of(loss, model):
+    return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))])
+
+
+@pytest.mark.parametrize("micro_batch", [4, 1])
+def test_the_sft_gradient_is_that_of_the_mean_over_sampled_tokens(start, micro_batch):
+    problems = [Problem("q", "3", text=text) for text in TEXTS]
+    trainer = build_trainer(
+        job(start, "sft", problems, steps=1, batch_size=4, micro_batch=micro_batch)
+    )
+
+    model = AutoModelForCausalLM.from_pretrained(start)
+    tokens = [
+        t for text in TEXTS for t in plain_policy(model, WORDS.prompt("q"), parse(text, WORDS))
+    ]
+    expected = gradient_of(-torch.stack([row[token] for token, row in tokens]).mean(), model)
+    assert torch.allclose(first_gradient(trainer), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("micro_batch", [4, 1])
+def test_the_grpo_gradient_is_the_policy_gradient_plus_the_exact_kl(
+    start, micro_batch, monkeypatch
+):
+    trees = [parse(text, WORDS) for text in TEXTS]
+    monkeypatch.setattr(
+        "forkwise.rl.rollouts.LocalDecoder",
+        lambda *args: ForcedDecoder(*args).follow(map(Script.of, trees)),
+    )
+    settings = {"steps": 1, "prompts": 1, "temperature": 0.7, "kl": 0.3, "micro_batch": micro_batch}
+    trainer = build_trainer(job(start, "grpo", [Problem("q", "3")], **settings))
+    model, reference = (AutoModelForCausalLM.from_pretrained(start) for _ in range(2))
+    for moved in (model, trainer.model):  # away from the reference, so that the KL has a slope
+        moved.model.norm.weight.data *= 1.3
+
+    paths = torch.tensor([2, 153, 8 + 12 + 5])  # of the three correct texts
+    rewards = torch.cat([1 - (paths / paths.float().mean() - 1).clamp(-0.9, 0.9), torch.zeros(1)])
+    total = 0
+    for tree, advantage in zip(trees, rewards - rewards.mean(), strict=True):
+        ours, theirs = (plain_policy(m, WORDS.prompt("q"), tree, 0.7) for m in (model, reference))
+        for (token, row), (_, old) in zip(ours, theirs, strict=True):
+            total += -advantage * row[token] + 0.3 * (row.exp() * (row - old.detach())).sum()
+    expected = gradient_of(total / sum(map(total_tokens, trees)), model)
+    assert torch.allclose(first_gradient(trainer), expected, atol=1e-5)
+
+
+def test_the_sampler_follows_the_weights_as_they_change(start, monkeypatch):
+    # A random model is never right, and with no reward its weights would stay as they are.
+    monkeypatch.setattr(
+        Rollouts, "_outcome", lambda _, t, p: Outcome(True, total_tokens(t.root), 1)
+    )
+    rows = []
+    settings = {"steps": 3, "learning_rate": 1e-2, "temperature": 0.7}
+    train(job(start, "grpo", [Problem("q", "3")], **settings), lambda _, row: rows.append(row))
+    assert rows[0]["kl"] < 1e-6 < 1e-2 < rows[2]["kl"]
+    assert max(row["logprob_gap"] for row in rows) < 1e-4
+
+
+def test_a_model_that_overfits_one_trace_spawns_and_stops_after_a_reload(start):
+    assert WORDS.tokenizer.pad_token == WORDS.tokenizer.eos_token
+    settings = {"steps": 80, "batch_size": 1, "learning_rate": 1e-2}
+    work = job(start, "sft", [Problem("q", "3", text=FORKED)], **settings)
+    train(work, lambda *_: None)
+    response = Reasoner(work.out).generate("q")
+    assert (response.text, response.status, response.widths) == (FORKED, "complete", [2])
+
+
+@pytest.mark.parametrize("stage", ["sft", "grpo"])
+def test_a_problem_too_long_for_the_model_is_named(start, stage):
+    problem = Problem("q" * 300, "3", text="3", source="mine.jsonl, line 2")
+    with pytest.raises(UserError, match=r"mine\.jsonl, line 2: needs a context of 30\d tokens"):
+        build_trainer(job(start, stage, [problem]))
+
+
+@pytest.mark.parametrize(
+    ("method", "parameters"),
+    [
+        (SFTTrainer.get_batch_samples, ["epoch_iterator", "num_batches", "device"]),
+        (SFTTrainer.compute_loss, ["model", "inputs", "return_outputs", "num_items_in_batch"]),
+        (GRPOTrainer.compute_loss, ["model", "inputs", "return_outputs", "num_items_in_batch"]),
+        (GRPOTrainer._generate_and_score_completions, ["inputs"]),
+        (GRPOTrainer._get_per_token_logps_and_entropies, ["model", "input_ids", "attention_mask"]),
+    ],
+)
+def test_the_methods_that_we_override_have_not_moved(method, parameters):
+    assert list(inspect.signature(method).parameters)[1 : len(parameters) + 1] == parameters

@@ -1,0 +1,57 @@
+from itertools import combinations
+
+import pytest
+
+from forkwise.configs.errors import UserError
+from forkwise.configs.schema import TaskConfig
+from forkwise.data.problems import write_rows
+from forkwise.tasks.maths import Maths
+from forkwise.tasks.powers import Powers
+from forkwise.tasks.splits import Problems, Split, draw_problems
+
+
+def questions(problems):
+    return {problem.question for problem in problems}
+
+
+def problem_file(path, numbers):
+    write_rows(path, [{"question": f"What is {n}?", "answer": n} for n in numbers])
+    return str(path)
+
+
+def test_splits_are_disjoint_across_seeds():
+    drawn = [questions(draw_problems(Powers(), s, 1000, seed)) for seed, s in enumerate(Split)]
+    assert all(len(split) > 500 for split in drawn)
+    assert all(a.isdisjoint(b) for a, b in combinations(drawn, 2))
+
+
+def test_the_seed_chooses_the_problems():
+    first, again, other = (draw_problems(Powers(), Split.TEST, 20, seed) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_a_task_with_too_few_problems_shares_them_and_says_so(caplog):
+    one_problem = Powers(terms=[1, 1], bases=[2, 2], light=[1, 1], heavy=[1, 1])
+    assert [len(draw_problems(one_problem, split, 5, 0)) for split in Split] == [5, 5, 5]
+    assert caplog.text.count("too few problems") == 2
+
+
+def test_test_problems_are_taken_out_of_a_training_file(tmp_path, caplog):
+    train = problem_file(tmp_path / "train.jsonl", range(10))
+    test = problem_file(tmp_path / "test.jsonl", range(8, 12))
+    problems = Problems(Maths(), TaskConfig("math", train=train, test=test))
+    assert [p.answer for p in problems.train(100, "")] == list("01234567")
+    assert "2 test problems" in caplog.text
+
+
+def test_with_no_test_file_a_share_is_held_out(tmp_path):
+    train = problem_file(tmp_path / "train.jsonl", range(300))
+    problems = Problems(Maths(), TaskConfig("math", train=train))
+    kept, held = questions(problems.train(1, "")), questions(problems.test(500, 0))
+    assert 15 < len(held) < 45
+    assert len(kept) + len(held) == len(kept | held) == 300
+
+
+def test_a_task_that_reads_files_asks_for_them():
+    with pytest.raises(UserError, match=r"task\.train"):
+        Problems(Maths(), TaskConfig("math"))

@@ -1,0 +1,44 @@
+from random import Random
+
+import pytest
+
+from forkwise.configs.errors import UserError
+from forkwise.configs.schema import SftStage
+from forkwise.data.problems import Problem
+from forkwise.tasks.maths import Maths
+from forkwise.tasks.registry import load_task
+from forkwise.tasks.synthesis import synthesize
+
+FORKED = "<spawn><task>a<task>b</spawn><thread></thread><thread></thread>So 4"
+
+
+def test_what_is_dropped_is_counted_by_reason():
+    problems = [Problem("q", "4", text=text) for text in (FORKED, "So 4", "So 5", "")]
+    made = synthesize(Maths(), problems, SftStage(keep_sequential=0), 4, Random(0))
+    assert made.traces == problems[:1]
+    assert str(made) == (
+        "1 traces, 1 with a fork; dropped 1 without a fork (keep_sequential); "
+        "dropped 1 with a wrong answer; dropped 1 with no worked solution"
+    )
+
+
+def test_a_trace_that_is_too_wide_names_its_row():
+    problem = Problem("q", "4", text=FORKED, source="mine.jsonl, line 3")
+    with pytest.raises(UserError, match=r"mine\.jsonl, line 3: .* over 1 tasks"):
+        synthesize(Maths(), [problem], SftStage(), 1, Random(0))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("power", {}, "Did you mean 'powers'"),
+        ("powers", {"modulo": 7}, "modulo.* takes modulus, terms"),
+        ("absent.py:Task", {}, r"absent\.py"),
+        ("no_such_module:Task", {}, "no_such_module"),
+        ("json:Absent", {}, "has no class 'Absent'"),
+        ("json:JSONDecoder", {}, "needs the methods"),
+    ],
+)
+def test_a_bad_task_is_named(name, options, message):
+    with pytest.raises(UserError, match=message):
+        load_task(name, options)
