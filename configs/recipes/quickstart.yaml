@@ -8,7 +8,7 @@ stages:
   base:  # learns the arithmetic, with no threads
     kind: sft
     spawn_share: 0
-    steps: 700
+    steps: 900
     optimizer: muon
     learning_rate: 4e-3
     warmup_steps: 50
@@ -16,7 +16,7 @@ stages:
   sft:  # learns the format, from plans that are chosen at random
     kind: sft
     spawn_share: 0.5
-    steps: 600
+    steps: 900
     optimizer: muon
     learning_rate: 4e-3
     warmup_steps: 20
@@ -26,7 +26,7 @@ stages:
     steps: 300
     prompts: 16
     rollouts: 4
-    learning_rate: 6e-4
+    learning_rate: 5e-4
     warmup_steps: 10
     decay_share: 0.3
     kl: 0.1

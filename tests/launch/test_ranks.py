@@ -37,7 +37,7 @@ def test_two_ranks_train_as_one_process_does(smoke, tmp_path, forkwise, zero):
 
     alone, sharded = read_rows(one / "metrics.jsonl"), read_rows(two / "metrics.jsonl")
     assert [row["step"] for row in sharded] == [1, 2, 3, 4, 1, 2, 3]
-    for key in ("loss", "grad_norm"):
+    for key in ("loss", "grad_norm") if zero else ("loss",):  # stage 0 reports no norm
         assert [r[key] for r in sharded[:4]] == pytest.approx([r[key] for r in alone[:4]], abs=1e-4)
     assert max(row["logprob_gap"] for row in sharded[4:]) < 1e-4
     assert sharded[-1]["kl"] > 1e-7
