@@ -27,6 +27,7 @@ from forkwise.merge.stages import Update, merge_stage
 from forkwise.report.evaluation import evaluate, summarize
 from forkwise.rl.job import Job
 from forkwise.rl.setup import add_tags, new_model, new_tokenizer
+from forkwise.rl.sharding import name_accelerator
 
 _log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ _COLLAPSE_STEPS = 20
 
 def run_pipeline(config: Config, inputs: Inputs, folder: RunFolder) -> None:
     quiet_libraries()
+    name_accelerator()
     check_devices(config.launch.ranks)
     done = {stage["name"] for stage in folder.finished()}
     if not done:

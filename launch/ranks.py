@@ -11,7 +11,7 @@ import torch.multiprocessing
 from forkwise.configs.errors import UserError
 from forkwise.launch.console import quiet_libraries
 from forkwise.rl.job import Job, Log
-from forkwise.rl.sharding import Held, join_ranks, name_accelerator
+from forkwise.rl.sharding import Held, join_ranks
 
 _POLL_SECONDS = 0.1
 
@@ -24,7 +24,6 @@ def check_devices(ranks: int) -> None:
 def train_on_ranks(job: Job, log: Log) -> Held:
     """Metrics come back to this process. When one rank fails, the others are ended."""
     if not job.config.uses_deepspeed():
-        name_accelerator()
         from forkwise.rl.stage import train
 
         return train(job, log)

@@ -19,13 +19,14 @@ class Held:
 
 
 def name_accelerator() -> None:
-    """Left to guess, DeepSpeed warns on standard output, even when a trainer only imports it."""
+    """Left to guess, DeepSpeed warns on standard output, even when a library only imports it."""
     if not torch.cuda.is_available():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 
 def join_ranks(rank: int, ranks: int, rendezvous: Path) -> None:
     """Call first in each process of a one-machine job, before any trainer's config exists."""
+    name_accelerator()
     on_gpu = torch.cuda.is_available()
     os.environ.update(
         RANK=str(rank),
@@ -37,7 +38,6 @@ def join_ranks(rank: int, ranks: int, rendezvous: Path) -> None:
     if on_gpu:
         torch.cuda.set_device(rank)
     else:
-        name_accelerator()
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
 
