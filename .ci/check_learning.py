@@ -78,9 +78,8 @@ def oracle_path(rows: list[Row], model: Path) -> float:
     )
 
 
-def main(run: Path) -> int:
-    names = ("base", "sft", "sft-merged", "grpo-merged")
-    rows = {name: read_rows(run / "stages" / name / "rollouts.jsonl") for name in names}
+def check(run: Path, rows: dict[str, list[Row]]) -> bool:
+    names = list(rows)
     base, sft, before_rl, final = results = [behaviour(rows[name]) for name in names]
     oracle = oracle_path(rows["grpo-merged"], run / "model")
     trained = {row["question"] for path in run.glob("traces/*.jsonl") for row in read_rows(path)}
@@ -104,7 +103,19 @@ def main(run: Path) -> int:
     }
     for goal, met in goals.items():
         print("met:   " if met else "MISSED:", goal)
-    return 0 if all(goals.values()) else 1
+    return all(goals.values())
+
+
+def main(run: Path) -> int:
+    """The simplest questions are drawn many times, so the goals must also hold without repeats."""
+    names = ("base", "sft", "sft-merged", "grpo-merged")
+    drawn = {name: read_rows(run / "stages" / name / "rollouts.jsonl") for name in names}
+    distinct = {name: list({r["question"]: r for r in drawn[name]}.values()) for name in names}
+    passed = True
+    for title, rows in (("problems as drawn", drawn), ("distinct problems", distinct)):
+        print(f"\n{len(rows['base'])} {title}")
+        passed &= check(run, rows)
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

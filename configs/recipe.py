@@ -1,5 +1,6 @@
 """From a recipe and `key=value` overrides to a checked `Config`."""
 
+import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from forkwise.configs.schema import STAGE_KINDS, Config, Stage
 RECIPES = Path(__file__).parent / "recipes"
 
 _FREE_FORM = "task.options"
+_PATHS = ("run.dir", "model.name", "task.name", "task.train", "task.test")
 _STAGE_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
 
 
@@ -38,6 +40,7 @@ def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
         raise UserError(f"{error.full_key or path}: {str(error).splitlines()[0]}") from None
     assert isinstance(config, Config)
     config.run.dir = config.run.dir or str(Path("runs", path.stem))
+    _expand_home(config)
     _check_ranges(config)
     _check_combinations(config)
     return config
@@ -65,7 +68,9 @@ def _read(path: Path) -> DictConfig:
     try:
         recipe = OmegaConf.load(path)
     except (yaml.YAMLError, UnicodeDecodeError, OSError) as error:
-        raise UserError(f"{path}: not a UTF-8 YAML recipe: {error}") from None
+        raise UserError(
+            f"{path}: not a UTF-8 YAML recipe: {' '.join(str(error).split())}"
+        ) from None
     if not isinstance(recipe, DictConfig):
         raise UserError(f"{path}: a recipe maps keys to values; this is a list")
     return recipe
@@ -74,12 +79,24 @@ def _read(path: Path) -> DictConfig:
 def _override(given: DictConfig, text: str) -> Any:
     if not re.match(r"[\w.-]+=", text):
         raise UserError(f"'{text}' is not of the form key=value")
+    key, _, value = text.partition("=")
+    if key in _PATHS and value not in ("", "null"):
+        text = f"{key}={json.dumps(value, ensure_ascii=False)}"  # YAML would read 2024_01 as 202401
+    elif key == _FREE_FORM:
+        OmegaConf.update(given, key, {}, merge=False)  # another task's options must be able to go
     try:
         return OmegaConf.merge(given, OmegaConf.from_dotlist([text]))
     except TypeError:
         raise UserError(f"{text}: a list cannot replace a section, nor a section a list") from None
     except yaml.YAMLError:
         raise UserError(f"{text}: the value is not valid YAML; put it in quotes") from None
+
+
+def _expand_home(config: Config) -> None:
+    """A shell leaves `~` alone after `run.dir=`, and so does YAML."""
+    for section, key in (path.split(".") for path in _PATHS):
+        if (value := getattr(getattr(config, section), key)) and value.startswith("~"):
+            setattr(getattr(config, section), key, str(Path(value).expanduser()))
 
 
 def _blank_stages(stages: Any) -> dict[str, Stage]:

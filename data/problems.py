@@ -23,7 +23,11 @@ class Problem:
     answer: str
     solution: str = ""  # worked steps in plain text, if known
     text: str = ""  # a complete response in the text form of a trace, if known
-    source: str = field(default="a drawn problem", compare=False)  # for messages
+    source: str = field(default="", compare=False)  # the file and line, if any
+
+    def place(self) -> str:
+        """For messages."""
+        return self.source or f"the problem {self.question[:60]!r}"
 
 
 def read_problems(path: Path) -> list[Problem]:
@@ -57,6 +61,9 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 def _problem(line: str, source: str) -> Problem:
     try:
         row = json.loads(line, parse_float=Decimal)
+        json.dumps(row, ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError:
+        raise UserError(f"{source}: an escape stands for half of a Unicode character") from None
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", "too large or too deeply nested")
         raise UserError(f"{source}: not one JSON object on one line ({reason})") from None
@@ -67,9 +74,13 @@ def _problem(line: str, source: str) -> Problem:
     if not isinstance(question, str) or not question.strip():
         raise UserError(f"{source}: the question must be text, and not empty")
     # GSM8K keeps the worked solution and the answer in one column.
-    steps, _, answer = _gold(_column(columns, _ANSWER, source), source).rpartition("####")
+    steps, mark, answer = _gold(_column(columns, _ANSWER, source), source).rpartition("####")
     if not answer.strip():
         raise UserError(f"{source}: the answer is empty")
+    if "answer" not in columns and not mark and len(answer.split()) > 1:
+        raise UserError(f"{source}: the solution needs an answer column, or a last line '#### 42'")
+    if "answer" in columns and isinstance(solution := columns.get("solution"), str):
+        steps = solution.partition("\n####")[0]
     text = columns.get("text") or ""
     if not isinstance(text, str):
         raise UserError(f"{source}: the column 'text' must hold a trace as text")

@@ -3,9 +3,11 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils.hub import cached_file
 
@@ -20,7 +22,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Settings:
-    """What a model was trained with: its limits, and the options of each task by name."""
+    """What a model was trained with: its limits, and the options of each task, latest last."""
 
     threads: Threads = field(default_factory=Threads)
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -32,12 +34,27 @@ def load_model(name: str | Path) -> tuple[PreTrainedModel, ModelVocabulary]:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         check_architecture(config)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model = AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
     except UserError:
         raise
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(f"cannot load the model '{name}': {reason}") from error
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(f"cannot load the model '{name}': {shorten(str(error), 300)}") from error
+    model, loading = loaded
+    # transformers would fill these with random numbers.
+    if unread := sorted(
+        [*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]
+    ):
+        raise UserError(
+            f"cannot load the model '{name}': {len(unread)} tensors are missing "
+            f"or do not have the shape that its config gives, such as {unread[0]}"
+        )
     if tokenizer.eos_token is None:
         raise UserError(f"cannot load the model '{name}': its tokenizer has no end token")
     stops = model.generation_config.eos_token_id or []
@@ -55,8 +72,10 @@ def read_settings(name: str | Path) -> Settings:
     try:
         stored = json.loads(Path(path).read_text(encoding="utf-8"))
         if stored["format_version"] <= FORMAT_VERSION:
-            return Settings(Threads(**stored["threads"]), stored["tasks"])
-    except (ValueError, KeyError, TypeError) as error:
+            limits = {key: int(value) for key, value in stored["threads"].items()}
+            tasks = {task: dict(options) for task, options in stored["tasks"].items()}
+            return Settings(Threads(**limits), tasks)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path}: damaged settings ({error!r})") from error
     raise UserError(f"{path} was written by a newer forkwise; upgrade to read it")
 

@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from forkwise.configs.errors import UserError
 from forkwise.data.trace import Ids, Span
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.attention import Pattern, tree_logits
 from forkwise.engine.cache import Cache
 from forkwise.engine.decoder import Request
 from forkwise.engine.scoring import IMPOSSIBLE, policy
+from forkwise.engine.support import context_length
 
 
 @dataclass(eq=False)
@@ -39,10 +41,6 @@ class _Context:
         span = Span(tuple(self.sampled), sampled=True, logprobs=tuple(self.logprobs))
         self.sampled, self.logprobs = [], []
         return span
-
-
-def context_length(model: PreTrainedModel) -> int:
-    return int(model.config.get_text_config().max_position_embeddings)
 
 
 class LocalDecoder:
@@ -104,6 +102,11 @@ class LocalDecoder:
             for token in request.banned:
                 logits[index, token] = IMPOSSIBLE
         log_probs = policy(logits, self._vocabulary, self._temperature or 1.0)
+        if log_probs[:, 0].isnan().any():  # one NaN spreads over its row
+            raise UserError(
+                "the model's probabilities are not numbers: it has diverged (lower learning_rate), "
+                "or the temperature is too small"
+            )
         chosen = self._choose(log_probs)
         tokens, logprobs = chosen[:, 0].tolist(), log_probs.gather(1, chosen)[:, 0].tolist()
 

@@ -9,12 +9,13 @@ from pathlib import Path
 import torch
 
 from forkwise.configs.errors import UserError
+from forkwise.data.problems import Problem
 from forkwise.data.text import conclusion, render
 from forkwise.data.trace import Status, Trace, critical_path, total_tokens, widths
 from forkwise.engine.folder import load_model, read_settings
 from forkwise.engine.local import LocalDecoder
 from forkwise.engine.scheduler import run_episodes
-from forkwise.engine.support import enable_trees
+from forkwise.engine.support import check_prompts, enable_trees
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,9 @@ class Reasoner:
         torch.nn.Module.to(self._model, device)
         enable_trees(self._model)
         self._generator = torch.Generator(device).manual_seed(seed)
+
+    def check_prompts(self, problems: Sequence[Problem]) -> None:
+        check_prompts(problems, self._model, self._vocabulary)
 
     def generate(self, question: str, *, temperature: float = 0.0) -> Response:
         """Answer one question. Temperature 0 is greedy."""

@@ -1,5 +1,6 @@
-"""Which models can run trees. The rest are refused by name, since they would be silently wrong."""
+"""What the engine can run. Other models, and problems too long for one, are refused by name."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,7 +8,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrain
 
 from forkwise.configs.errors import UserError
 from forkwise.data.layout import pack
+from forkwise.data.problems import Problem
 from forkwise.data.trace import Fork, Span, Thread, Trace
+from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.attention import tree_logits, use_tree_attention
 from forkwise.engine.scoring import collate
 
@@ -47,6 +50,26 @@ def enable_trees(model: PreTrainedModel) -> None:
         raise _refusal(model.config, f"it cannot run tree attention ({error})") from error
     if actual.shape != expected.shape or (actual - expected).norm() > 1e-3 * expected.norm():
         raise _refusal(model.config, "its output on a tree differs from a plain forward pass")
+
+
+def context_length(model: PreTrainedModel) -> int:
+    return int(model.config.get_text_config().max_position_embeddings)
+
+
+def check_fits(tokens: int, model: PreTrainedModel, problem: Problem) -> None:
+    """Nothing is ever cut to fit."""
+    if tokens > context_length(model):
+        raise UserError(
+            f"{problem.place()}: needs a context of {tokens} tokens, "
+            f"and the model has {context_length(model)}"
+        )
+
+
+def check_prompts(
+    problems: Iterable[Problem], model: PreTrainedModel, vocabulary: ModelVocabulary
+) -> None:
+    for problem in problems:
+        check_fits(len(vocabulary.prompt(problem.question)) + 1, model, problem)
 
 
 def _refusal(config: PreTrainedConfig, reason: str) -> UserError:

@@ -16,13 +16,13 @@ from forkwise.configs.schema import Eval
 from forkwise.data.problems import read_problems, write_rows
 from forkwise.data.trace import Status, widths
 from forkwise.launch.console import console, progress_bar, quiet_libraries, show_warnings
-from forkwise.launch.inputs import check_model_name, gather_inputs, write_traces
-from forkwise.launch.run_folder import open_run
+from forkwise.launch.inputs import check_model_name, gather_inputs
+from forkwise.launch.run_folder import open_run, trace_files
 from forkwise.report.table import evaluation_table
-from forkwise.tasks.registry import BUILT_IN, load_task
+from forkwise.tasks.registry import BUILT_IN, load_task, stored_name
 from forkwise.tasks.splits import Split, draw_problems
 from forkwise.tasks.synthesis import is_solved, read_trace
-from forkwise.tasks.task import ProceduralTask
+from forkwise.tasks.task import ProceduralTask, Task
 
 app = typer.Typer(
     help="Teach a language model when to split its reasoning into threads.",
@@ -49,12 +49,11 @@ def run(recipe: Recipe, overrides: Overrides = None) -> None:
     """Run every stage of a recipe. The same command again resumes."""
     config = load_config(recipe, overrides or ())
     inputs = gather_inputs(config)
-    with open_run(config) as folder:
-        write_traces(config, inputs, folder)
+    with open_run(config, inputs) as folder:
         from forkwise.launch.pipeline import run_pipeline
 
         run_pipeline(config, inputs, folder)
-    rich.print(evaluation_table("stage", {s["name"]: s["eval"] for s in folder.finished()}))
+    rich.print(evaluation_table("stage", {n: s["eval"] for n, s in folder.finished().items()}))
     print(f"The final model is in {folder.model}")
 
 
@@ -63,8 +62,8 @@ def synth(recipe: Recipe, overrides: Overrides = None) -> None:
     """Write only the traces of a recipe's SFT stages, and print their paths."""
     config = load_config(recipe, overrides or ())
     inputs = gather_inputs(config)
-    with open_run(config) as folder:
-        print(*write_traces(config, inputs, folder), sep="\n")
+    with open_run(config, inputs) as folder:
+        print(*trace_files(folder, config).values(), sep="\n")
 
 
 @app.command()
@@ -125,6 +124,10 @@ def evaluate_model(
     drawn = problems in BUILT_IN or (":" in problems and not Path(problems).exists())
     if not drawn and not Path(problems).exists():
         raise UserError(f"'{problems}' is neither a file nor a task. {suggest(problems, BUILT_IN)}")
+    if drawn and task not in (None, problems):
+        raise UserError(
+            f"--task is for files; the problems of '{problems}' are judged by that task"
+        )
     chosen = None if drawn else read_problems(Path(problems))[:limit]
     if rollouts and rollouts.resolve() == Path(problems).resolve():
         raise UserError(f"--rollouts would overwrite the problems in {problems}")
@@ -133,16 +136,14 @@ def evaluate_model(
     from forkwise.report.evaluation import evaluate, summarize
 
     quiet_libraries()
-    trained_on = read_settings(model).tasks
-    # A model folder may choose among the built-in tasks, but never names code to import.
-    name = problems if drawn else task or next((t for t in trained_on if t in BUILT_IN), "math")
-    checker = load_task(name, trained_on.get(name, {}))
+    name, checker = _task_for_model(problems if drawn else task, read_settings(model).tasks)
     if chosen is None:
         if not isinstance(checker, ProceduralTask):
             raise UserError(f"the task '{name}' has no problems of its own: give a file")
         chosen = draw_problems(checker, Split.TEST, limit or Eval.problems, seed)
     if rollouts:
-        write_rows(rollouts, [])  # a path that cannot be written fails now, not after the work
+        rollouts.parent.mkdir(parents=True, exist_ok=True)
+        rollouts.touch()  # a path that cannot be written fails now, not after the work
     reasoner = Reasoner(model, seed=seed)
     with progress_bar("eval") as update:
         rows = evaluate(
@@ -182,6 +183,18 @@ def merge(
         report = merge_sequence(base, stages, out, step=step, progress=update)
     print(", ".join(f"{key} {value:.4g}" for key, value in asdict(report).items()))
     print(f"The merged model is in {out}")
+
+
+def _task_for_model(name: str | None, trained_on: dict[str, dict[str, Any]]) -> tuple[str, Task]:
+    """The named task, or else the model's latest, with the options that it was trained with."""
+    if name is None:
+        name = next(reversed(trained_on), "math")
+        if name not in BUILT_IN:  # a model folder must never cause code to be imported
+            raise UserError(f"the model was trained on '{name}': name the checker with --task")
+    options = trained_on.get(stored_name(name), {})
+    task = load_task(name, options)
+    console.print(f"task: {name}, with {options or 'its default options'}")
+    return name, task
 
 
 def main() -> None:

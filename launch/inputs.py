@@ -1,14 +1,15 @@
 """Everything that a run reads, gathered and checked before any model loads."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Config, GrpoStage, SftStage
-from forkwise.data.problems import Problem, write_rows
+from forkwise.data.problems import Problem
 from forkwise.launch.console import console
-from forkwise.launch.run_folder import RunFolder
 from forkwise.tasks.registry import load_task
 from forkwise.tasks.splits import Problems
 from forkwise.tasks.synthesis import synthesize
@@ -20,6 +21,11 @@ class Inputs:
     task: Task
     train: dict[str, list[Problem]]  # by stage; with traces for an SFT stage
     test: list[Problem]
+
+    def digest(self, stage: str) -> str:
+        """Of what a stage is trained and tested on, to notice a file that changed under a run."""
+        rows = [(p.question, p.answer, p.text) for p in [*self.train[stage], *self.test]]
+        return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]
 
 
 def gather_inputs(config: Config) -> Inputs:
@@ -40,17 +46,9 @@ def gather_inputs(config: Config) -> Inputs:
             raise UserError(f"stages.{name} has nothing to train on: {synthesis}")
         console.print(f"{name}: {synthesis}")
         train[name] = synthesis.traces
-    return Inputs(task, train, problems.test(config.eval.problems, config.seed))
-
-
-def write_traces(config: Config, inputs: Inputs, folder: RunFolder) -> list[Path]:
-    stages = [name for name, stage in config.stages.items() if isinstance(stage, SftStage)]
-    for name in stages:
-        rows = [
-            {"question": p.question, "answer": p.answer, "text": p.text} for p in inputs.train[name]
-        ]
-        write_rows(folder.traces(name), rows)
-    return [folder.traces(name) for name in stages]
+    test = problems.test(config.eval.problems, config.seed)
+    task.is_correct("", test[0])  # a checker that fails on a bad response should do so now
+    return Inputs(task, train, test)
 
 
 def check_model_name(name: str) -> None:
@@ -60,5 +58,7 @@ def check_model_name(name: str) -> None:
         if not (path / "config.json").is_file():
             hint = f" Did you mean '{path / 'model'}'?" if (path / "model").is_dir() else ""
             raise UserError(f"{name} is not a model folder: it has no config.json.{hint}")
-    elif not name or name.startswith((".", "/", "~")) or len(path.parts) > 2:
+    elif (
+        name.startswith((".", "/")) or name.count("/") > 1 or ("/" in name and path.parent.is_dir())
+    ):
         raise UserError(f"{name}: no such model folder")

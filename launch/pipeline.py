@@ -1,13 +1,9 @@
 """A run: train, merge and evaluate each stage in turn, passing over what is already done."""
 
-import logging
 import shutil
 import time
-from collections import deque
-from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -15,31 +11,31 @@ import torch
 from forkwise.configs.schema import Config
 from forkwise.data.problems import write_rows
 from forkwise.data.trace import Tag
+from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.folder import Settings, load_model, read_settings, write_settings
 from forkwise.engine.reasoner import Reasoner
-from forkwise.engine.support import enable_trees
+from forkwise.engine.support import check_prompts, enable_trees
 from forkwise.launch.console import progress_bar, quiet_libraries
 from forkwise.launch.inputs import Inputs
 from forkwise.launch.ranks import check_devices, train_on_ranks
-from forkwise.launch.run_folder import RunFolder, appearing
+from forkwise.launch.run_folder import RunFolder, appearing, merge_name
 from forkwise.launch.tracking import Tracker, tracking
 from forkwise.merge.stages import Update, merge_stage
+from forkwise.report.alarms import SpawnAlarm
 from forkwise.report.evaluation import evaluate, summarize
 from forkwise.rl.job import Job
 from forkwise.rl.setup import add_tags, new_model, new_tokenizer
 from forkwise.rl.sharding import name_accelerator
-
-_log = logging.getLogger(__name__)
+from forkwise.tasks.registry import stored_name
 
 _SHOWN = {"sft": {"loss": "loss"}, "grpo": {"accuracy": "right", "spawn_rate": "spawns"}}
-_COLLAPSE_STEPS = 20
 
 
 def run_pipeline(config: Config, inputs: Inputs, folder: RunFolder) -> None:
     quiet_libraries()
     name_accelerator()
     check_devices(config.launch.ranks)
-    done = {stage["name"] for stage in folder.finished()}
+    done = folder.finished()
     if not done:
         _write_initial_model(config, inputs, folder)
     running = folder.initial_model
@@ -50,34 +46,34 @@ def run_pipeline(config: Config, inputs: Inputs, folder: RunFolder) -> None:
             history.append(Update(running, run.model(name)))
             if name not in done:
                 run.train(name, running)
-            if _merge_name(name) not in done:
+            run.evaluate(name)
+            if merge_name(name) not in done:
                 run.merge(name, history)
-            running = run.model(_merge_name(name))
+            run.evaluate(merge_name(name))
+            running = run.model(merge_name(name))
     with appearing(folder.model) as partial:
         shutil.copytree(running, partial, dirs_exist_ok=True)
 
 
-def _merge_name(stage: str) -> str:
-    return f"{stage}-merged"
-
-
 def _write_initial_model(config: Config, inputs: Inputs, folder: RunFolder) -> None:
     torch.manual_seed(config.seed)
-    tasks = {config.task.name: config.task.options}
+    problems = [problem for stage in inputs.train.values() for problem in stage]
     if config.model.name is None:
-        problems = [problem for stage in inputs.train.values() for problem in stage]
         tokenizer: Any = new_tokenizer(text for p in problems for text in (p.question, p.text))
-        model = new_model(config.model.scratch, tokenizer)
+        model, tasks = new_model(config.model.scratch, tokenizer), {}
     else:
         model, vocabulary = load_model(config.model.name)
-        tokenizer = vocabulary.tokenizer
+        tokenizer, tasks = vocabulary.tokenizer, read_settings(config.model.name).tasks
         add_tags(model, tokenizer)
-        tasks = read_settings(config.model.name).tasks | tasks
     enable_trees(model)
+    # Now, and not when a later stage comes to them. Drawn training problems are too many.
+    from_files = [problem for problem in problems if problem.source]
+    check_prompts([*inputs.test, *from_files], model, ModelVocabulary(tokenizer))
+    tasks.pop(task := stored_name(config.task.name), None)
     with appearing(folder.initial_model) as partial:
         model.save_pretrained(partial)
         tokenizer.save_pretrained(partial)
-        write_settings(partial, Settings(config.threads, tasks))
+        write_settings(partial, Settings(config.threads, tasks | {task: config.task.options}))
 
 
 class _Run:
@@ -91,30 +87,23 @@ class _Run:
         return self._folder.stage(name) / "model"
 
     def train(self, name: str, start: Path) -> None:
-        stage, began = self._config.stages[name], time.monotonic()
-        spawn_rates: deque[float] = deque(maxlen=_COLLAPSE_STEPS)
+        stage, began, alarm = self._config.stages[name], time.monotonic(), SpawnAlarm(name)
         with progress_bar(name) as update, appearing(self.model(name)) as partial:
 
             def log(step: int, metrics: dict[str, float]) -> None:
                 self._tracker.log_step(name, step, metrics)
                 if "spawn_rate" in metrics:
-                    spawn_rates.append(metrics["spawn_rate"])
+                    alarm.observe(step, metrics["spawn_rate"])
                 shown = _SHOWN[stage.kind].items()
                 note = " ".join(f"{label} {metrics[key]:.3f}" for key, label in shown)
                 update(step, stage.steps, note)
 
             job = Job(self._config, name, self._inputs.train[name], start, partial)
             held = train_on_ranks(job, log)
-        if len(spawn_rates) == _COLLAPSE_STEPS and not 0.02 < (rate := fmean(spawn_rates)) < 0.98:
-            _log.warning(
-                "%s: the spawn rate collapsed to %.0f%%; a larger kl keeps that choice exploring.",
-                name,
-                100 * rate,
-            )
-        self._finish(name, stage.kind, began, {"sharding": asdict(held)})
+        self._record(name, stage.kind, began, sharding=asdict(held), data=self._inputs.digest(name))
 
     def merge(self, stage: str, history: list[Update]) -> None:
-        name, began = _merge_name(stage), time.monotonic()
+        name, began = merge_name(stage), time.monotonic()
         shutil.rmtree(self._folder.stage(name), ignore_errors=True)
         self._folder.stage(name).mkdir()
         with progress_bar(name) as update:
@@ -126,10 +115,12 @@ class _Run:
                 whole_tokens=[tag.value for tag in Tag],
                 progress=update,
             )
-        self._finish(name, "merge", began, {"merge": asdict(report)})
+        self._record(name, "merge", began, merge=asdict(report))
 
-    def _finish(self, name: str, kind: str, began: float, details: Mapping[str, Any]) -> None:
-        seconds = round(time.monotonic() - began, 1)
+    def evaluate(self, name: str) -> None:
+        finished = self._folder.finished()
+        if finished[name]["eval"] is not None:
+            return
         with progress_bar(f"eval {name}") as update:
             rows = evaluate(
                 Reasoner(self.model(name)),
@@ -140,7 +131,10 @@ class _Run:
             )
         write_rows(self._folder.stage(name) / "rollouts.jsonl", rows)
         result = summarize(rows)
-        self._tracker.log_evaluation(name, len(self._folder.finished()), result)
+        self._tracker.log_evaluation(name, list(finished).index(name), result)
+        self._folder.record(name, eval=result)
+
+    def _record(self, name: str, kind: str, began: float, **details: Any) -> None:
         model = self.model(name).relative_to(self._folder.root).as_posix()
-        entry = {"name": name, "kind": kind, "model": model, "eval": result, "seconds": seconds}
-        self._folder.finish({**entry, **details})
+        seconds = round(time.monotonic() - began, 1)
+        self._folder.record(name, kind=kind, model=model, eval=None, seconds=seconds, **details)

@@ -13,7 +13,9 @@ from omegaconf import OmegaConf
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.recipe import flatten, load_config
-from forkwise.configs.schema import Config
+from forkwise.configs.schema import Config, SftStage
+from forkwise.data.problems import write_rows
+from forkwise.launch.inputs import Inputs
 
 FORMAT_VERSION = 1
 
@@ -26,62 +28,80 @@ class RunFolder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.config = root / "config.yaml"
+        self.traces = root / "traces"
         self.metrics = root / "metrics.jsonl"
         self.model = root / "model"
         self.initial_model = root / "initial"
         self._summary = root / "summary.json"
 
-    def is_run(self) -> bool:
-        """A `config.yaml` alone could be a user's own recipe."""
-        return self.config.exists() and (self.root / "traces").is_dir()
-
-    def traces(self, stage: str) -> Path:
-        return self.root / "traces" / f"{stage}.jsonl"
-
     def stage(self, name: str) -> Path:
         return self.root / "stages" / name
 
-    def finished(self) -> list[dict[str, Any]]:
-        """The `stages` of the summary. A stage counts as done once it is listed there."""
-        if not self._summary.exists():
-            return []
-        summary = json.loads(self._summary.read_text(encoding="utf-8"))
-        if summary["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{self.root} was written by a newer forkwise; upgrade to open it")
-        return list(summary["stages"])
+    def finished(self) -> dict[str, dict[str, Any]]:
+        """The summary's stages by name. A stage is listed once its model is whole.
 
-    def finish(self, stage: Mapping[str, Any]) -> None:
-        summary = {"format_version": FORMAT_VERSION, "stages": [*self.finished(), stage]}
+        Its `eval` is None until that has run too.
+        """
+        if not self._summary.exists():
+            return {}
+        try:
+            summary = json.loads(self._summary.read_text(encoding="utf-8"))
+            if summary["format_version"] <= FORMAT_VERSION:
+                return {stage["name"]: stage for stage in summary["stages"]}
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self._summary} is damaged: {error}") from error
+        raise UserError(f"{self.root} was written by a newer forkwise; upgrade to open it")
+
+    def record(self, name: str, **fields: Any) -> None:
+        stages = self.finished()
+        stages.setdefault(name, {"name": name}).update(fields)
+        summary = {"format_version": FORMAT_VERSION, "stages": list(stages.values())}
         _replace(self._summary, json.dumps(summary, indent=2) + "\n")
 
     def drop_unfinished_metrics(self) -> None:
         """A stage that was interrupted starts again, and would log its steps twice."""
-        done = {stage["name"] for stage in self.finished()}
+        done = self.finished()
         text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""
         whole = [line for line in text.splitlines(keepends=True) if line.endswith("\n")]
         _replace(self.metrics, "".join(row for row in whole if json.loads(row)["stage"] in done))
 
 
+def merge_name(stage: str) -> str:
+    return f"{stage}-merged"
+
+
 @contextmanager
-def open_run(config: Config) -> Iterator[RunFolder]:
-    """Make the run's folder, or take up the one that the same config left."""
+def open_run(config: Config, inputs: Inputs) -> Iterator[RunFolder]:
+    """Make the run's folder or take it up again, and write its config and traces."""
     folder = RunFolder(Path(config.run.dir))
+    _check_place(folder, config)
     folder.root.mkdir(parents=True, exist_ok=True)
-    if not folder.is_run() and any(p.name != _LOCK for p in folder.root.iterdir()):
-        raise UserError(f"run.dir: {folder.root} holds other files, and is not a run folder")
     lock = FileLock(folder.root / _LOCK, timeout=0)
     try:
         lock.acquire()
     except Timeout:
         raise UserError(f"run.dir: another run is using {folder.root}") from None
     try:
-        if folder.finished():
-            _check_unchanged(folder, config)
-        (folder.root / "traces").mkdir(exist_ok=True)
+        if changed := _changes(folder, config, inputs):
+            raise UserError(
+                f"{folder.root} holds stages that were run with other settings: "
+                f"{', '.join(changed)}. Choose another run.dir, or delete that folder."
+            )
+        folder.traces.mkdir(exist_ok=True)
         _replace(folder.config, OmegaConf.to_yaml(asdict(config)))
+        for name, path in trace_files(folder, config).items():
+            traces = inputs.train[name]
+            write_rows(
+                path, ({"question": p.question, "answer": p.answer, "text": p.text} for p in traces)
+            )
         yield folder
     finally:
         lock.release()
+
+
+def trace_files(folder: RunFolder, config: Config) -> dict[str, Path]:
+    names = [name for name, stage in config.stages.items() if isinstance(stage, SftStage)]
+    return {name: folder.traces / f"{name}.jsonl" for name in names}
 
 
 @contextmanager
@@ -95,21 +115,46 @@ def appearing(path: Path) -> Iterator[Path]:
     partial.rename(path)
 
 
-def _check_unchanged(folder: RunFolder, config: Config) -> None:
-    stored = load_config(str(folder.config))
-    before, now = dict(flatten(asdict(stored))), dict(flatten(asdict(config)))
-    changed = [
-        key
-        for key in before | now
-        if before.get(key) != now.get(key) and not key.startswith(_HARMLESS)
+def _check_place(folder: RunFolder, config: Config) -> None:
+    """A run must not write over anything that it did not make."""
+    is_run = folder.config.exists() and folder.traces.is_dir()  # a config alone could be a recipe
+    if not is_run and any(path.name != _LOCK for path in folder.root.glob("*")):
+        raise UserError(f"run.dir: {folder.root} holds other files, and is not a run folder")
+    for source in (config.task.train, config.task.test, config.model.name):
+        if (
+            source
+            and Path(source).exists()
+            and folder.root.resolve() in Path(source).resolve().parents
+        ):
+            raise UserError(f"{source} is inside run.dir, where this run writes; choose another")
+
+
+def _changes(folder: RunFolder, config: Config, inputs: Inputs) -> list[str]:
+    """What would have made the finished stages come out otherwise."""
+    finished = folder.finished()
+    if not finished:
+        return []
+    trained = [name for name, stage in finished.items() if stage["kind"] != "merge"]
+    if trained != list(config.stages)[: len(trained)]:
+        return ["the order of stages"]
+    before, now = (dict(flatten(asdict(c))) for c in (load_config(str(folder.config)), config))
+    keys = [k for k in before | now if before.get(k) != now.get(k) and _was_used(k, finished)]
+    return keys or [
+        f"the problems of {name}"
+        for name in trained
+        if finished[name]["data"] != inputs.digest(name)
     ]
-    if not changed and list(stored.stages) != list(config.stages):
-        changed = ["the order of stages"]
-    if changed:
-        raise UserError(
-            f"{folder.root} holds a run with other settings: {', '.join(changed)}. "
-            "Choose another run.dir, or delete that folder."
-        )
+
+
+def _was_used(key: str, finished: Mapping[str, Any]) -> bool:
+    match key.split("."):
+        case ["stages", _, "micro_batch"]:
+            return False
+        case ["stages", name, "merge_step"]:
+            return merge_name(name) in finished
+        case ["stages", name, _]:
+            return name in finished
+    return not key.startswith(_HARMLESS)
 
 
 def _replace(path: Path, text: str) -> None:

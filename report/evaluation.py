@@ -29,6 +29,7 @@ def evaluate(
     progress: Callable[[int, int], None] | None = None,
 ) -> list[Row]:
     """One row for each problem. An episode that did not complete is wrong."""
+    reasoner.check_prompts(problems)  # one that cannot start would count as a path of 0
     rows: list[Row] = []
     for start in range(0, len(problems), batch_size):
         batch = problems[start : start + batch_size]

@@ -20,7 +20,7 @@ from forkwise.data.trace import Trace
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.attention import use_tree_attention
 from forkwise.engine.folder import load_model, read_settings, write_settings
-from forkwise.engine.local import context_length
+from forkwise.engine.support import check_fits, check_prompts
 from forkwise.rl.job import Job, Log
 from forkwise.rl.muon import Muon
 from forkwise.rl.order import by_length, epochs
@@ -55,9 +55,7 @@ def build_trainer(job: Job) -> Any:
 
     if isinstance(stage, GrpoStage):
         order = epochs(len(job.problems), stage.steps * stage.prompts, rng)
-        for index in sorted(set(order)):
-            problem = job.problems[index]
-            _check_fits(len(vocabulary.prompt(problem.question)) + 1, model, problem)
+        check_prompts((job.problems[index] for index in sorted(set(order))), model, vocabulary)
         task = load_task(job.config.task.name, job.config.task.options)
         rollouts = Rollouts(job.config, stage, task, job.problems, vocabulary)
         reference = _load(job.start)[0] if stage.kl else None
@@ -94,16 +92,8 @@ def _load(folder: Path) -> tuple[PreTrainedModel, ModelVocabulary]:
 
 def _layout(problem: Problem, model: PreTrainedModel, vocabulary: ModelVocabulary) -> Layout:
     layout = pack(Trace(vocabulary.prompt(problem.question), parse(problem.text, vocabulary)))
-    _check_fits(max(layout.positions) + 1, model, problem)
+    check_fits(max(layout.positions) + 1, model, problem)
     return layout
-
-
-def _check_fits(tokens: int, model: PreTrainedModel, problem: Problem) -> None:
-    if tokens > context_length(model):
-        raise UserError(
-            f"{problem.source}: needs a context of {tokens} tokens, "
-            f"and the model has {context_length(model)}"
-        )
 
 
 def _arguments(job: Job) -> dict[str, Any]:

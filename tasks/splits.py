@@ -50,35 +50,41 @@ class Problems:
     """The problems of a run: from its files where it names any, and otherwise drawn."""
 
     def __init__(self, task: Task, config: TaskConfig) -> None:
-        self._task = task
-        self._train = read_problems(Path(config.train)) if config.train else None
-        self._test = read_problems(Path(config.test)) if config.test else None
-        if self._train is None:
-            if not isinstance(task, ProceduralTask):
-                raise UserError(f"the task '{config.name}' reads files: set task.train=FILE")
-            return
-        if self._test is None:
+        self._task = task if isinstance(task, ProceduralTask) else None
+        if not config.train and self._task is None:
+            raise UserError(f"the task '{config.name}' reads files: set task.train=FILE")
+        self._train = read_problems(Path(config.train)) if config.train else []
+        self._test = read_problems(Path(config.test)) if config.test else []
+        self._by_hash = not self._test
+        if self._by_hash and self._task is None:
             self._test = [p for p in self._train if split_of(p.question) is Split.TEST]
-        held_out = {problem.question for problem in self._test}
-        kept = [problem for problem in self._train if problem.question not in held_out]
-        if not kept or not self._test:
-            raise UserError(
-                f"{config.train}: too few problems to keep test problems apart; "
-                "set task.test to a file of other problems"
-            )
-        if left_out := len(self._train) - len(kept):
-            _log.warning("%s: %d test problems are left out of training.", config.train, left_out)
-        self._train = kept
+            if not self._test:
+                raise UserError(f"{config.train}: too few problems to hold any out; set task.test")
+        if config.train:
+            self._train = self._without_test(self._train, config.train)
 
     def train(self, count: int, seed: str) -> list[Problem]:
         """`count` drawn problems, or all those of the training file."""
-        return self._train or self._draw(Split.TRAIN, count, seed)
+        if self._train:
+            return self._train
+        drawn = self._draw(Split.TRAIN, count, seed)
+        return drawn if self._by_hash else self._without_test(drawn, "the drawn problems")
 
     def test(self, count: int, seed: int) -> list[Problem]:
-        return self._test[:count] if self._test else self._draw(Split.TEST, count, seed)
+        return self._test[:count] or self._draw(Split.TEST, count, seed)
 
     def _draw(self, split: Split, count: int, seed: int | str) -> list[Problem]:
-        assert isinstance(self._task, ProceduralTask)
-        problems = draw_problems(self._task, split, count, seed)
-        held_out = {problem.question for problem in self._test or ()}
-        return [problem for problem in problems if problem.question not in held_out]
+        assert self._task is not None
+        return draw_problems(self._task, split, count, seed)
+
+    def _without_test(self, problems: list[Problem], origin: str) -> list[Problem]:
+        if self._by_hash:
+            kept = [problem for problem in problems if split_of(problem.question) is not Split.TEST]
+        else:
+            held_out = {problem.question for problem in self._test}
+            kept = [problem for problem in problems if problem.question not in held_out]
+        if not kept:
+            raise UserError(f"{origin}: all are test problems; set task.test to other problems")
+        if left_out := len(problems) - len(kept):
+            _log.warning("%s: %d test problems are left out of training.", origin, left_out)
+        return kept

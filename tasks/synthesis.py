@@ -32,7 +32,7 @@ def read_trace(problem: Problem, max_width: int = MAX_WIDTH) -> Thread:
     try:
         return parse(problem.text, _CHARACTERS, max_width)
     except UserError as error:
-        raise UserError(f"{problem.source}: {error}") from None
+        raise UserError(f"{problem.place()}: {error}") from None
 
 
 def is_solved(task: Task, root: Thread, problem: Problem) -> bool:
@@ -55,6 +55,8 @@ def synthesize(
         traced = replace(problem, text=text)
         root = read_trace(traced, max_width)
         forks = bool(widths(root))
+        if forks and width == 1 and not problem.text:
+            raise UserError(f"{problem.place()}: the task forked when asked for a sequential trace")
         if not is_solved(task, root, problem):
             dropped["with a wrong answer"] += 1
         elif not forks and rng.random() >= stage.keep_sequential:

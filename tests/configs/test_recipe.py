@@ -79,3 +79,13 @@ def test_the_reference_lists_every_key():
     config = asdict(load_config("quickstart"))
     keys = {re.sub(r"^stages\.\w+\.", "", key) for key, _ in flatten(config)}
     assert [key for key in keys if f"`{key}`" not in reference] == []
+
+
+def test_paths_are_taken_as_typed_apart_from_the_home_folder():
+    config = load_config("smoke", ["run.dir=2024_01", "task.train=~/a #1: b.jsonl"])
+    assert (config.run.dir, config.task.train) == ("2024_01", str(Path.home() / "a #1: b.jsonl"))
+
+
+def test_task_options_can_be_replaced_whole_or_one_by_one():
+    assert load_config("smoke", ["task.options={modulus: 7}"]).task.options == {"modulus": 7}
+    assert len(load_config("smoke", ["task.options.modulus=7"]).task.options) == 3

@@ -37,8 +37,8 @@ def test_golds_of_mixed_types(tmp_path):
 
 
 def test_an_answer_column_wins_over_a_solution_column(tmp_path):
-    row = {"solution": "long #### 5", "problem": "q", "answer": "6"}
-    assert read(tmp_path, json.dumps(row))[0].answer == "6"
+    row = {"solution": "long\n#### 5", "problem": "q", "answer": "6"}
+    assert read(tmp_path, json.dumps(row)) == [Problem("q", "6", solution="long")]
 
 
 @pytest.mark.parametrize(
@@ -54,8 +54,10 @@ def test_an_answer_column_wins_over_a_solution_column(tmp_path):
         ('{"question": "q", "answer": "1"', "not one JSON object"),
         ("[" * 100_000, "too deeply nested"),
         ("[1]", "expected a JSON object"),
+        ('{"question": "q", "solution": "So it is 5."}', "needs an answer column"),
+        ('{"question": "a\\ud83d", "answer": "1"}', "half of a Unicode character"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_row_is_named(tmp_path, row, cause):
     with pytest.raises(UserError, match=f"problems.jsonl, line 4: .*{cause}"):

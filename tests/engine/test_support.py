@@ -26,3 +26,8 @@ def test_a_model_that_ignores_position_ids_is_refused():
     )
     with pytest.raises(UserError, match="differs from a plain forward pass"):
         enable_trees(model)
+
+
+def test_alibi_is_refused():
+    with pytest.raises(UserError, match="model type 'falcon'"):
+        enable_trees(plain_model("falcon", alibi=True))

@@ -87,14 +87,51 @@ def test_generate_gives_alone_what_eval_gave_in_a_batch(smoke, forkwise):
     assert package.Reasoner(smoke / "model").generate(stored["question"]).text == stored["text"]
 
 
-def test_a_model_folder_cannot_choose_code_to_import(smoke, tmp_path, forkwise):
-    model = shutil.copytree(smoke / "model", tmp_path / "model")
-    (tmp_path / "task.py").write_text("raise RuntimeError('imported')")
+def with_tasks(smoke, folder, tasks):
+    model = shutil.copytree(smoke / "model", folder / "model")
     settings = json.loads((model / "forkwise.json").read_text())
-    settings["tasks"] = {f"{tmp_path / 'task.py'}:Task": {}}
-    (model / "forkwise.json").write_text(json.dumps(settings))
-    problems = smoke / "stages/sft/rollouts.jsonl"
-    assert forkwise("eval", model, problems, "--json", "--limit", 2).rows()[0]["problems"] == 2
+    (model / "forkwise.json").write_text(json.dumps(settings | {"tasks": tasks}))
+    return model
+
+
+def test_a_file_is_judged_by_the_models_latest_task(smoke, tmp_path, forkwise):
+    model = with_tasks(smoke, tmp_path, {"powers": {}, "math": {}})
+    row = read_rows(smoke / "stages/grpo-merged/rollouts.jsonl")[0]
+    gold = re.findall(r"\d+", row["text"])[-1] + ".00"  # equal as a number, and not as text
+    (file := tmp_path / "a.jsonl").write_text(
+        json.dumps({"question": row["question"], "answer": gold})
+    )
+    assert forkwise("eval", model, file, "--json").rows()[0]["accuracy"] == 1
+    assert forkwise("eval", model, file, "--json", "--task", "powers").rows()[0]["accuracy"] == 0
+
+
+def test_a_users_task_gets_its_stored_options_but_only_when_it_is_named(smoke, tmp_path, forkwise):
+    model = with_tasks(smoke, tmp_path, {"mine.py:Powers": {"modulus": 5}})
+    (tmp_path / "mine.py").write_text("from forkwise.tasks.powers import Powers")
+    saved = tmp_path / "rollouts.jsonl"
+    forkwise("eval", model, f"{tmp_path}/mine.py:Powers", "--limit", 1, "--rollouts", saved)
+    assert read_rows(saved)[0]["question"].endswith("mod 5")
+
+    result = forkwise("eval", model, saved)
+    assert result.code == 2
+    assert "--task" in result.err
+
+
+def test_a_question_too_long_for_the_model_is_named_and_old_rollouts_stay(
+    smoke, tmp_path, forkwise
+):
+    (file := tmp_path / "a.jsonl").write_text(json.dumps({"question": "? " * 200, "answer": 1}))
+    (old := tmp_path / "old.jsonl").write_text("old")
+    result = forkwise("eval", smoke / "model", file, "--rollouts", old)
+    assert "a.jsonl, line 1: needs a context of" in result.err
+    assert (result.code, old.read_text()) == (2, "old")
+
+
+def test_json_output_is_alone_on_standard_output(smoke):
+    program = "from forkwise.launch.cli import main; main()"
+    command = [sys.executable, "-c", program, "generate", smoke / "model", "Sum A 2^2", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout)["question"] == "Sum A 2^2"
 
 
 def test_merge_applies_a_share_of_a_stage(smoke, tmp_path, forkwise):

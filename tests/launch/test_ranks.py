@@ -24,7 +24,7 @@ def logits(folder):
 
 
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
-def test_two_ranks_train_as_one_process_does(smoke, tmp_path, forkwise, zero):
+def test_two_ranks_share_the_state_and_match_one_process_in_sft(smoke, tmp_path, forkwise, zero):
     """From the smoke model, so that rollouts differ in shape and some are correct."""
     settings = [f"model.name={smoke / 'model'}", "stages.sft.steps=4", "wandb.mode=disabled"]
     settings += ["stages.sft.learning_rate=1e-3", "stages.sft.micro_batch=2", "eval.problems=3"]
@@ -59,8 +59,9 @@ def test_two_ranks_train_as_one_process_does(smoke, tmp_path, forkwise, zero):
 
 
 def test_a_mistake_found_on_a_rank_is_a_short_message(tmp_path, forkwise):
-    settings = ["launch.ranks=2", "model.scratch.context=16", "wandb.mode=disabled"]
+    settings = ["launch.ranks=2", "model.scratch.context=20", "wandb.mode=disabled"]
     result = forkwise("run", "smoke", f"run.dir={tmp_path}", *settings)
     assert result.code == 2
     assert "needs a context of" in result.err
+    assert (tmp_path / "initial").exists()  # so it was found on the ranks, and not before
     assert "Traceback" not in result.err

@@ -92,6 +92,7 @@ def test_metrics_reach_the_file_and_an_offline_wandb_run(smoke):
 def test_an_interrupted_run_goes_on_to_the_same_end(smoke, tmp_path, forkwise):
     folder = shutil.copytree(smoke, tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
     summary = {"format_version": 1, "stages": read_stages(smoke)[:2]}
+    summary["stages"][1]["eval"] = None
     (folder / "summary.json").write_text(json.dumps(summary))
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"stage": "grpo", "st')
@@ -101,6 +102,7 @@ def test_an_interrupted_run_goes_on_to_the_same_end(smoke, tmp_path, forkwise):
 
     assert result.code == 0
     assert "grpo-merged" in result.out
+    assert [s["eval"] for s in read_stages(folder)] == [s["eval"] for s in read_stages(smoke)]
     assert (folder / "stages/sft/model/model.safetensors").stat().st_mtime_ns == untouched
     before, after = (
         [row["loss"] for row in read_rows(f / "metrics.jsonl")] for f in (smoke, folder)
@@ -113,6 +115,22 @@ def test_a_finished_run_refuses_other_settings(smoke, forkwise):
     result = forkwise("run", "smoke", f"run.dir={smoke}", "seed=1", "stages.grpo.kl=0")
     assert result.code == 2
     assert "other settings: seed, stages.grpo.kl" in result.err
+
+
+def test_a_run_takes_new_stages_and_refuses_changed_problems(smoke, tmp_path, forkwise):
+    train = shutil.copy(smoke / "traces" / "sft.jsonl", tmp_path / "train.jsonl")
+    command = ["run", "smoke", f"run.dir={tmp_path / 'run'}", f"task.train={train}", *SHORT]
+    assert forkwise(*command).code == 0
+    command += ["stages.sft.micro_batch=4", "stages.more={kind: sft, steps: 1}"]
+    assert forkwise(*command).code == 0
+    assert read_stages(tmp_path / "run")[-1]["name"] == "more-merged"
+
+    traces = tmp_path / "run" / "traces" / "sft.jsonl"
+    before = traces.read_text()
+    train.write_text(before.partition("\n")[2])
+    assert "the problems of sft" in forkwise(*command).err
+    assert "is inside run.dir" in forkwise(*command, f"task.train={traces}").err
+    assert traces.read_text() == before
 
 
 def test_a_folder_in_use_or_of_other_files_is_refused(tmp_path, forkwise):

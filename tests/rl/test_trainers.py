@@ -1,4 +1,6 @@
 import inspect
+import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ from trl import GRPOTrainer, SFTTrainer
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.recipe import load_config
+from forkwise.configs.schema import Launch, Sharding
 from forkwise.data.problems import Problem
 from forkwise.data.text import Branch, parse, spawn
 from forkwise.data.trace import total_tokens
@@ -15,6 +18,7 @@ from forkwise.engine.reasoner import Reasoner
 from forkwise.rewards.reward import Outcome
 from forkwise.rl.job import Job
 from forkwise.rl.rollouts import Rollouts
+from forkwise.rl.sharding import join_ranks
 from forkwise.rl.stage import build_trainer, train
 from tests.support import ForcedDecoder, Script, plain_model, plain_policy, vocabulary
 
@@ -94,6 +98,39 @@ def test_the_grpo_gradient_is_the_policy_gradient_plus_the_exact_kl(
             total += -advantage * row[token] + 0.3 * (row.exp() * (row - old.detach())).sum()
     expected = gradient_of(total / sum(map(total_tokens, trees)), model)
     assert torch.allclose(first_gradient(trainer), expected, atol=1e-5)
+
+
+def scripted_grpo(rank, work, rendezvous):
+    """One step on TEXTS, shared out over the ranks. Rank 0 saves its metrics beside the model."""
+    trees = [parse(text, WORDS) for text in TEXTS]
+    if rendezvous:
+        join_ranks(rank, 2, rendezvous)
+        trees = trees[2 * rank : 2 * rank + 2]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "forkwise.rl.rollouts.LocalDecoder",
+            lambda *args: ForcedDecoder(*args).follow(map(Script.of, trees)),
+        )
+        train(work, lambda _, row: work.out.with_suffix(".json").write_text(json.dumps(row)))
+
+
+def test_a_group_split_over_two_zero3_ranks_trains_as_on_one(start):
+    """One rank decodes 153 steps in sequence while the other forks and is done after 25."""
+    one = job(start, "grpo", [Problem("q", "3")], steps=1, prompts=1, learning_rate=1e-3)
+    sharded = replace(one.config, launch=Launch(ranks=2), sharding=Sharding(zero=3))
+    two = replace(one, config=sharded, out=start.parent / "two")
+    scripted_grpo(0, one, None)
+    torch.multiprocessing.spawn(scripted_grpo, (two, start.parent / "rendezvous"), nprocs=2)
+
+    alone, together = (json.loads(w.out.with_suffix(".json").read_text()) for w in (one, two))
+    assert alone["grad_norm"] > 0.1
+    for key in ("loss", "grad_norm", "reward", "accuracy", "critical_path", "spawn_rate"):
+        assert together[key] == pytest.approx(alone[key], abs=1e-5)
+    before, *after = (
+        torch.nn.utils.parameters_to_vector(AutoModelForCausalLM.from_pretrained(f).parameters())
+        for f in (start, one.out, two.out)
+    )
+    assert (after[1] - after[0]).norm() < 0.01 * (after[0] - before).norm()
 
 
 def test_the_sampler_follows_the_weights_as_they_change(start, monkeypatch):

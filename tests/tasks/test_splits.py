@@ -55,3 +55,19 @@ def test_with_no_test_file_a_share_is_held_out(tmp_path):
 def test_a_task_that_reads_files_asks_for_them():
     with pytest.raises(UserError, match=r"task\.train"):
         Problems(Maths(), TaskConfig("math"))
+
+
+def test_a_test_file_that_leaves_nothing_to_train_on_is_refused(tmp_path):
+    write_rows(tmp_path / "test.jsonl", [{"question": "Sum A 2^1 mod 11", "answer": 2}])
+    one_problem = Powers(terms=[1, 1], bases=[2, 2], light=[1, 1], heavy=[1, 1])
+    problems = Problems(one_problem, TaskConfig(test=str(tmp_path / "test.jsonl")))
+    with pytest.raises(UserError, match="all are test problems"):
+        problems.train(5, "")
+
+
+def test_a_procedural_task_draws_its_test_problems_beside_a_training_file(tmp_path):
+    mixed = [p for split in Split for p in draw_problems(Powers(), split, 20, 0)]
+    write_rows(tmp_path / "train.jsonl", [{"question": p.question, "answer": 1} for p in mixed])
+    problems = Problems(Powers(), TaskConfig(train=str(tmp_path / "train.jsonl")))
+    assert len(problems.train(1, "")) == 40
+    assert questions(problems.test(100, 0)).isdisjoint(questions(problems.train(1, "")))

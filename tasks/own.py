@@ -1,0 +1,84 @@
+"""A user's own task: importing it, and turning its faults into short messages."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from random import Random
+from types import ModuleType
+from typing import Any
+
+from forkwise.configs.errors import UserError
+from forkwise.data.problems import Problem
+from forkwise.tasks.task import ProceduralTask, Task
+
+
+def import_class(name: str) -> Any:
+    where, _, attribute = name.rpartition(":")
+    with blamed(name, "its import"):
+        module = _run_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    if not callable(factory := getattr(module, attribute, None)):
+        raise UserError(f"the task '{name}': {where} has no class '{attribute}'")
+    return factory
+
+
+def guard(name: str, task: object) -> Task:
+    if not isinstance(task, Task):
+        raise UserError(f"the task '{name}' needs the methods trace and is_correct")
+    return (_GuardedProcedural if isinstance(task, ProceduralTask) else _Guarded)(name, task)
+
+
+@contextmanager
+def blamed(name: str, action: str) -> Iterator[None]:
+    """Report an exception from the user's code with the place where it was raised."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        ours = frame.filename == __file__ or frame.filename.startswith("<")
+        place = "" if ours else f" ({frame.filename}, line {frame.lineno})"
+        cause = f"{type(error).__name__}: {error}{place}"
+        raise UserError(f"the task '{name}' failed in {action}: {cause}") from error
+
+
+class _Guarded:
+    def __init__(self, name: str, task: Any) -> None:
+        self._name = name
+        self._task = task
+
+    def trace(self, problem: Problem, rng: Random, max_width: int) -> str | None:
+        with blamed(self._name, f"trace, on {problem.place()}"):
+            text = self._task.trace(problem, rng, max_width)
+            if text is None or isinstance(text, str):
+                return text
+            raise TypeError(f"it must return text or None, not {type(text).__name__}")
+
+    def is_correct(self, response: str, problem: Problem) -> bool:
+        with blamed(self._name, f"is_correct, on the response {response[-60:]!r}"):
+            return bool(self._task.is_correct(response, problem))
+
+
+class _GuardedProcedural(_Guarded):
+    def draw(self, rng: Random) -> Problem:
+        with blamed(self._name, "draw"):
+            match problem := self._task.draw(rng):
+                case Problem(question=str(), answer=str()):
+                    return problem
+            raise TypeError("it must return a Problem whose question and answer are text")
+
+
+def _run_file(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"forkwise_task_{path.stem}", path)
+    assert spec is not None
+    assert spec.loader is not None
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # for the file's own imports; last, so that it shadows nothing
+    # Dataclasses look their module up by name.
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
