@@ -1,0 +1,14 @@
+import subprocess
+import sys
+
+PROGRAM = """
+import sys
+for name in ("trl", "deepspeed", "datasets", "wandb", "omegaconf", "math_verify"):
+    sys.modules[name] = None
+import forkwise.data.layout, forkwise.engine.reasoner, forkwise.merge.stages
+"""
+
+
+def test_traces_the_engine_and_merging_load_without_the_training_stack():
+    done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
