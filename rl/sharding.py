@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,8 @@ def join_ranks(rank: int, ranks: int, rendezvous: Path) -> None:
 
     # DeepSpeed would spend minutes compiling this optional shared-memory transport for CPUs.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # DeepSpeed calls collectives by names that torch has deprecated, which warns at every step.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     backend = "nccl" if on_gpu else "gloo"
     # A file, because a TCP store listens on every interface whatever its address.
     store = torch.distributed.FileStore(str(rendezvous), ranks)

@@ -33,7 +33,9 @@ def test_two_ranks_share_the_state_and_match_one_process_in_sft(smoke, tmp_path,
     one, two = tmp_path / "one", tmp_path / "two"
     assert forkwise("run", "smoke", f"run.dir={one}", *settings).code == 0
     sharding = ["launch.ranks=2", f"sharding.zero={zero}"]
-    assert forkwise("run", "smoke", f"run.dir={two}", *settings, *sharding).code == 0
+    result = forkwise("run", "smoke", f"run.dir={two}", *settings, *sharding)
+    assert result.code == 0
+    assert "FutureWarning" not in result.err
 
     alone, sharded = read_rows(one / "metrics.jsonl"), read_rows(two / "metrics.jsonl")
     assert [row["step"] for row in sharded] == [1, 2, 3, 4, 1, 2, 3]
