@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from forkwise.data.problems import Problem
-from forkwise.data.trace import Fork, Status, Thread
+from forkwise.data.trace import Fork, Thread
 from forkwise.engine.reasoner import Reasoner, Response
-from forkwise.tasks.task import Task
+from forkwise.tasks.task import Task, judge_episode
 
 Row = dict[str, Any]
 
@@ -28,15 +28,14 @@ def evaluate(
     temperature: float = 0.0,
     progress: Callable[[int, int], None] | None = None,
 ) -> list[Row]:
-    """One row for each problem. An episode that did not complete is wrong."""
+    """One row for each problem."""
     reasoner.check_prompts(problems)  # one that cannot start would count as a path of 0
     rows: list[Row] = []
     for start in range(0, len(problems), batch_size):
         batch = problems[start : start + batch_size]
         responses = reasoner.generate_batch([p.question for p in batch], temperature=temperature)
         for problem, response in zip(batch, responses, strict=True):
-            complete = response.status is Status.COMPLETE
-            correct = complete and bool(task.is_correct(response.conclusion, problem))
+            correct = judge_episode(task, problem, response.status, response.conclusion)
             rows.append(response_row(response) | {"answer": problem.answer, "correct": correct})
         if progress:
             progress(len(rows), len(problems))

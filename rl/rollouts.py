@@ -15,7 +15,7 @@ from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.local import LocalDecoder
 from forkwise.engine.scheduler import run_episodes
 from forkwise.rewards.reward import Outcome, group_advantages, group_rewards
-from forkwise.tasks.task import Task
+from forkwise.tasks.task import Task, judge_episode
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,6 @@ class Rollouts:
         return Judged(rewards[own], advantages[own], metrics)
 
     def _outcome(self, trace: Trace, problem: Problem) -> Outcome:
-        correct = trace.status is Status.COMPLETE and self.task.is_correct(
-            conclusion(trace.root, self.vocabulary), problem
-        )
-        return Outcome(bool(correct), critical_path(trace.root), total_tokens(trace.root))
+        ending = conclusion(trace.root, self.vocabulary)
+        correct = judge_episode(self.task, problem, trace.status, ending)
+        return Outcome(correct, critical_path(trace.root), total_tokens(trace.root))

@@ -4,6 +4,7 @@ from random import Random
 from typing import Protocol, runtime_checkable
 
 from forkwise.data.problems import Problem
+from forkwise.data.trace import Status
 
 
 @runtime_checkable
@@ -23,3 +24,8 @@ class ProceduralTask(Task, Protocol):
     """A task that makes up its own problems, and so needs no files."""
 
     def draw(self, rng: Random) -> Problem: ...
+
+
+def judge_episode(task: Task, problem: Problem, status: Status, conclusion: str) -> bool:
+    """The verdict for rewards and evaluation alike: an episode that did not complete is wrong."""
+    return status is Status.COMPLETE and task.is_correct(conclusion, problem)
