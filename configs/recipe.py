@@ -162,9 +162,8 @@ def _check_combinations(config: Config) -> None:
                 f"stages.{name}.optimizer: muon needs whole matrices on one process; "
                 "use adamw with launch.ranks or sharding.zero"
             )
-        if stage.traces_per_step() % (ranks * (stage.micro_batch or 1)):
+        if stage.traces_per_step() % ranks:
             raise UserError(
                 f"stages.{name}: its {stage.traces_per_step()} traces a step do not split evenly "
                 f"over launch.ranks={ranks}"
-                + (f" and micro_batch={stage.micro_batch}" if stage.micro_batch else "")
             )

@@ -66,11 +66,21 @@ class Latency:
 
 
 @dataclass
+class Engine:
+    """How a model is run on this machine. A model folder does not store it."""
+
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # auto: bfloat16 on a GPU that has it
+    cache_tokens: int = _within(65536, 1, 2**24)
+    compile: bool = True  # on a GPU: CUDA graphs for decoding, flex_attention for training
+
+
+@dataclass
 class Usage:
     """The settings that a trained model's user may change."""
 
     threads: Threads = field(default_factory=Threads)
     latency: Latency = field(default_factory=Latency)
+    engine: Engine = field(default_factory=Engine)
 
 
 @dataclass
@@ -101,7 +111,7 @@ class Stage:
     learning_rate: float = _within(1e-5, 0)
     warmup_steps: int = _within(0, 0)
     decay_share: float = _within(0.0, 0, 1)
-    micro_batch: int | None = _within(None, 1)  # traces in one forward pass on one rank
+    micro_tokens: int = _within(4096, 1)  # packed tokens in one forward pass on one rank
     merge_step: float = _within(1.0, 0)
 
     def traces_per_step(self) -> int:
@@ -172,6 +182,7 @@ class Config:
     task: TaskConfig = field(default_factory=TaskConfig)
     threads: Threads = field(default_factory=Threads)
     latency: Latency = field(default_factory=Latency)
+    engine: Engine = field(default_factory=Engine)
     reward: Reward = field(default_factory=Reward)
     teacher: Teacher = field(default_factory=Teacher)
     stages: dict[str, Stage] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from typing import Any
 _BUCKET = 20_000_000  # elements; DeepSpeed's own default takes 2 GB whatever the model's size
 
 
-def zero_preset(stage: int) -> dict[str, Any]:
+def zero_preset(stage: int, *, bfloat16: bool) -> dict[str, Any]:
     zero: dict[str, Any] = {
         "stage": stage,
         "reduce_bucket_size": _BUCKET,
@@ -17,6 +17,8 @@ def zero_preset(stage: int) -> dict[str, Any]:
         zero["stage3_gather_16bit_weights_on_model_save"] = True
     return {
         "zero_optimization": zero,
+        # DeepSpeed's own bf16 mode would save rounded weights, and so lose a small RL update.
+        "torch_autocast": {"enabled": bfloat16, "dtype": "bfloat16"},
         "train_batch_size": "auto",
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto",

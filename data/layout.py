@@ -1,55 +1,97 @@
-"""A trace as one packed row, in which each token sees exactly what it saw when it was sampled."""
+"""Traces as one packed row, in which each token sees exactly what it saw when it was sampled."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from forkwise.data.trace import Fork, Ids, Thread, Trace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from forkwise.data.trace import Fork, Ids, Thread, Trace, length
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
+class Segment:
+    """Tokens at successive positions. Each attends to the earlier ones, and to all of `sees`."""
+
+    position: int  # of the first
+    sees: tuple[Segment, ...]
+    slots: Sequence[int]  # where their keys are: in a packed row, or in a decoder's cache
+
+
+Seen = tuple[Segment, ...]
+# What a child's parent saw, and which child it is. A `cache` join sees equal children twice.
+_Origin = tuple[Seen, int] | None
+
+
+@dataclass
 class Layout:
-    """Slot i attends to slot j when j <= i and `segments[j] in sees[segments[i]]`.
+    """What several traces have in common is placed once: above all, the prompt of a group."""
 
-    Every branch starts with an inserted token, so slot t - 1 always predicts slot t.
-    """
+    ids: list[int] = field(default_factory=list)
+    # In the order of their slots, by their thread, what they see and what they hold.
+    segments: dict[tuple[_Origin, Seen, Ids], Segment] = field(default_factory=dict)
+    # For each sampled token, trace by trace in reading order: the slot that predicts it, and it.
+    sources: list[int] = field(default_factory=list)
+    targets: list[int] = field(default_factory=list)
 
-    ids: Ids
-    positions: Ids
-    segments: Ids  # the span that each slot belongs to; the prompt is segment 0
-    sees: tuple[Ids, ...]
-    targets: Ids  # the slots that hold sampled tokens, in reading order
+    def add(self, trace: Trace) -> None:
+        question = self._place(trace.prompt, None, ())
+        self._place_thread(trace.root, None, question, question)
 
+    def extent(self) -> int:
+        """How many positions the longest context takes."""
+        return _end(tuple(self.segments.values()))
 
-def pack(trace: Trace) -> Layout:
-    ids: list[int] = []
-    positions: list[int] = []
-    segments: list[int] = []
-    sees: list[Ids] = []
-    targets: list[int] = []
+    def growth(self, trace: Trace) -> int:
+        """The most slots that `add` would take."""
+        prompt = 0 if (None, (), trace.prompt) in self.segments else len(trace.prompt)
+        return prompt + length(trace.root)
 
-    def place(tokens: Ids, context: Ids, position: int) -> Ids:
-        ids.extend(tokens)
-        positions.extend(range(position, position + len(tokens)))
-        segments.extend([len(sees)] * len(tokens))
-        sees.append((*context, len(sees)))
-        return sees[-1]
+    def _place(self, ids: Ids, origin: _Origin, context: Seen) -> Seen:
+        if (key := (origin, context, ids)) not in self.segments:
+            slots = range(len(self.ids), len(self.ids) + len(ids))
+            self.segments[key] = Segment(_end(context), context, slots)
+            self.ids += ids
+        return (*context, self.segments[key])
 
-    def place_thread(thread: Thread, context: Ids, position: int) -> tuple[Ids, int]:
-        """Returns what the thread sees at its end, and its next position."""
+    def _place_thread(self, thread: Thread, origin: _Origin, context: Seen, question: Seen) -> Seen:
+        """Returns what the thread sees at its end."""
         for part in thread.parts:
             if isinstance(part, Fork):
-                # Siblings start at one position.
-                start = question if part.context == "isolated" else (context, position)
-                ends = [place_thread(child, *start) for child in part.children]
+                start = question if part.context == "isolated" else context
+                ends = [
+                    self._place_thread(child, (context, index), start, question)
+                    for index, child in enumerate(part.children)
+                ]
                 for index in part.joined() if part.join == "cache" else ():
-                    context = tuple(sorted({*context, *ends[index][0]}))
-                    position = max(position, ends[index][1])
+                    context = tuple(dict.fromkeys(context + ends[index]))
                 continue
+            context = self._place(part.ids, origin, context)
             if part.sampled:
-                targets.extend(range(len(ids), len(ids) + len(part.ids)))
-            context = place(part.ids, context, position)
-            position += len(part.ids)
-        return context, position
+                self.sources += [context[-2].slots[-1], *context[-1].slots[:-1]]
+                self.targets += part.ids
+        return context
 
-    question = place(trace.prompt, (), 0), len(trace.prompt)
-    place_thread(trace.root, *question)
-    return Layout(tuple(ids), tuple(positions), tuple(segments), tuple(sees), tuple(targets))
+
+def pack(*traces: Trace) -> Layout:
+    layout = Layout()
+    for trace in traces:
+        layout.add(trace)
+    return layout
+
+
+def pack_within(traces: Sequence[Trace], budget: int) -> list[tuple[list[int], Layout]]:
+    """Rows of at most `budget` slots, each with the indices of its traces.
+
+    Traces of one prompt stay together as far as they fit. One that is over the budget goes alone.
+    """
+    rows: list[tuple[list[int], Layout]] = []
+    for index, trace in sorted(enumerate(traces), key=lambda entry: entry[1].prompt):
+        if not rows or len(rows[-1][1].ids) + rows[-1][1].growth(trace) > budget:
+            rows.append(([], Layout()))
+        rows[-1][0].append(index)
+        rows[-1][1].add(trace)
+    return rows
+
+
+def _end(context: Seen) -> int:
+    return max((segment.position + len(segment.slots) for segment in context), default=0)

@@ -118,6 +118,11 @@ def total_tokens(thread: Thread) -> int:
     return sum(len(span.ids) for span in sampled_spans(thread))
 
 
+def length(thread: Thread) -> int:
+    """Every token, the inserted ones too."""
+    return sum(len(part.ids) for part in walk(thread) if isinstance(part, Span))
+
+
 def critical_path(thread: Thread) -> int:
     """The time taken: a thread's own sampled tokens, plus the slowest child that it waits for."""
     length = 0

@@ -1,48 +1,46 @@
-"""The keys and values of a decoding batch: one row for each prompt, shared by all its threads."""
+"""A decoder's keys and values: one pool of slots, allocated once and shared by all threads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import count
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 
 class Cache:
-    def __init__(self, device: torch.device) -> None:
-        self.positions = torch.zeros(0, 0, dtype=torch.long, device=device)  # [rows, slots]
-        self._tensors: list[Tensor] = []  # keys and values by layer, each [rows, H, slots, D]
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.peak = 0  # the most slots in use at once; no later slot has been touched
+        self._free: list[int] = []
+        self._layers: list[Tensor] = []  # each [capacity, H, D of keys + D of values]
 
-    def reserve(self, rows: int, slots: int) -> None:
-        """Grow to at least this size, with half as many slots again to spare."""
-        held_rows, held_slots = self.positions.shape
-        more_rows = max(rows - held_rows, 0)
-        more_slots = slots * 3 // 2 - held_slots if slots > held_slots else 0
-        if more_rows or more_slots:
-            self.positions = pad(self.positions, (0, more_slots, 0, more_rows))
-            for index, tensor in enumerate(self._tensors):
-                self._tensors[index] = pad(tensor, (0, 0, 0, more_slots, 0, 0, 0, more_rows))
+    def room(self) -> int:
+        return self.capacity - self.peak + len(self._free)
 
-    def keep(self, rows: Sequence[int]) -> None:
-        """Drop every other row. Rows that were never reserved are passed over."""
-        kept = [row for row in rows if row < len(self.positions)]
-        self.positions = self.positions[kept]
-        for index, tensor in enumerate(self._tensors):
-            self._tensors[index] = tensor[kept]
+    def take(self) -> int:
+        if self._free:
+            return self._free.pop()
+        assert self.peak < self.capacity
+        self.peak += 1
+        return self.peak - 1
 
-    def writer(
-        self, rows: Tensor, slots: Tensor, used: int
-    ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    def release(self, slots: list[int]) -> None:
+        self._free += slots
+
+    def grow(self, more: int) -> None:
+        self.capacity += more
+        for index, layer in enumerate(self._layers):
+            self._layers[index] = torch.cat([layer, layer.new_empty(more, *layer.shape[1:])])
+
+    def writer(self, slots: Tensor) -> Callable[[Tensor], Tensor]:
         """For one forward pass: a function that each attention layer calls in turn."""
         order = count()
 
         def write(new: Tensor) -> Tensor:
             index = next(order)
-            if index == len(self._tensors):
-                held_rows, held_slots = self.positions.shape
-                _, heads, size = new.shape
-                self._tensors.append(new.new_zeros(held_rows, heads, held_slots, size))
-            self._tensors[index][rows, :, slots] = new
-            return self._tensors[index][:, :, :used]
+            if index == len(self._layers):
+                # Left unwritten, so that on a CPU a slot takes memory only once it is used.
+                self._layers.append(new.new_empty(self.capacity, *new.shape[1:]))
+            return self._layers[index].index_copy_(0, slots, new)
 
-        return lambda keys, values: (write(keys), write(values))
+        return write

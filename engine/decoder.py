@@ -15,6 +15,7 @@ class Request:
     max_tokens: int
     stops: Collection[int]
     banned: Ids = ()  # for this request, beyond the tokens that are never sampled
+    episode: int = 0  # when not all can be served, lower numbers go first
 
 
 class Decoder(Protocol):
@@ -26,7 +27,10 @@ class Decoder(Protocol):
         """A new context."""
 
     def fork(self, context: int, keep: int | None = None) -> int:
-        """A new context that starts as a copy of an idle one, or of its first `keep` tokens."""
+        """A new context that starts as a copy of an idle one, or of its first `keep` tokens.
+
+        `keep` is a length at which the context, or one that it is a copy of, was forked before.
+        """
 
     def absorb(self, context: int, child: int) -> None:
         """Let an idle context attend to all of an idle child, and go on from the later position."""
@@ -37,7 +41,7 @@ class Decoder(Protocol):
         """Make progress on all requests. Returns those that ended, with what they sampled.
 
         One call is one step of the scheduler's clock. Races are decided in tokens, whatever else
-        is in the batch, as long as a step gives each request of an episode one token.
+        is in the batch, as long as a step gives one token to each request of an episode or to none.
         """
 
     def close(self, context: int) -> Span:

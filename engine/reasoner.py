@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +10,14 @@ from pathlib import Path
 import torch
 
 from forkwise.configs.errors import UserError
+from forkwise.configs.schema import Usage
 from forkwise.data.latency import latency
 from forkwise.data.problems import Problem
 from forkwise.data.text import conclusion, render
 from forkwise.data.trace import Status, Trace, critical_path, depth, total_tokens, widths
 from forkwise.engine.folder import load_model
 from forkwise.engine.local import LocalDecoder
+from forkwise.engine.precision import best_device, compute_dtype, place
 from forkwise.engine.scheduler import Scheduler
 from forkwise.engine.settings import read_settings
 from forkwise.engine.support import check_prompts, enable_trees
@@ -36,22 +38,20 @@ class Response:
 
 
 class Reasoner:
-    """A model folder or Hub id, loaded with the settings that it carries."""
+    """A model folder or Hub id, loaded with the settings that it carries, and then `settings`."""
 
-    def __init__(self, model: str | Path, *, seed: int = 0) -> None:
-        self._settings = read_settings(model).usage
-        self._model, self._vocabulary = load_model(model)
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        torch.nn.Module.to(self._model, device)
-        enable_trees(self._model)
-        self._generator = torch.Generator(device).manual_seed(seed)
+    def __init__(self, model: str | Path, *settings: str, seed: int = 0) -> None:
+        self._name = model
+        self._settings = _overridden(read_settings(model).usage, settings)
+        self._generator = torch.Generator(best_device()).manual_seed(seed)
+        self._load()
 
     def using(self, *settings: str) -> Reasoner:
-        """The same weights under other `threads` or `latency` settings, each as `key=value`."""
-        from forkwise.configs.recipe import override  # the engine itself runs without OmegaConf
-
+        """The same weights under other settings, each as `key=value`."""
         other = copy(self)
-        other._settings = override(self._settings, settings)
+        other._settings = _overridden(self._settings, settings)
+        if compute_dtype(other._settings.engine) != self._model.dtype:
+            other._load()
         return other
 
     def check_prompts(self, problems: Sequence[Problem]) -> None:
@@ -62,18 +62,26 @@ class Reasoner:
         return self.generate_batch([question], temperature=temperature)[0]
 
     def generate_batch(
-        self, questions: Sequence[str], *, temperature: float = 0.0
+        self,
+        questions: Sequence[str],
+        *,
+        temperature: float = 0.0,
+        batch_size: int | None = None,
+        progress: Callable[[int, int], None] | None = None,
     ) -> list[Response]:
-        """Answer several questions, with all their threads in one batch."""
+        """Answer several questions, all or `batch_size` at a time, their threads in one batch."""
+        if batch_size is not None and batch_size < 1:
+            raise UserError(f"the batch size must be 1 or more, not {batch_size}")
         if not 0 <= temperature < float("inf"):
             raise UserError(f"the temperature must be 0 or more, not {temperature}")
-        vocabulary = self._vocabulary
-        decoder = LocalDecoder(self._model, vocabulary, temperature, self._generator)
+        vocabulary, engine = self._vocabulary, self._settings.engine
+        decoder = LocalDecoder(self._model, vocabulary, temperature, self._generator, engine)
         prompts = [vocabulary.prompt(question) for question in questions]
         rules, hardware = self._settings.threads, self._settings.latency
         scheduler = Scheduler(
             decoder, vocabulary, rules, workers=hardware.workers, mask_limits=True
         )
+        traces = scheduler.run(prompts, batch_size, progress)
         return [
             Response(
                 question=question,
@@ -87,5 +95,18 @@ class Reasoner:
                 depth=depth(trace.root),
                 trace=trace,
             )
-            for question, trace in zip(questions, scheduler.run(prompts), strict=True)
+            for question, trace in zip(questions, traces, strict=True)
         ]
+
+    def _load(self) -> None:
+        self._model, self._vocabulary = load_model(self._name)
+        enable_trees(self._model)
+        place(self._model, compute_dtype(self._settings.engine), best_device())
+
+
+def _overridden(usage: Usage, settings: Sequence[str]) -> Usage:
+    if not settings:
+        return usage
+    from forkwise.configs.recipe import override  # the engine itself runs without OmegaConf
+
+    return override(usage, settings)

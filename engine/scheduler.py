@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from forkwise.configs.schema import Threads
@@ -14,6 +15,7 @@ from forkwise.engine.decoder import Decoder, Request
 
 @dataclass(eq=False)
 class _Episode:
+    number: int
     prompt: Ids
     root: _Thread
     running: set[_Thread] = field(default_factory=set)  # each holds a worker
@@ -55,18 +57,34 @@ class Scheduler:
         self._mask_limits = mask_limits
         self._stops = vocabulary.ends | vocabulary.tags.keys()
         self._owners: dict[int, tuple[_Episode, _Thread]] = {}  # by context
+        self._prompts: dict[Ids, int] = {}  # contexts that later episodes will start from
 
-    def run(self, prompts: Sequence[Ids]) -> list[Trace]:
-        """One trace for each prompt, all decoded together. Equal prompts are read once."""
-        episodes = [_Episode(p, _Thread(Draft(self._vocabulary, self._rules))) for p in prompts]
-        self._start(episodes)
-        while self._owners:
-            stopped: dict[_Episode, list[tuple[_Thread, Next | Status]]] = {}
-            for context, span in self._decoder.advance():
-                episode, thread = self._owners[context]
-                stopped.setdefault(episode, []).append((thread, self._record(thread, span)))
-            for episode, outcomes in stopped.items():
-                self._step(episode, sorted(outcomes, key=lambda entry: entry[0].path))
+    def run(
+        self,
+        prompts: Sequence[Ids],
+        at_once: int | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> list[Trace]:
+        """One trace for each prompt. Equal prompts are read once.
+
+        At most `at_once` episodes are under way, and the next starts as soon as one has ended.
+        """
+        episodes = [
+            _Episode(number, prompt, _Thread(Draft(self._vocabulary, self._rules)))
+            for number, prompt in enumerate(prompts)
+        ]
+        last_use = {episode.prompt: episode for episode in episodes}
+        queue, live = deque(episodes), set[_Episode]()
+        while queue or live:
+            while queue and len(live) != at_once:
+                episode = queue.popleft()
+                self._start(episode, last_use[episode.prompt] is episode)
+                if episode.status is None:
+                    live.add(episode)
+            if live and (ended := self._advance()):
+                live -= ended
+                if progress:
+                    progress(len(episodes) - len(queue) - len(live), len(episodes))
         return [
             Trace(e.prompt, e.root.draft.thread(), e.status or Status.COMPLETE) for e in episodes
         ]
@@ -75,20 +93,27 @@ class Scheduler:
         """Whether a fork is ready for its join."""
         return bool(parent.winner()) or all(child.end for child in parent.children)
 
-    def _start(self, episodes: Sequence[_Episode]) -> None:
-        shared: dict[Ids, int] = {}
-        for episode in episodes:
-            prompt, root = episode.prompt, episode.root
-            if len(prompt) >= self._decoder.context_length:
-                episode.status = Status.CONTEXT_FULL
-                continue
-            if prompt not in shared:
-                shared[prompt] = self._decoder.open(prompt[:-1])
-            # Each episode reads the prompt's last token itself, to get logits of its own.
-            self._own(episode, root, self._decoder.fork(shared[prompt]), len(prompt) - 1)
-            self._submit(episode, root, prompt[-1:])
-        for context in shared.values():
-            self._decoder.close(context)
+    def _start(self, episode: _Episode, last_of_its_prompt: bool) -> None:
+        prompt = episode.prompt
+        if len(prompt) >= self._decoder.context_length:
+            episode.status = Status.CONTEXT_FULL
+            return
+        if prompt not in self._prompts:
+            self._prompts[prompt] = self._decoder.open(prompt)
+        self._own(episode, episode.root, self._decoder.fork(self._prompts[prompt]), len(prompt))
+        self._submit(episode, episode.root, ())
+        if last_of_its_prompt:
+            self._decoder.close(self._prompts.pop(prompt))
+
+    def _advance(self) -> set[_Episode]:
+        """One step. Returns the episodes that it ended."""
+        stopped: dict[_Episode, list[tuple[_Thread, Next | Status]]] = {}
+        for context, span in self._decoder.advance():
+            episode, thread = self._owners[context]
+            stopped.setdefault(episode, []).append((thread, self._record(thread, span)))
+        for episode, outcomes in stopped.items():
+            self._step(episode, sorted(outcomes, key=lambda entry: entry[0].path))
+        return {episode for episode in stopped if episode.status}
 
     def _record(self, thread: _Thread, span: Span) -> Next | Status:
         thread.length += len(span.ids)
@@ -171,7 +196,7 @@ class Scheduler:
         past = thread.draft.past_limits() if self._mask_limits else []
         banned = tuple(self._vocabulary.ids[tag] for tag in past if tag in self._vocabulary.ids)
         assert thread.context is not None
-        request = Request(inserted, min(time_left, room_left), self._stops, banned)
+        request = Request(inserted, min(time_left, room_left), self._stops, banned, episode.number)
         self._decoder.submit(thread.context, request)
         episode.running.add(thread)
 

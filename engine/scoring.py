@@ -1,18 +1,23 @@
 """The trainer's side of the invariant: the distribution that each sampled token came from."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
+from forkwise.configs.schema import Engine
 from forkwise.data.layout import Layout
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.engine.attention import Pattern, tree_logits
+from forkwise.engine.attention import Attention, tree_logits
+from forkwise.engine.pattern import Pattern, tiled
+from forkwise.engine.tiles import Run, padded, positions
 
 # The logit of a token that cannot be sampled. Finite, so that an entropy or a KL has no 0 * inf.
-IMPOSSIBLE = -1e9
+_IMPOSSIBLE = -1e30
+
+_SHORT_HEIGHT, _LONG_HEIGHT = 32, 256  # tokens in a tile
+_LONG = 1024  # positions
 
 
 @dataclass(frozen=True)
@@ -20,46 +25,59 @@ class Batch:
     """Packed traces, ready for one forward pass."""
 
     ids: Tensor  # [N]
-    pattern: Pattern
-    targets: Tensor  # [T], where in `ids` the sampled tokens are
+    positions: Tensor  # [N]
+    attention: Attention
+    sources: Tensor  # [T], where in `ids` the tokens before the sampled ones are
+    targets: Tensor  # [T], the sampled tokens
+
+    def logits(self, model: nn.Module) -> Tensor:
+        """[T, vocabulary]"""
+        return tree_logits(model, self.ids, self.positions, self.attention, self.sources)
 
     def chosen(self, log_probs: Tensor) -> Tensor:
         """[T, vocabulary] -> [T], the entry of the token that was sampled."""
-        return log_probs.gather(1, self.ids[self.targets, None])[:, 0]
+        return log_probs.gather(1, self.targets[:, None])[:, 0]
 
 
-def collate(layouts: Sequence[Layout], device: torch.device) -> Batch:
-    width = max(len(layout.ids) for layout in layouts)
-    allowed = torch.zeros(len(layouts), width, width, dtype=torch.bool)
-    ids: list[int] = []
-    places: list[int] = []
-    targets: list[int] = []
-    for row, layout in enumerate(layouts):
-        size, segments = len(layout.ids), torch.tensor(layout.segments)
-        sees = torch.tensor([[s in seen for s in range(len(layout.sees))] for seen in layout.sees])
-        allowed[row, :size, :size] = sees.index_select(1, segments).index_select(0, segments)
-        targets += [len(ids) + slot for slot in layout.targets]
-        places += range(row * width, row * width + size)
-        ids += layout.ids
-    positions = [torch.tensor(layout.positions, device=device) for layout in layouts]
-    pattern = Pattern(
-        places=torch.tensor(places, device=device),
-        allowed=allowed.tril_().to(device),
-        positions=torch.cat(positions),
-        key_positions=pad_sequence(positions, batch_first=True),
+def collate(layout: Layout, device: torch.device, engine: Engine | None = None) -> Batch:
+    height = _LONG_HEIGHT if layout.extent() > _LONG else _SHORT_HEIGHT
+    spare = -len(layout.ids) % height
+    whole = [Run(segment, 0, len(segment.slots)) for segment in layout.segments.values()]
+    runs = padded(whole, len(layout.ids) + spare)
+    pattern: Pattern = tiled(runs, height, device)
+    attention: Attention = pattern
+    if engine and engine.compile and device.type == "cuda":
+        from forkwise.engine.flex import Blocks
+
+        attention = Blocks(layout, pattern, device)
+    ids, places, sources, targets = (
+        torch.tensor(values, device=device)
+        for values in (
+            layout.ids + layout.ids[-1:] * spare,
+            positions(runs),
+            layout.sources,
+            layout.targets,
+        )
     )
-    return Batch(torch.tensor(ids, device=device), pattern, torch.tensor(targets, device=device))
+    return Batch(ids, places, attention, sources, targets)
 
 
 def policy(logits: Tensor, vocabulary: ModelVocabulary, temperature: float) -> Tensor:
     """Log-probabilities over the tokens that can be sampled. Sampler and trainer both use it."""
-    never = torch.tensor(vocabulary.never_sampled(logits.shape[1]), dtype=torch.long)
-    return (logits / temperature).index_fill_(1, never.to(logits.device), IMPOSSIBLE).log_softmax(1)
+    offsets = _offsets(vocabulary, logits.shape[1], logits.device)
+    return torch.add(offsets, logits, alpha=1 / temperature).log_softmax(1)
 
 
 def score(
     model: nn.Module, batch: Batch, vocabulary: ModelVocabulary, temperature: float = 1.0
 ) -> Tensor:
     """[T, vocabulary]: the policy at each sampled token of the batch."""
-    logits = tree_logits(model, batch.ids, batch.pattern, batch.targets - 1)
-    return policy(logits, vocabulary, temperature)
+    return policy(batch.logits(model), vocabulary, temperature)
+
+
+@lru_cache(maxsize=4)
+@torch.inference_mode(False)
+def _offsets(vocabulary: ModelVocabulary, rows: int, device: torch.device) -> Tensor:
+    offsets = torch.zeros(rows)
+    offsets[vocabulary.never_sampled(rows)] = _IMPOSSIBLE
+    return offsets.to(device)

@@ -40,6 +40,7 @@ def read_settings(name: str | Path) -> Settings:
 
 def write_settings(folder: Path, settings: Settings) -> None:
     stored = {"format_version": FORMAT_VERSION, **asdict(settings.usage), "tasks": settings.tasks}
+    del stored["engine"]
     (folder / SETTINGS_FILE).write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
 
 

@@ -11,7 +11,7 @@ from forkwise.data.layout import pack
 from forkwise.data.problems import Problem
 from forkwise.data.trace import Fork, Span, Thread, Trace
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.engine.attention import tree_logits, use_tree_attention
+from forkwise.engine.attention import use_tree_attention
 from forkwise.engine.scoring import collate
 
 _SOFTMAX_LAYERS = {"full_attention", "sliding_attention"}
@@ -42,10 +42,11 @@ def enable_trees(model: PreTrainedModel) -> None:
     expected = model(input_ids=plain, use_cache=False).logits[0, -len(child) :].float()
 
     use_tree_attention(model)
-    fork = Fork(tuple(Thread((Span(ids, sampled=True),)) for ids in (sibling, child)))
-    batch = collate([pack(Trace(prompt, Thread((fork,))))], model.device)
+    # The last token is predicted, and predicts nothing.
+    fork = Fork(tuple(Thread((Span(ids, sampled=True),)) for ids in (sibling, (*child, 1))))
+    batch = collate(pack(Trace(prompt, Thread((fork,)))), model.device)
     try:
-        actual = tree_logits(model, batch.ids, batch.pattern, batch.targets[-len(child) :])
+        actual = batch.logits(model)[-len(child) :]
     except (TypeError, AttributeError, ValueError, RuntimeError, IndexError) as error:
         raise _refusal(model.config, f"it cannot run tree attention ({error})") from error
     if actual.shape != expected.shape or (actual - expected).norm() > 1e-3 * expected.norm():

@@ -15,10 +15,12 @@ from forkwise.configs.recipe import load_config, override
 from forkwise.configs.schema import Eval, Usage
 from forkwise.data.problems import read_problems, write_rows
 from forkwise.data.trace import Status, depth, widths
+from forkwise.launch.arguments import Json, Model, Overrides, Recipe, Seed, TaskName, Temperature
 from forkwise.launch.console import console, progress_bar, quiet_libraries, show_warnings
 from forkwise.launch.inputs import check_model_name, gather_inputs
 from forkwise.launch.judging import choose_problems, split_settings
 from forkwise.launch.run_folder import check_run, open_run
+from forkwise.launch.speed import bench, calibrate
 from forkwise.report.table import evaluation_table
 from forkwise.tasks.registry import load_task
 from forkwise.tasks.synthesis import is_solved, read_trace
@@ -31,14 +33,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Recipe = Annotated[str, Argument(help="A packaged recipe's name, or a YAML file.")]
-Overrides = Annotated[list[str] | None, Argument(help="Settings, each as key=value.")]
-Model = Annotated[str, Argument(help="A model folder or Hub id.")]
-Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
-TaskName = Annotated[str | None, Option("--task", help="The task that reads and judges a file.")]
-Temperature = Annotated[float, Option(min=0, help="0 is greedy.")]
-Seed = Annotated[int, Option(min=0, max=2**31, help="Chooses drawn problems and samples.")]
 
 _MERGE_METHODS = ("gcwm",)
 _ROWS_SHOWN = 3
@@ -119,7 +113,7 @@ def generate(
     from forkwise.report.evaluation import response_row
 
     quiet_libraries()
-    reasoner = Reasoner(model, seed=seed).using(*overrides or ())
+    reasoner = Reasoner(model, *overrides or (), seed=seed)
     response = reasoner.generate(question, temperature=temperature)
     print(json.dumps(response_row(response)) if as_json else response.text)
     console.print(f"critical path {response.critical_path}, {response.total_tokens} tokens in all")
@@ -153,7 +147,7 @@ def evaluate_model(
     if rollouts:
         rollouts.parent.mkdir(parents=True, exist_ok=True)
         rollouts.touch()  # a path that cannot be written fails now, not after the work
-    reasoner = Reasoner(model, seed=seed).using(*usage)
+    reasoner = Reasoner(model, *usage, seed=seed)
     with progress_bar("eval") as update:
         rows = evaluate(
             reasoner,
@@ -192,6 +186,10 @@ def merge(
         report = merge_sequence(base, stages, out, step=step, progress=update)
     print(", ".join(f"{key} {value:.4g}" for key, value in asdict(report).items()))
     print(f"The merged model is in {out}")
+
+
+app.command()(bench)
+app.command()(calibrate)
 
 
 def main() -> None:

@@ -123,12 +123,11 @@ class _Run:
             return synthesis, traces
         with progress_bar(f"{name} samples") as update:
             synthesis, sampled = sample_traces(
-                start,
+                self._reasoner(start),
                 self._inputs.task,
                 self._inputs.train[name],
                 stage,
                 batch_size=self._config.eval.batch_size,
-                seed=self._config.seed,
                 progress=update,
             )
         self._folder.write_traces(name, accept(name, synthesis))
@@ -155,7 +154,7 @@ class _Run:
             return
         with progress_bar(f"eval {name}") as update:
             rows = evaluate(
-                Reasoner(self.model(name)),
+                self._reasoner(self.model(name)),
                 self._inputs.task,
                 self._inputs.test,
                 batch_size=self._config.eval.batch_size,
@@ -165,6 +164,10 @@ class _Run:
         result = summarize(rows)
         self._tracker.log_evaluation(name, list(finished).index(name), result)
         self._folder.record(name, eval=result)
+
+    def _reasoner(self, model: Path) -> Reasoner:
+        settings = [f"engine.{key}={value}" for key, value in asdict(self._config.engine).items()]
+        return Reasoner(model, *settings, seed=self._config.seed)
 
     def _record(self, name: str, kind: str, began: float, **details: Any) -> None:
         model = self.model(name).relative_to(self._folder.root).as_posix()

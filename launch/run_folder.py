@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 
 # A run may go on under other values of these: they do not change what it trains on or how.
 # A finished stage keeps the traces that its teacher wrote.
-_HARMLESS = ("run.", "wandb.", "launch.", "sharding.", "teacher.", "eval.batch_size")
+_HARMLESS = ("run.", "wandb.", "launch.", "sharding.", "teacher.", "engine.", "eval.batch_size")
 _LOCK = ".lock"
 
 
@@ -162,7 +162,7 @@ def _changed_problems(folder: RunFolder, inputs: Inputs) -> list[str]:
 
 def _was_used(key: str, finished: Mapping[str, Any]) -> bool:
     match key.split("."):
-        case ["stages", _, "micro_batch"]:
+        case ["stages", _, "micro_tokens"]:
             return False
         case ["stages", name, "merge_step"]:
             return merge_name(name) in finished

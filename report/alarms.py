@@ -2,11 +2,15 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
-from forkwise.configs.schema import Config
+import torch
 
+from forkwise.configs.schema import Config
+from forkwise.engine.precision import compute_dtype
+
+_ROUNDED_GAP = 1.0  # in bfloat16, whose logits have three significant digits
 _WINDOW = 20  # steps
 
 
@@ -72,6 +76,8 @@ class Alarms:
         threads = config.threads
         if config.latency.workers == 1 or threads.max_width == 1 or threads.max_depth == 0:
             del self._rules["never_spawns"]  # threads cannot pay
+        if compute_dtype(config.engine) != torch.float32:
+            self._rules["logprob_gap"] = replace(_RULES["logprob_gap"], limit=_ROUNDED_GAP)
         window = min(_WINDOW, config.stages[stage].steps)
         self._recent: deque[Mapping[str, float]] = deque(maxlen=window)
 

@@ -30,15 +30,14 @@ def evaluate(
 ) -> list[Row]:
     """One row for each problem."""
     reasoner.check_prompts(problems)  # one that cannot start would count as a path of 0
+    questions = [problem.question for problem in problems]
+    responses = reasoner.generate_batch(
+        questions, temperature=temperature, batch_size=batch_size, progress=progress
+    )
     rows: list[Row] = []
-    for start in range(0, len(problems), batch_size):
-        batch = problems[start : start + batch_size]
-        responses = reasoner.generate_batch([p.question for p in batch], temperature=temperature)
-        for problem, response in zip(batch, responses, strict=True):
-            correct = judge_episode(task, problem, response.status, response.conclusion)
-            rows.append(response_row(response) | {"answer": problem.answer, "correct": correct})
-        if progress:
-            progress(len(rows), len(problems))
+    for problem, response in zip(problems, responses, strict=True):
+        correct = judge_episode(task, problem, response.status, response.conclusion)
+        rows.append(response_row(response) | {"answer": problem.answer, "correct": correct})
     return rows
 
 

@@ -1,4 +1,4 @@
-"""Evaluations side by side, for a terminal."""
+"""Evaluations and timings side by side, for a terminal."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,4 +26,20 @@ def evaluation_table(heading: str, evaluations: Mapping[str, Mapping[str, Any]])
         figures = [format(result[key], style) for key, (_, style) in _COLUMNS.items()]
         complete = f"{result['statuses'].get('complete', 0)}/{result['problems']}"
         table.add_row(Text(name), *figures, complete)
+    return table
+
+
+def benchmark_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
+    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for title in ("forkwise", "spread", "baseline", "spread", "unit", "ratio"):
+        table.add_column(title, justify="right")
+    for name, result in results.items():
+        sides = [
+            text
+            for side in ("ours", "baseline")
+            for text in (f"{result[side]:,.2f}", f"{result[f'{side}_spread']:.0%}")
+        ]
+        table.add_row(name, *sides, result["unit"], f"{result['ratio']:.2f}")
+        for detail, value in result["details"].items():
+            table.add_row(f"  {detail}", f"{value:,.2f}")
     return table

@@ -1,6 +1,6 @@
 """A GRPO step's experience: trees sampled on each rank, and rewarded across all ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -14,7 +14,9 @@ from forkwise.data.text import conclusion
 from forkwise.data.trace import Status, Trace, critical_path, depth, forks, total_tokens
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.data.waste import has_duplicate_threads, has_empty_thread
+from forkwise.engine.decoder import Decoder
 from forkwise.engine.local import LocalDecoder
+from forkwise.engine.precision import compute_dtype, weights_in
 from forkwise.engine.scheduler import Scheduler
 from forkwise.rewards.reward import Outcome, group_advantages, group_rewards
 from forkwise.tasks.task import Task, judge_episode
@@ -36,13 +38,16 @@ class Rollouts:
     task: Task
     problems: Sequence[Problem]
     vocabulary: ModelVocabulary
+    decoder: Callable[..., Decoder] = LocalDecoder
 
     def sample(self, model: PreTrainedModel, indices: Sequence[int]) -> list[Trace]:
         prompts = {i: self.vocabulary.prompt(self.problems[i].question) for i in set(indices)}
-        decoder = LocalDecoder(model, self.vocabulary, self.stage.temperature)
+        engine, temperature = self.config.engine, self.stage.temperature
         rules, workers = self.config.threads, self.config.latency.workers
+        decoder = self.decoder(model, self.vocabulary, temperature, None, engine)
         scheduler = Scheduler(decoder, self.vocabulary, rules, workers=workers, mask_limits=False)
-        return scheduler.run([prompts[index] for index in indices])
+        with weights_in(model, compute_dtype(engine)):
+            return scheduler.run([prompts[index] for index in indices])
 
     def judge(self, traces: Sequence[Trace], indices: Sequence[int], rank: int) -> Judged:
         """A collective: a group may be spread over several ranks."""

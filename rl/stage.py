@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -13,10 +14,13 @@ from trl import GRPOConfig, SFTConfig
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import GrpoStage
 from forkwise.configs.zero import zero_preset
-from forkwise.data.layout import pack
+from forkwise.data.trace import length
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.attention import use_tree_attention
+from forkwise.engine.decoder import Decoder
 from forkwise.engine.folder import load_model
+from forkwise.engine.local import LocalDecoder
+from forkwise.engine.precision import compute_dtype
 from forkwise.engine.settings import read_settings, write_settings
 from forkwise.engine.support import check_prompts
 from forkwise.rl.job import Job, Log
@@ -28,8 +32,8 @@ from forkwise.rl.trainers import TreeGRPOTrainer, TreeSFTTrainer
 from forkwise.tasks.registry import load_task
 
 
-def train(job: Job, log: Log) -> Held:
-    trainer = build_trainer(job)
+def train(job: Job, log: Log, decoder: Callable[..., Decoder] = LocalDecoder) -> Held:
+    trainer = build_trainer(job, decoder)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(_Forward(job.name, log))
     trainer.train()
@@ -43,7 +47,7 @@ def train(job: Job, log: Log) -> Held:
     return held
 
 
-def build_trainer(job: Job) -> Any:
+def build_trainer(job: Job, decoder: Callable[..., Decoder] = LocalDecoder) -> Any:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
     stage = job.stage
@@ -55,31 +59,35 @@ def build_trainer(job: Job) -> Any:
         order = epochs(len(job.problems), stage.steps * stage.prompts, rng)
         check_prompts((job.problems[index] for index in sorted(set(order))), model, vocabulary)
         task = load_task(job.config.task.name, job.config.task.options)
-        rollouts = Rollouts(job.config, stage, task, job.problems, vocabulary)
+        rollouts = Rollouts(job.config, stage, task, job.problems, vocabulary, decoder)
         reference = _load(job.start)[0] if stage.kl else None
-        grpo = GRPOConfig(
-            **_arguments(job),
-            num_generations=stage.rollouts,
-            shuffle_dataset=False,
-            scale_rewards="none",
-            loss_type="dapo",
-            beta=0.0,
-            router_aux_loss_coef=0.0,
-            disable_dropout=True,
-        )
         return TreeGRPOTrainer(
-            model, grpo, rollouts, order, reference, optimizers=(optimizer, None)
+            model, grpo_config(job), rollouts, order, reference, optimizers=(optimizer, None)
         )
 
-    layouts = [pack(trace) for trace in job.traces]
-    order = epochs(len(layouts), stage.steps * stage.traces_per_step(), rng)
-    order = by_length(order, [len(layout.ids) for layout in layouts], stage.traces_per_step(), rng)
+    lengths = [len(trace.prompt) + length(trace.root) for trace in job.traces]
+    order = epochs(len(lengths), stage.steps * stage.traces_per_step(), rng)
+    order = by_length(order, lengths, stage.traces_per_step(), rng)
     sft = SFTConfig(
         **_arguments(job),
         train_sampling_strategy="sequential",
         dataset_kwargs={"skip_prepare_dataset": True},
     )
-    return TreeSFTTrainer(model, sft, vocabulary, layouts, order, optimizers=(optimizer, None))
+    return TreeSFTTrainer(model, sft, job, vocabulary, order, optimizers=(optimizer, None))
+
+
+def grpo_config(job: Job, **changes: Any) -> GRPOConfig:
+    assert isinstance(job.stage, GrpoStage)
+    return GRPOConfig(
+        **_arguments(job) | changes,
+        num_generations=job.stage.rollouts,
+        shuffle_dataset=False,
+        scale_rewards="none",
+        loss_type="dapo",
+        beta=0.0,
+        router_aux_loss_coef=0.0,
+        disable_dropout=True,
+    )
 
 
 def _load(folder: Path) -> tuple[PreTrainedModel, ModelVocabulary]:
@@ -91,15 +99,13 @@ def _load(folder: Path) -> tuple[PreTrainedModel, ModelVocabulary]:
 def _arguments(job: Job) -> dict[str, Any]:
     """What the two trainers' configs have in common."""
     config, stage = job.config, job.stage
-    a_rank = stage.traces_per_step() // config.launch.ranks
-    micro_batch = stage.micro_batch or a_rank
     sharded = config.uses_deepspeed()
+    bfloat16 = compute_dtype(config.engine) == torch.bfloat16
     return {
         "output_dir": str(job.out),
         "seed": config.seed,
         "max_steps": stage.steps,
-        "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": a_rank // micro_batch,
+        "per_device_train_batch_size": stage.traces_per_step() // config.launch.ranks,
         "learning_rate": stage.learning_rate,
         "lr_scheduler_type": "warmup_stable_decay",
         "warmup_steps": stage.warmup_steps,
@@ -107,9 +113,9 @@ def _arguments(job: Job) -> dict[str, Any]:
             "num_decay_steps": round(stage.decay_share * stage.steps),
             "decay_type": "linear",
         },
-        "deepspeed": zero_preset(config.sharding.zero) if sharded else None,
+        "deepspeed": zero_preset(config.sharding.zero, bfloat16=bfloat16) if sharded else None,
         "accelerator_config": {"use_configured_state": sharded},
-        "bf16": False,
+        "bf16": False,  # the trainers enter autocast themselves
         "activation_checkpointing": False,
         "use_cpu": not sharded and not torch.cuda.is_available(),
         "dataloader_pin_memory": False,

@@ -22,7 +22,7 @@ def tokenize(synthesis: Synthesis, model: Path, rules: Threads) -> tuple[Synthes
     kept, traces = [], []
     for problem in synthesis.traces:
         trace = Trace(vocabulary.prompt(problem.question), parse(problem.text, vocabulary, rules))
-        if (needed := max(pack(trace).positions) + 1) <= room:
+        if (needed := pack(trace).extent()) <= room:
             kept.append(problem)
             traces.append(trace)
         elif problem.source:

@@ -10,36 +10,71 @@ defaults in three ways:
 - The loss is a mean over all sampled tokens of a step, however they are split into passes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from datasets import Dataset
 from torch import Tensor, nn
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl.models import prepare_deepspeed, unwrap_model_for_generation
 
-from forkwise.data.layout import Layout, pack
-from forkwise.data.trace import Trace, sampled_spans
+from forkwise.configs.schema import Engine
+from forkwise.data.layout import pack_within
+from forkwise.data.trace import Trace, sampled_spans, total_tokens
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.engine.scoring import collate, score
+from forkwise.engine.precision import autocast
+from forkwise.engine.scoring import Batch, collate, score
+from forkwise.rl.job import Job
 from forkwise.rl.rollouts import Judged, Rollouts
 
 
+def _in_passes(
+    loss_of: Callable[[list[int], Batch], Tensor],
+    traces: Sequence[Trace],
+    budget: int,
+    engine: Engine,
+    accelerator: Accelerator,
+) -> Tensor:
+    """The summed loss of passes of `budget` tokens. Only the last one's backward is still due.
+
+    A trainer's own accumulation has a fixed number of passes, each of a fixed number of traces.
+    """
+    device = accelerator.device
+    rows = pack_within(traces, budget)
+    # Under ZeRO a pass is a collective, so a rank that has run out repeats its last with no weight.
+    passes = int(accelerator.gather(torch.tensor(len(rows), device=device)).max())
+    total = torch.zeros((), device=device)
+    for number in range(passes):
+        indices, layout = rows[min(number, len(rows) - 1)]
+        batch = collate(layout, device, engine)
+        with autocast(engine, device):
+            loss = loss_of(indices, batch) * (number < len(rows))
+        if number < passes - 1:
+            accelerator.sync_gradients = False
+            accelerator.backward(loss)
+            accelerator.sync_gradients = True
+            loss = loss.detach()
+        total = total + loss
+    return total
+
+
 class TreeSFTTrainer(SFTTrainer):
-    """Trains on `layouts[i]` for each i of `order`, in that order."""
+    """Trains on `job.traces[i]` for each i of `order`, in that order."""
 
     def __init__(
         self,
         model: Any,
         args: SFTConfig,
+        job: Job,
         vocabulary: ModelVocabulary,
-        layouts: Sequence[Layout],
         order: Sequence[int],
         **kwargs: Any,
     ) -> None:
+        self._job = job
         self._vocabulary = vocabulary
-        self._layouts = layouts
         super().__init__(
             model,
             args,
@@ -53,7 +88,8 @@ class TreeSFTTrainer(SFTTrainer):
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Tensor]:
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
-        tokens = sum(len(self._layouts[i].targets) for batch in batches for i in batch["indices"])
+        indices = [index for batch in batches for index in batch["indices"]]
+        tokens = sum(total_tokens(self._job.traces[index].root) for index in indices)
         return batches, self.accelerator.gather(torch.tensor(tokens, device=device)).sum()
 
     def compute_loss(
@@ -63,11 +99,16 @@ class TreeSFTTrainer(SFTTrainer):
         return_outputs: bool = False,
         num_items_in_batch: Any = 1,
     ) -> Tensor:
-        batch = collate([self._layouts[i] for i in inputs["indices"]], self.accelerator.device)
-        total = -batch.chosen(score(model, batch, self._vocabulary)).sum()
-        # Gradients are averaged over the ranks, and the count is that of all ranks.
-        loss: Tensor = total * self.accelerator.num_processes / num_items_in_batch
-        return loss
+        def loss_of(_: list[int], batch: Batch) -> Tensor:
+            total = -batch.chosen(score(model, batch, self._vocabulary)).sum()
+            # Gradients are averaged over the ranks, and the count is that of all ranks.
+            loss: Tensor = total * self.accelerator.num_processes / num_items_in_batch
+            return loss
+
+        job = self._job
+        traces = [job.traces[index] for index in inputs["indices"]]
+        budget, engine = job.stage.micro_tokens, job.config.engine
+        return _in_passes(loss_of, traces, budget, engine, self.accelerator)
 
 
 class TreeGRPOTrainer(GRPOTrainer):
@@ -77,6 +118,7 @@ class TreeGRPOTrainer(GRPOTrainer):
     _traces: list[Trace]
     _judged: Judged
     _scored: tuple[Tensor, Tensor]
+    _figures: dict[int, Tensor]  # gap, KL and entropy of each pass, by its first row
 
     def __init__(
         self,
@@ -108,7 +150,7 @@ class TreeGRPOTrainer(GRPOTrainer):
         output: dict[str, Any] = super()._generate_and_score_completions(inputs)
         # TRL's own mean is rounded, so equal rewards would give advantages that are not zero.
         output["advantages"] = output["advantages"].new_tensor(self._judged.advantages)
-        output["layouts"] = [pack(trace) for trace in self._traces]
+        output["trees"] = torch.arange(len(self._traces))  # TRL reorders the rows
         return output
 
     def _roll_out(self, prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]:
@@ -132,8 +174,25 @@ class TreeGRPOTrainer(GRPOTrainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
+        traces = [self._traces[index] for index in inputs["trees"].tolist()]
+        budget, engine = self._rollouts.stage.micro_tokens, self._rollouts.config.engine
+        self._figures = {}
+        loss_of = partial(self._loss_of_a_pass, model, inputs)
+        loss = _in_passes(loss_of, traces, budget, engine, self.accelerator)
+
+        gap, kl, entropy = torch.stack([*self._figures.values()]).unbind(1)
+        mine = torch.stack([gap.max(), kl.sum(), entropy.sum()])
+        gap, kl, entropy = self.accelerator.gather(mine[None]).unbind(1)
+        metrics, tokens = self._metrics["train"], inputs["num_items_in_batch"]
+        metrics["logprob_gap"] = [gap.max().item()]
+        metrics["entropy"] = [(entropy.sum() / tokens).item()]  # TRL's is a mean over passes
+        if self._reference is not None:
+            metrics["kl"] = [(kl.sum() / tokens).item()]
+        return loss
+
+    def _loss_of_a_pass(self, model: Any, step: Any, rows: list[int], batch: Batch) -> Tensor:
         vocabulary, stage = self._rollouts.vocabulary, self._rollouts.stage
-        batch = collate(inputs["layouts"], self.accelerator.device)
+        inputs = {k: v[rows] if isinstance(v, Tensor) and v.ndim else v for k, v in step.items()}
         log_probs = score(model, batch, vocabulary, stage.temperature)
         chosen, probs = batch.chosen(log_probs), log_probs.exp()
 
@@ -143,18 +202,15 @@ class TreeGRPOTrainer(GRPOTrainer):
         self._scored = padded.masked_scatter(mask, chosen), padded.masked_scatter(mask, entropy)
         loss: Tensor = super().compute_loss(model, inputs)
 
+        kl = loss.new_zeros(())
+        if self._reference is not None:
+            with torch.no_grad():
+                reference = score(self._reference, batch, vocabulary, stage.temperature)
+            kl = (probs * (log_probs - reference)).sum()
         gap = (chosen.detach() - inputs["sampling_per_token_logps"][mask]).abs().max()
-        gaps = self._metrics["train"]["logprob_gap"]  # TRL logs the mean of this list
-        gaps[:] = [max([*gaps, self.accelerator.gather(gap).max().item()])]
-        if self._reference is None:
-            return loss
-        with torch.no_grad():
-            reference = score(self._reference, batch, vocabulary, stage.temperature)
+        self._figures[rows[0]] = torch.stack([gap, kl.detach(), entropy.sum()])
         tokens_a_rank = inputs["num_items_in_batch"] / self.accelerator.num_processes
-        kl = (probs * (log_probs - reference)).sum() / tokens_a_rank
-        passes = self.args.gradient_accumulation_steps
-        self._metrics["train"]["kl"].append(self.accelerator.gather(kl).mean().item() * passes)
-        penalty: Tensor = stage.kl * kl
+        penalty: Tensor = stage.kl * kl / tokens_a_rank
         return loss + penalty
 
     def _get_per_token_logps_and_entropies(

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from statistics import fmean
 
 from forkwise.configs.schema import SftStage
@@ -15,33 +14,31 @@ from forkwise.tasks.task import Task, judge_episode
 
 
 def sample_traces(
-    model: Path,
+    reasoner: Reasoner,
     task: Task,
     problems: Sequence[Problem],
     stage: SftStage,
     *,
     batch_size: int,
-    seed: int,
     progress: Callable[[int, int], None],
 ) -> tuple[Synthesis, list[Trace]]:
     """What was kept as text, and the same as the ids that were sampled, to train on."""
-    reasoner = Reasoner(model, seed=seed)
     reasoner.check_prompts(problems)
     kept: list[tuple[Problem, Response]] = []
     dropped: Counter[str] = Counter()
-    size = max(batch_size // stage.samples, 1)
-    for start in range(0, len(problems), size):
-        batch = problems[start : start + size]
-        questions = [problem.question for problem in batch]
-        repeated = [question for question in questions for _ in range(stage.samples)]
-        samples = reasoner.generate_batch(repeated, temperature=stage.temperature)
-        sequential = reasoner.using("threads.max_depth=0").generate_batch(questions)
-        for index, problem in enumerate(batch):
-            group = samples[index * stage.samples : (index + 1) * stage.samples]
-            reasons = reasons_to_drop(task, problem, group, sequential[index])
-            dropped.update(filter(None, reasons))
-            kept += [(problem, s) for s, reason in zip(group, reasons, strict=True) if not reason]
-        progress(start + len(batch), len(problems))
+    questions = [problem.question for problem in problems]
+    sequential = reasoner.using("threads.max_depth=0").generate_batch(
+        questions, batch_size=batch_size
+    )
+    repeated = [question for question in questions for _ in range(stage.samples)]
+    samples = reasoner.generate_batch(
+        repeated, temperature=stage.temperature, batch_size=batch_size, progress=progress
+    )
+    for index, problem in enumerate(problems):
+        group = samples[index * stage.samples : (index + 1) * stage.samples]
+        reasons = reasons_to_drop(task, problem, group, sequential[index])
+        dropped.update(filter(None, reasons))
+        kept += [(problem, s) for s, reason in zip(group, reasons, strict=True) if not reason]
     traces = [replace(problem, text=sample.text) for problem, sample in kept]
     forked = sum(bool(sample.widths) for _, sample in kept)
     return Synthesis(traces, forked, dropped), [sample.trace for _, sample in kept]

@@ -1,16 +1,15 @@
 """Tiny models, reference forward passes and scripted decoders."""
 
 import copy
-from collections import deque
 from functools import cache
 from itertools import count
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
+from forkwise.bench.replay import Script, Scripted
 from forkwise.data.trace import Fork, Span, Tag
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.engine.local import LocalDecoder
 from forkwise.engine.support import enable_trees
 from forkwise.rl.setup import new_tokenizer
 
@@ -121,65 +120,17 @@ def stitched_policy(model, prompt, root, temperature=1.0, isolated=False):
     return found
 
 
-class Script:
-    """The tokens that a thread is to sample. Where it forks stands a list of children's scripts."""
-
-    def __init__(self, tokens=()):
-        self.tokens = deque(tokens)
-        self.children = deque()
-
-    def take(self):
-        token = self.tokens.popleft()
-        if self.tokens and isinstance(self.tokens[0], list):
-            self.children = deque(self.tokens.popleft())
-        return token
-
-    @classmethod
-    def of(cls, thread):
-        """For a tree in which no thread is cancelled."""
-        tokens = []
-        for part in thread.parts:
-            if isinstance(part, Fork):
-                tokens.append([cls.of(child) for child in part.children])
-            elif part.sampled:
-                tokens += part.ids
-        return cls(tokens)
-
-    @classmethod
-    def from_plan(cls, plan, words, root=True):
-        """One token for each character."""
-        tokens = []
-        for piece in plan.pieces(root):
-            if isinstance(piece, list):
-                tokens.append([cls.from_plan(child, words, root=False) for child in piece])
-            elif isinstance(piece, Tag):
-                tokens.append(words.ids[piece])
-            else:
-                tokens += [token for character in piece for token in words.encode(character)]
-        return cls(tokens + [words.end] * root)
-
-
-class Scripted:
-    """Hands the episodes' scripts to contexts as the scheduler forks them."""
-
-    def follow(self, roots):
-        self.roots, self.scripts = deque(roots), {}
-        return self
-
-    def assign(self, parent, child):
-        waiting = self.scripts[parent].children if parent in self.scripts else self.roots
-        self.scripts[child] = waiting.popleft()
-        return child
-
-
-class ForcedDecoder(Scripted, LocalDecoder):
-    """The real decoder, made to pick given tokens, so that any tree can be put through it."""
-
-    def fork(self, context, keep=None):
-        return self.assign(context, super().fork(context, keep))
-
-    def _choose(self, log_probs):
-        return torch.tensor([[self.scripts[n].take()] for n in self._requests], device=self._device)
+def script_of(plan, words, root=True):
+    """One token for each character."""
+    tokens = []
+    for piece in plan.pieces(root):
+        if isinstance(piece, list):
+            tokens.append([script_of(child, words, root=False) for child in piece])
+        elif isinstance(piece, Tag):
+            tokens.append(words.ids[piece])
+        else:
+            tokens += [token for character in piece for token in words.encode(character)]
+    return Script(tokens + [words.end] * root)
 
 
 class ScriptedDecoder(Scripted):

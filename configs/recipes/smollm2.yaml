@@ -25,7 +25,7 @@ stages:
     steps: 4
     prompts: 4
     rollouts: 4
-    micro_batch: 4
+    micro_tokens: 1024
     temperature: 0.7
     learning_rate: 2e-6
 eval: {problems: 64, batch_size: 32}

@@ -1,7 +1,6 @@
 """The trainer's log-probabilities equal the sampler's, and both equal plain causal passes."""
 
 import re
-from itertools import product
 
 import pytest
 import torch
@@ -13,74 +12,21 @@ from forkwise.data.layout import pack
 from forkwise.data.markup import Branch, race, spawn
 from forkwise.data.text import parse, render
 from forkwise.data.trace import Status, Trace, sampled_spans
-from forkwise.engine.attention import tree_logits
 from forkwise.engine.local import LocalDecoder
 from forkwise.engine.scheduler import Scheduler
-from forkwise.engine.scoring import collate, score
+from forkwise.engine.scoring import collate
+from tests.engine.trees import KINDS, MODES, WORDS, assert_invariant, decode, nest, trainer_logprobs
 from tests.plans import Plan, plans, simulate
 from tests.support import (
     FAMILIES,
-    ForcedDecoder,
-    Script,
     as_tree_model,
     model_pair,
-    plain_policy,
-    stitched_policy,
-    vocabulary,
 )
 
-WORDS = vocabulary()
 TEXT = st.text("bcef 345", max_size=4)
 EPISODES = st.lists(
     st.tuples(st.sampled_from(["", "a", "add 12"]), plans(TEXT, width=2)), min_size=1, max_size=3
 )
-MODES = list(product(["inherit", "isolated"], ["results", "full", "cache"]))
-KINDS = [kinds for depth in (1, 2, 3) for kinds in product(["spawn", "race"], repeat=depth)]
-
-
-def nest(kinds):
-    """Each level has a child that gives up, a slow one, and one that goes on to the next level."""
-    if not kinds:
-        return Plan("b", [], "c", "3")
-    slow = Plan(
-        "", [("e", "spawn", [Plan("c", [], "f" * 6, "5")])] * (len(kinds) > 1), "e" * 40, "4"
-    )
-    return Plan("b", [("c", kinds[0], [Plan("f", [], "e", None), slow, nest(kinds[1:])])], "f", "3")
-
-
-def sampler_logprobs(trace):
-    return [p for span in sampled_spans(trace.root) for p in span.logprobs]
-
-
-@torch.no_grad()
-def trainer_logprobs(model, episodes, temperature=1.0):
-    batch = collate([pack(trace) for trace in episodes], model.device)
-    return batch.chosen(score(model, batch, WORDS, temperature)).tolist()
-
-
-def decode(model, episodes, rules, workers=None, temperature=1.0):
-    decoder = ForcedDecoder(model, WORDS, temperature)
-    decoder.follow(Script.from_plan(plan, WORDS) for _, plan in episodes)
-    scheduler = Scheduler(decoder, WORDS, rules, workers=workers, mask_limits=False)
-    return scheduler.run([WORDS.prompt(question) for question, _ in episodes])
-
-
-@torch.no_grad()
-def assert_invariant(family, episodes, rules, temperature=1.0, model=None):
-    plain, on_cpu = model_pair(family)
-    sampled = [p for trace in episodes for p in sampler_logprobs(trace)]
-    trained = trainer_logprobs(model or on_cpu, episodes, temperature)
-    assert trained == pytest.approx(sampled, abs=1e-4)
-    if rules.join == "cache" and "sliding_window" in FAMILIES[family]:
-        return  # transformers' window counts slots, which a stitched cache shares between positions
-    reference = stitched_policy if rules.join == "cache" else plain_policy
-    isolated = rules.context == "isolated"
-    expected = [
-        row[token].item()
-        for trace in episodes
-        for token, row in reference(plain, trace.prompt, trace.root, temperature, isolated)
-    ]
-    assert trained == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(("context", "join"), MODES)
@@ -108,6 +54,13 @@ def test_on_every_family(family, context, join):
     done = decode(model_pair(family)[1], episodes, rules)
     assert {trace.status for trace in done} == {Status.COMPLETE}
     assert_invariant(family, done, rules)
+
+
+@pytest.mark.parametrize(("context", "join"), MODES)
+def test_on_siblings_that_write_the_same(context, join):
+    rules = Threads(context=context, join=join)
+    plan = Plan("b", [("c", "spawn", [Plan("e", [], "f", "3")] * 3)] * 2, "f", "3")
+    assert_invariant("llama", decode(model_pair("llama")[1], [("q", plan)] * 2, rules), rules)
 
 
 @pytest.mark.gpu
@@ -164,8 +117,7 @@ def test_after_a_full_join_the_parent_has_the_logits_of_the_joined_text(context,
     after_join = len(plan.text) + 1
     logits = plain(torch.tensor([[*trace.prompt, *text]])).logits[0, -after_join:]
 
-    batch = collate([pack(trace)], model.device)
-    ours = tree_logits(model, batch.ids, batch.pattern, batch.targets[-after_join:] - 1)
+    ours = collate(pack(trace), model.device).logits(model)[-after_join:]
     torch.testing.assert_close(ours, logits, atol=1e-4, rtol=0)
 
 

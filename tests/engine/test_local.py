@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from forkwise.bench.replay import ForcedDecoder, Script
 from forkwise.configs.schema import Threads
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.text import parse
@@ -9,7 +10,7 @@ from forkwise.engine.decoder import Request
 from forkwise.engine.local import LocalDecoder
 from forkwise.engine.scheduler import Scheduler
 from tests.plans import Plan
-from tests.support import ForcedDecoder, Script, as_tree_model, model_pair, plain_model, vocabulary
+from tests.support import as_tree_model, model_pair, plain_model, script_of, vocabulary
 
 WORDS = vocabulary()
 
@@ -48,9 +49,7 @@ def test_each_token_is_computed_once_and_all_live_threads_share_a_pass():
 
     assert len(passes) == critical_path(forked)
     written = sum(len(p.ids) for tree in trees for p in walk(tree) if isinstance(p, Span))
-    threads, episodes = 7, 3
-    # No thread reads its own last token, and each episode reads the prompt's last one.
-    assert sum(passes) == (len(prompt) - 1) + episodes + written - threads
+    assert sum(passes) == len(prompt) + written - 7  # no thread reads its own last token
     assert passes[8] == 4  # two episodes of two children; the third has left
     assert passes[14] == 2  # the short children have left too
 
@@ -70,6 +69,21 @@ def test_a_banned_token_gives_way_to_the_next_best():
     assert sample(model, prompt, 1, banned=best) != best
 
 
+def test_samples_follow_the_plain_models_distribution():
+    (plain, model), prompt, draws = model_pair("llama"), WORDS.prompt("q"), 4000
+    decoder = LocalDecoder(model, WORDS, 0.7, torch.Generator().manual_seed(0))
+    question = decoder.open(prompt)
+    for _ in range(draws):
+        decoder.submit(decoder.fork(question), Request((), 1, stops=()))
+    tokens = torch.tensor([span.ids[0] for _, span in decoder.advance()])
+
+    logits = plain(torch.tensor([prompt])).logits[0, -1] / 0.7
+    logits[WORDS.never_sampled(len(logits))] = -torch.inf
+    expected, counts = logits.softmax(0) * draws, tokens.bincount(minlength=len(logits))
+    assert counts.sum() == draws
+    assert ((counts - expected).abs() <= 4 * expected.sqrt() + (expected > 0)).all()
+
+
 def test_rollouts_of_one_prompt_vary_whatever_the_checkpoints_defaults():
     model = as_tree_model(plain_model("llama"))
     model.generation_config.update(do_sample=False)
@@ -85,9 +99,9 @@ def test_the_cache_of_cancelled_threads_and_their_descendants_is_used_again(join
         loser = Plan("a", [("", "spawn", [Plan("b", [], "c" * 99, None)] * 4)], "", None)
         fork = ("", "race", [loser, loser, Plan("e", [], "f" * 30, "1")])
         decoder = ForcedDecoder(model_pair("llama")[1], WORDS)
-        decoder.follow([Script.from_plan(Plan("", [fork] * races, "", None), WORDS)])
+        decoder.follow([script_of(Plan("", [fork] * races, "", None), WORDS)])
         Scheduler(decoder, WORDS, Threads(join=join), mask_limits=False).run([WORDS.prompt("q")])
-        return decoder._rows[0].size
+        return decoder.cache.peak
 
     # A race adds its block and its join, and with `cache` the winner's 36 tokens, but no loser's.
     assert slots(1) > 200

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from forkwise.bench.replay import Script
 from forkwise.configs.schema import Latency, Threads
 from forkwise.data.latency import latency
 from forkwise.data.text import parse, render
@@ -11,7 +12,7 @@ from forkwise.data.trace import Status, Tag, critical_path, total_tokens
 from forkwise.data.vocabulary import Characters
 from forkwise.engine.scheduler import Scheduler
 from tests.plans import plans, simulate
-from tests.support import Script, ScriptedDecoder
+from tests.support import ScriptedDecoder, script_of
 
 WORDS = Characters()
 PROMPT = WORDS.encode("question")
@@ -42,7 +43,7 @@ def run(scripts, context_length=10_000, mask_limits=False, workers=None, **rules
 @settings(max_examples=300)
 @given(PLANS, WORKERS, st.sampled_from(["results", "full", "cache"]))
 def test_it_runs_a_tree_as_a_token_by_token_simulation_does(plan, workers, join):
-    scripts = [Script.from_plan(plan, WORDS)]
+    scripts = [script_of(plan, WORDS)]
     (trace,), decoder = run(scripts, workers=workers, max_depth=3, join=join)
     expected = simulate(plan, workers)
 
@@ -58,7 +59,7 @@ def test_it_runs_a_tree_as_a_token_by_token_simulation_does(plan, workers, join)
 
 @given(st.lists(PLANS, min_size=2, max_size=3), WORKERS)
 def test_the_rest_of_the_batch_changes_no_race(batch, workers):
-    done, _ = run([Script.from_plan(plan, WORDS) for plan in batch], workers=workers, max_depth=3)
+    done, _ = run([script_of(plan, WORDS) for plan in batch], workers=workers, max_depth=3)
     assert [render(t.root, WORDS) for t in done] == [simulate(p, workers).text for p in batch]
 
 

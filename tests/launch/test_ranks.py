@@ -27,9 +27,9 @@ def logits(folder):
 def test_two_ranks_share_the_state_and_match_one_process_in_sft(smoke, tmp_path, forkwise, zero):
     """From the smoke model, so that rollouts differ in shape and some are correct."""
     settings = [f"model.name={smoke / 'model'}", "stages.sft.steps=4", "wandb.mode=disabled"]
-    settings += ["stages.sft.learning_rate=1e-3", "stages.sft.micro_batch=2", "eval.problems=3"]
+    settings += ["stages.sft.learning_rate=1e-3", "stages.sft.micro_tokens=150", "eval.problems=3"]
     # Three groups on two ranks: one of them is split.
-    settings += ["stages.grpo.prompts=3", "stages.grpo.rollouts=8", "stages.grpo.micro_batch=6"]
+    settings += ["stages.grpo.prompts=3", "stages.grpo.rollouts=8", "stages.grpo.micro_tokens=200"]
     one, two = tmp_path / "one", tmp_path / "two"
     assert forkwise("run", "smoke", f"run.dir={one}", *settings).code == 0
     sharding = ["launch.ranks=2", f"sharding.zero={zero}"]
@@ -67,3 +67,20 @@ def test_a_mistake_found_on_a_rank_is_a_short_message(tmp_path, forkwise):
     assert "lower its learning_rate" in result.err
     assert (tmp_path / "initial").exists()  # so it was found on the ranks, and not before
     assert "Traceback" not in result.err
+
+
+@pytest.mark.parametrize("sharding", [[], ["launch.ranks=2", "sharding.zero=3"]])
+def test_bfloat16_trains_nearly_as_float32_and_saves_whole_weights(
+    smoke, tmp_path, forkwise, sharding
+):
+    settings = [f"model.name={smoke / 'model'}", "stages.sft.steps=2", "stages.grpo.steps=1"]
+    settings += ["wandb.mode=disabled", "eval.problems=3"]
+    assert forkwise("run", "smoke", f"run.dir={tmp_path / 'exact'}", *settings).code == 0
+    settings += ["engine.dtype=bfloat16", *sharding]
+    assert forkwise("run", "smoke", f"run.dir={tmp_path / 'half'}", *settings).code == 0
+
+    exact, half = (read_rows(tmp_path / name / "metrics.jsonl") for name in ("exact", "half"))
+    assert 1e-6 < abs(half[0]["loss"] / exact[0]["loss"] - 1) < 0.02
+    assert 1e-4 < half[-1]["logprob_gap"] < 0.5
+    weight = AutoModelForCausalLM.from_pretrained(tmp_path / "half/model").lm_head.weight
+    assert not torch.equal(weight, weight.bfloat16().float())

@@ -133,7 +133,7 @@ def test_a_run_takes_new_stages_and_refuses_changed_problems(smoke, tmp_path, fo
     train = shutil.copy(smoke / "traces" / "sft.jsonl", tmp_path / "train.jsonl")
     command = ["run", "smoke", f"run.dir={tmp_path / 'run'}", f"task.train={train}", *SHORT]
     assert forkwise(*command).code == 0
-    command += ["stages.sft.micro_batch=4", "stages.more={kind: sft, steps: 1}"]
+    command += ["stages.sft.micro_tokens=400", "stages.more={kind: sft, steps: 1}"]
     assert forkwise(*command).code == 0
     assert read_stages(tmp_path / "run")[-1]["name"] == "more-merged"
 

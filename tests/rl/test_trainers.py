@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import GRPOTrainer, SFTTrainer
 
+from forkwise.bench.replay import ForcedDecoder, Script
 from forkwise.configs.errors import UserError
 from forkwise.configs.recipe import load_config
 from forkwise.configs.schema import Launch, Sharding
@@ -25,7 +26,7 @@ from forkwise.rl.stage import build_trainer, train
 from forkwise.rl.tokenizing import tokenize
 from forkwise.tasks.powers import Powers
 from forkwise.tasks.synthesis import Synthesis
-from tests.support import ForcedDecoder, Script, plain_model, plain_policy, vocabulary
+from tests.support import plain_model, plain_policy, vocabulary
 
 WORDS = vocabulary()
 FORKED = spawn([Branch(" a", "work", "1"), Branch(" b", "more work", "2")]) + "so 3"
@@ -49,6 +50,10 @@ def job(start, name, problems, **settings):
     return Job(config, name, problems, start, start.parent / "out", traces)
 
 
+def forcing(trees):
+    return lambda *args: ForcedDecoder(*args).follow(map(Script.of, trees))
+
+
 def first_gradient(trainer):
     found = []
 
@@ -66,11 +71,11 @@ def gradient_of(loss, model):
     return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))])
 
 
-@pytest.mark.parametrize("micro_batch", [4, 1])
-def test_the_sft_gradient_is_that_of_the_mean_over_sampled_tokens(start, micro_batch):
+@pytest.mark.parametrize("micro_tokens", [4096, 60, 1])
+def test_the_sft_gradient_is_that_of_the_mean_over_sampled_tokens(start, micro_tokens):
     problems = [Problem("q", "3", text=text) for text in TEXTS]
     trainer = build_trainer(
-        job(start, "sft", problems, steps=1, batch_size=4, micro_batch=micro_batch)
+        job(start, "sft", problems, steps=1, batch_size=4, micro_tokens=micro_tokens)
     )
 
     model = AutoModelForCausalLM.from_pretrained(start)
@@ -81,17 +86,17 @@ def test_the_sft_gradient_is_that_of_the_mean_over_sampled_tokens(start, micro_b
     assert torch.allclose(first_gradient(trainer), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("micro_batch", [4, 1])
-def test_the_grpo_gradient_is_the_policy_gradient_plus_the_exact_kl(
-    start, micro_batch, monkeypatch
-):
+@pytest.mark.parametrize("micro_tokens", [4096, 60, 1])
+def test_the_grpo_gradient_is_the_policy_gradient_plus_the_exact_kl(start, micro_tokens):
     trees = [parse(text, WORDS) for text in TEXTS]
-    monkeypatch.setattr(
-        "forkwise.rl.rollouts.LocalDecoder",
-        lambda *args: ForcedDecoder(*args).follow(map(Script.of, trees)),
-    )
-    settings = {"steps": 1, "prompts": 1, "temperature": 0.7, "kl": 0.3, "micro_batch": micro_batch}
-    trainer = build_trainer(job(start, "grpo", [Problem("q", "3")], **settings))
+    settings = {
+        "steps": 1,
+        "prompts": 1,
+        "temperature": 0.7,
+        "kl": 0.3,
+        "micro_tokens": micro_tokens,
+    }
+    trainer = build_trainer(job(start, "grpo", [Problem("q", "3")], **settings), forcing(trees))
     model, reference = (AutoModelForCausalLM.from_pretrained(start) for _ in range(2))
     for moved in (model, trainer.model):  # away from the reference, so that the KL has a slope
         moved.model.norm.weight.data *= 1.3
@@ -129,12 +134,8 @@ def scripted_grpo(rank, work, rendezvous):
     if rendezvous:
         join_ranks(rank, 2, rendezvous)
         trees = trees[2 * rank : 2 * rank + 2]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            "forkwise.rl.rollouts.LocalDecoder",
-            lambda *args: ForcedDecoder(*args).follow(map(Script.of, trees)),
-        )
-        train(work, lambda _, row: work.out.with_suffix(".json").write_text(json.dumps(row)))
+    metrics = work.out.with_suffix(".json")
+    train(work, lambda _, row: metrics.write_text(json.dumps(row)), forcing(trees))
 
 
 def test_a_group_split_over_two_zero3_ranks_trains_as_on_one(start):

@@ -1,0 +1,84 @@
+"""The trees of `rollout`, against llama.cpp's server with parallel slots and prompt caching.
+
+The server cannot be made to take given tokens. It samples equally many, and its next prompts hold
+those, so that its cache serves them as it would in use.
+"""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from forkwise.bench import rollout
+from forkwise.bench.llama_server import Complete, serving, write_gguf
+from forkwise.bench.subject import Subject
+from forkwise.bench.timing import Result, check_count, check_same, clock, in_turn, result
+from forkwise.bench.workload import calls, rollouts
+from forkwise.configs.errors import UserError
+from forkwise.data.layout import pack
+from forkwise.data.trace import Fork, Ids, Span, Thread, Trace
+from forkwise.engine.scoring import collate
+
+# The fastest that were found: see docs/performance.md.
+_SLOTS = 16
+_FLAGS = (
+    *("--parallel", _SLOTS, "--ctx-size", 512 * _SLOTS, "--no-kv-unified", "--flash-attn", "off"),
+    *("--cache-type-k", "f32", "--cache-type-v", "f32"),
+)
+_SAMPLING = {"samplers": ["temperature"], "temperature": 1, "ignore_eos": True}
+
+
+def measure(subject: Subject) -> Result:
+    if torch.cuda.is_available() or subject.dtype != torch.float32:
+        raise UserError("the benchmark 'llama' runs on a CPU, in float32")
+    traces = rollouts(subject)
+    with tempfile.TemporaryDirectory() as scratch:
+        write_gguf(subject.weights, weights := Path(scratch, "model.gguf"))
+        with serving(weights, *_FLAGS) as complete:
+            _check_weights(complete, subject, calls(traces)[-1].context)
+
+        def baseline() -> tuple[float, Tensor]:
+            """A server that had run before would have every prompt in its cache."""
+            with serving(weights, *_FLAGS) as complete, ThreadPoolExecutor(len(traces)) as pool:
+                start = clock()
+                sampled = pool.map(lambda trace: _run(complete, trace.prompt, trace.root), traces)
+                tokens = torch.tensor([token for ids in sampled for token in ids])
+                return clock() - start, tokens
+
+        seconds, computed = in_turn(subject, {"ours": rollout.ours(subject), "llama": baseline})
+    check_count(computed["ours"], computed["llama"])
+    return result(seconds["ours"], seconds["llama"], "seconds", costs=True)
+
+
+def _run(complete: Complete, context: Ids, thread: Thread) -> list[int]:
+    """Returns all that the thread and its children sampled."""
+    sampled: list[int] = []
+    for part in thread.parts:
+        if isinstance(part, Fork):
+            with ThreadPoolExecutor(len(part.children)) as pool:
+                for ids in pool.map(partial(_run, complete, context), part.children):
+                    sampled += ids
+        elif part.sampled:
+            reply = complete(
+                prompt=context, n_predict=len(part.ids), return_tokens=True, **_SAMPLING
+            )
+            sampled += reply["tokens"]
+            context += tuple(reply["tokens"])
+        else:
+            context += part.ids
+    return sampled
+
+
+@torch.no_grad()
+def _check_weights(complete: Complete, subject: Subject, context: Ids) -> None:
+    """Not timed, since reporting probabilities slows the server."""
+    reply = complete(prompt=context, n_predict=32, n_probs=1, **_SAMPLING)
+    picks = reply["completion_probabilities"]
+    span = Span(tuple(pick["id"] for pick in picks), sampled=True)
+    model = subject.ours()
+    batch = collate(pack(Trace(context, Thread((span,)))), model.device)
+    ours = batch.chosen(batch.logits(model).log_softmax(1))
+    check_same(ours, torch.tensor([pick["logprob"] for pick in picks]), subject.dtype)

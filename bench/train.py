@@ -1,0 +1,63 @@
+"""Forward and backward over groups of trees, against one row for each request."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from forkwise.bench import stock
+from forkwise.bench.subject import Subject
+from forkwise.bench.timing import Result, clock, race
+from forkwise.bench.workload import Call, calls, rollouts
+from forkwise.configs.schema import Stage
+from forkwise.data.layout import Layout, pack_within
+from forkwise.engine.precision import autocast
+from forkwise.engine.scoring import collate, score
+
+_SAMPLED = 4096  # entries of each gradient that are compared
+
+
+def measure(subject: Subject) -> Result:
+    traces, words = rollouts(subject), subject.vocabulary
+    model, plain = subject.ours(torch.float32), subject.stock(torch.float32)
+
+    def ours() -> tuple[float, Tensor]:
+        model.zero_grad()
+        start = clock()
+        for _, layout in pack_within(traces, Stage.micro_tokens):
+            train_on(layout, model, subject)
+        return clock() - start, gradient(model)
+
+    def baseline() -> tuple[float, Tensor]:
+        plain.zero_grad()
+        start = clock()
+        for batch in _batches(calls(traces), Stage.micro_tokens):
+            with autocast(subject.engine, plain.device):
+                loss = -stock.scores(plain, words, batch).sum()
+            loss.backward()
+        return clock() - start, gradient(plain)
+
+    return race(subject, ours, baseline)
+
+
+def train_on(layout: Layout, model: nn.Module, subject: Subject) -> None:
+    device = next(model.parameters()).device
+    batch = collate(layout, device, subject.engine)
+    with autocast(subject.engine, device):
+        loss = -batch.chosen(score(model, batch, subject.vocabulary)).sum()
+    loss.backward()
+
+
+def gradient(model: nn.Module) -> Tensor:
+    """Entries spread evenly over each parameter's."""
+    flat = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+    return torch.cat([values[:: len(values) // _SAMPLED + 1] for values in flat])
+
+
+def _batches(requests: Sequence[Call], budget: int) -> Iterator[list[Call]]:
+    """Rows of similar length, so that little is padding."""
+    rows = sorted(requests, key=lambda call: len(call.context + call.sampled))
+    while rows:
+        count = max(budget // len(rows[-1].context + rows[-1].sampled), 1)
+        yield rows[-count:]
+        del rows[-count:]

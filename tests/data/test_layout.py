@@ -1,0 +1,34 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forkwise.data.layout import pack, pack_within
+from forkwise.data.trace import Span, Thread, Trace
+
+
+def sequential(prompt, *ids):
+    return Trace(prompt, Thread((Span(ids, sampled=True),)))
+
+
+def test_a_groups_prompt_is_packed_once_and_predicts_each_first_token():
+    layout = pack(sequential((1, 2), 3, 4), sequential((1, 2), 5), sequential((6,), 7))
+    assert layout.ids == [1, 2, 3, 4, 5, 6, 7]
+    assert [layout.ids[source] for source in layout.sources] == [2, 3, 2, 6]
+    assert layout.targets == [3, 4, 5, 7]
+
+
+def test_equal_rollouts_are_packed_once_and_scored_twice():
+    layout = pack(*[sequential((1,), 2, 3)] * 2)
+    assert (layout.ids, layout.sources, layout.targets) == ([1, 2, 3], [0, 1] * 2, [2, 3] * 2)
+
+
+@given(
+    sizes=st.lists(st.tuples(st.integers(1, 3), st.integers(1, 20)), min_size=1, max_size=12),
+    budget=st.integers(1, 60),
+)
+def test_every_trace_is_in_one_row_and_only_a_lone_one_is_over_the_budget(sizes, budget):
+    traces = [sequential((0,) * 5 * p, *[index] * n) for index, (p, n) in enumerate(sizes)]
+    rows = pack_within(traces, budget)
+    assert sorted(index for indices, _ in rows for index in indices) == list(range(len(traces)))
+    for indices, layout in rows:
+        assert len(layout.ids) <= budget or len(indices) == 1
+        assert layout.targets == [index for index in indices for _ in range(sizes[index][1])]

@@ -1,0 +1,86 @@
+"""The C kernels against PyTorch in float64, and decoding without them."""
+
+from array import array
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from forkwise.configs.schema import Threads
+from forkwise.data.layout import Segment
+from forkwise.engine import kernels
+from forkwise.engine.pattern import Variant
+from forkwise.engine.tiles import Run
+from tests.engine.trees import MODES, assert_invariant, decode, nest
+from tests.support import FAMILIES, model_pair
+
+built = pytest.mark.skipif(kernels.native is None, reason="the kernels are not built")
+
+
+@built
+@given(
+    rows=st.integers(0, 70),
+    inner=st.sampled_from([8, 12, 16, 24, 96, 576]),
+    outer=st.integers(1, 50),
+    bias=st.booleans(),
+    strided=st.booleans(),
+    wide=st.booleans(),
+)
+def test_a_product_of_any_shape(rows, inner, outer, bias, strided, wide):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(inner, outer, bias), torch.randn(1, rows, inner * 2)[..., :inner]
+    expected = x.double() @ layer.weight.double().T + (layer.bias if bias else 0)
+    kernels.use_fast_products(layer)
+    with torch.inference_mode(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "_AVX512", kernels._AVX512 and wide)
+        actual = layer(x if strided else x.contiguous())
+    torch.testing.assert_close(actual, expected.float(), atol=1e-5, rtol=0)
+
+
+@built
+@pytest.mark.parametrize("size", [8, 24, 40, 64, 128])
+@pytest.mark.parametrize("seen", [0, 1, 6, 301])
+@pytest.mark.parametrize("scale", [0.1, 30.0])
+def test_attention_reads_scattered_slots_and_no_others(size, seen, scale):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(1, heads, seen + 3, size) for heads in (6, 2, 2))
+    slots = torch.randperm(400)[: seen + 3]
+    pool = torch.full((400, 2, 2 * size), torch.nan)
+    pool[slots[:seen]] = torch.cat([key, value], 3)[0, :, :seen].transpose(0, 1)
+    before = Segment(0, (), array("q", slots[:seen].tolist()))
+    run = Run(Segment(seen, (before,), array("q", slots[seen:].tolist())), 0, 3)
+    attention = kernels.InPlace([run], 3, lambda new: pool.index_copy_(0, slots[seen:], new))
+    new = [x[:, :, seen:] for x in (query, key, value)]
+
+    expected = nn.functional.scaled_dot_product_attention(
+        query.double(), key.double(), value.double(), is_causal=True, scale=scale, enable_gqa=True
+    )[:, :, seen:].transpose(1, 2)
+    actual = attention.attend(*new, Variant(scale, None, None, None))
+    torch.testing.assert_close(actual, expected.float(), atol=1e-5 * max(scale, 1), rtol=0)
+
+
+@built
+def test_decoding_goes_through_both_kernels(monkeypatch):
+    used, native = set(), kernels.native
+
+    class Spy:
+        def __getattr__(self, name):
+            used.add(name)
+            return getattr(native, name)
+
+    model = model_pair("llama")[1]
+    monkeypatch.setattr(kernels, "native", Spy())
+    decode(model, [("q", nest(("spawn",)))], Threads())
+    assert used == {"linear", "attend"}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_invariant_holds_without_them(family, monkeypatch):
+    model = model_pair(family)[1]
+    monkeypatch.setattr(kernels, "native", None)
+    for context, join in MODES[::5]:
+        rules = Threads(context=context, join=join)
+        episodes = [("q", nest(("race", "spawn"))), ("add", nest(("spawn", "race")))] * 2
+        assert_invariant(family, decode(model, episodes, rules), rules)
