@@ -24,6 +24,7 @@ from forkwise.bench.workload import GROUP, PROMPT_TOKENS
 from forkwise.configs.schema import Config, GrpoStage, Reward, TaskConfig, Threads
 from forkwise.data.problems import Problem
 from forkwise.rl.job import Job
+from forkwise.rl.sharding import name_accelerator
 from forkwise.rl.stage import build_trainer, grpo_config
 
 _PROMPTS = 2
@@ -41,6 +42,7 @@ class Parity:
 
 
 def measure(subject: Subject) -> Result:
+    name_accelerator()
     rng, words = Random(0), subject.words(tags=False)
     questions = [subject.text(PROMPT_TOKENS, rng) for _ in range(_PROMPTS)]
     texts = [subject.text(rng.randint(_SHORTEST, _LONGEST), rng) for _ in range(_PROMPTS * GROUP)]

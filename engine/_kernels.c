@@ -58,7 +58,8 @@ INLINE void attend_one(const float *query, const float *pairs, const int64_t *sl
     for (Size j = 0; j < count; j += 4) {
         const float *keys[4];
         Vector totals[4] = {0};
-        UNROLLED for (int i = 0; i < 4; i++) keys[i] = pairs + slots[MIN(j + i, count - 1)] * stride;
+        UNROLLED for (int i = 0; i < 4; i++)
+            keys[i] = pairs + slots[MIN(j + i, count - 1)] * stride;
         for (Size d = 0; d < size; d += LANES) {
             Vector part = _mm256_loadu_ps(query + d);
             UNROLLED for (int i = 0; i < 4; i++) {
@@ -108,9 +109,10 @@ AVX2 static int attend(const float *query, const float *pairs, const int64_t *sl
         for (Size h = 0; h < heads; h++)
             for (Size t = 0; t < tokens; t++)
                 if (weights)
-                    attend_one(query + (t * heads + h) * size, pairs + h / (heads / shared) * 2 * size,
-                               slots + spans[t][0], spans[t][1], size, shared * 2 * size, scale,
-                               weights, output + (t * heads + h) * size);
+                    attend_one(query + (t * heads + h) * size,
+                               pairs + h / (heads / shared) * 2 * size, slots + spans[t][0],
+                               spans[t][1], size, shared * 2 * size, scale, weights,
+                               output + (t * heads + h) * size);
         free(weights);
     }
     return failures;

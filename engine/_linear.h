@@ -13,7 +13,8 @@ BLOCK(const int rows, const float *x, const float *w[COLUMNS], float *y, Size co
     WIDE totals[COLUMNS][4] = {0};
     for (Size k = 0; k < inner; k += STEP, ahead += stride) {
         WIDE weights[COLUMNS];
-        UNROLLED for (int i = 0; i < LINES; i++) if (i < fetches) __builtin_prefetch(ahead + 64 * i);
+        UNROLLED for (int i = 0; i < LINES; i++)
+            if (i < fetches) __builtin_prefetch(ahead + 64 * i);
         UNROLLED for (int c = 0; c < COLUMNS; c++) weights[c] = *(const WIDE *)(w[c] + k);
         UNROLLED for (int r = 0; r < rows; r++) {
             WIDE input = *(const WIDE *)(x + r * inner + k);
@@ -40,7 +41,8 @@ TARGET static void LINEAR(const float *x, const float *weight, float *y, Size ro
         for (int c = 0; c < COLUMNS; c++) w[c] = weight + MIN(n + c, outer - 1) * inner;
         const char *ahead = (const char *)(w[0] + COLUMNS * inner);
         for (Size m = 0; m < rows; m += 4, ahead += stride * steps) {
-#define ROWS(r) BLOCK(r, x + m * inner, w, y + m * outer + n, outer - n, inner, outer, ahead, stride)
+#define ROWS(r) \
+    BLOCK(r, x + m * inner, w, y + m * outer + n, outer - n, inner, outer, ahead, stride)
             switch (rows - m) {
             case 1: ROWS(1); break;
             case 2: ROWS(2); break;
