@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from forkwise.engine.kernels import use_fast_products
 from forkwise.engine.pattern import Variant
+from forkwise.engine.products import use_fast_products
 
 TREE_ATTENTION = "forkwise_tree"
 

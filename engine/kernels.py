@@ -5,13 +5,12 @@ They are built at installation where there is a compiler with OpenMP, and need x
 
 from array import array
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch import Tensor
 
 from forkwise.engine.pattern import Pattern, Store, Variant, paired, tiled
 from forkwise.engine.tiles import Run
@@ -19,36 +18,25 @@ from forkwise.engine.tiles import Run
 _NAME = "forkwise.engine._kernels"
 _LANES = 8
 _CAPABILITY = torch.backends.cpu.get_cpu_capability()
-_AVX512 = _CAPABILITY == "AVX512"
-_MOST_ROWS = 64 if _AVX512 else 128  # from here on, repacking the weights pays, and BLAS is as fast
+AVX512 = _CAPABILITY == "AVX512"
 
 native = import_module(_NAME) if _CAPABILITY in ("AVX2", "AVX512") and find_spec(_NAME) else None
 
 
-def use_fast_products(model: nn.Module) -> None:
-    """They apply in inference mode, which only the decoder enters."""
-    for module in model.modules():
-        if native and type(module) is nn.Linear and module.in_features % _LANES == 0:
-            module.forward = partial(_forward, module)  # type: ignore[method-assign]
+def multiplies(x: Tensor, weight: Tensor) -> bool:
+    """Whether `linear` takes these, which must be contiguous float32 on the CPU."""
+    return native is not None and x.shape[-1] == weight.shape[1] and not x.shape[-1] % _LANES
 
 
-def _forward(module: nn.Linear, x: Tensor) -> Tensor:
-    weight, bias = module.weight, module.bias
-    if not (native and torch.is_inference_mode_enabled() and _is_plain(x) and _is_plain(weight)):
-        return nn.Linear.forward(module, x)
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    assert native
     outer, inner = weight.shape
-    rows = x.numel() // inner
-    if not 0 < rows <= _MOST_ROWS or x.shape[-1] != inner:
-        return linear(x, weight, bias)
     y = x.new_empty(*x.shape[:-1], outer)
-    addresses = x.data_ptr(), weight.data_ptr(), y.data_ptr()
-    wide = _AVX512 and inner % (2 * _LANES) == 0
-    native.linear(*addresses, rows, inner, outer, torch.get_num_threads(), wide)
-    return y if bias is None else y.add_(bias)
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype is torch.float32 and tensor.is_contiguous()
+    if rows := x.numel() // inner:
+        addresses = x.data_ptr(), weight.data_ptr(), y.data_ptr()
+        wide = AVX512 and inner % (2 * _LANES) == 0
+        native.linear(*addresses, rows, inner, outer, torch.get_num_threads(), wide)
+    return y
 
 
 class InPlace:

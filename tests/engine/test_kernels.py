@@ -1,4 +1,4 @@
-"""The C kernels against PyTorch in float64, and decoding without them."""
+"""The C kernels and oneDNN against PyTorch in float64, and decoding without them."""
 
 from array import array
 
@@ -12,6 +12,7 @@ from forkwise.configs.schema import Threads
 from forkwise.data.layout import Segment
 from forkwise.engine import kernels
 from forkwise.engine.pattern import Variant
+from forkwise.engine.products import use_fast_products
 from forkwise.engine.tiles import Run
 from tests.engine.trees import MODES, assert_invariant, decode, nest
 from tests.support import FAMILIES, model_pair
@@ -32,11 +33,28 @@ def test_a_product_of_any_shape(rows, inner, outer, bias, strided, wide):
     torch.manual_seed(0)
     layer, x = nn.Linear(inner, outer, bias), torch.randn(1, rows, inner * 2)[..., :inner]
     expected = x.double() @ layer.weight.double().T + (layer.bias if bias else 0)
-    kernels.use_fast_products(layer)
+    use_fast_products(layer)
     with torch.inference_mode(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels, "_AVX512", kernels._AVX512 and wide)
+        patch.setattr(kernels, "AVX512", kernels.AVX512 and wide)
         actual = layer(x if strided else x.contiguous())
     torch.testing.assert_close(actual, expected.float(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("inner", "outer"), [(256, 256), (100, 701), (701, 100)])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_large_product_and_its_gradients(inner, outer, frozen, monkeypatch):
+    monkeypatch.setattr(kernels, "AVX512", True)
+    torch.manual_seed(0)
+    layer, x = nn.Linear(inner, outer), torch.randn(2, 77, inner, requires_grad=True)
+    layer.weight.requires_grad_(not frozen)
+    inputs = [tensor for tensor in (x, *layer.parameters()) if tensor.requires_grad]
+    expected = x.double() @ layer.weight.double().T + layer.bias
+    use_fast_products(layer)
+    monkeypatch.delattr(nn.Linear, "forward")
+    actual = layer(x)
+    torch.testing.assert_close(actual, expected.float(), atol=1e-5, rtol=0)
+    gradients = [torch.autograd.grad(y.square().sum(), inputs) for y in (actual, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-5)
 
 
 @built
