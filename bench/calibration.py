@@ -10,15 +10,14 @@ import numpy as np
 
 from forkwise.bench.replay import ForcedDecoder
 from forkwise.bench.subject import Subject
-from forkwise.bench.workload import RULES, decode, forked, trace
-from forkwise.configs.schema import Latency, Threads
+from forkwise.bench.workload import PROMPT_TOKENS, RULES, decode, forked, trace
+from forkwise.configs.schema import MAX_WIDTH, Latency, Threads
 from forkwise.data.latency import latency
 from forkwise.data.trace import Thread
 
 # The model of latency has a worker decode as fast as a lone thread. This much slower still counts.
 _SLOWDOWN = 1.5
 _TRACES = 16  # to fit, and as many again to check
-_QUESTION = 16
 _SPAWN_COSTS = [0.0, *np.geomspace(0.05, 50, 40).round(2).tolist()]
 _PREFILL_COSTS = [0.0, *np.geomspace(0.002, 1, 30).round(3).tolist()]
 
@@ -33,13 +32,14 @@ class Calibration:
 
 
 def calibrate(subject: Subject, threads: Threads) -> Calibration:
-    """Under the context, join and greatest width of `threads`."""
+    """Under the context, join and limits of `threads`."""
     rng = Random(0)
     rules = replace(RULES, context=threads.context, join=threads.join)
     decoder = ForcedDecoder(subject.ours(), subject.vocabulary, engine=subject.engine)
+    longest = min(PROMPT_TOKENS, decoder.context_length // 8)  # question
 
     def run(text: str, workers: int | None = None) -> Thread:
-        given = trace(subject, subject.text(_QUESTION, Random(0)), text)
+        given = trace(subject, subject.text(rng.randint(1, longest), rng), text)
         for _ in range(1 + (decoder.device.type == "cuda")):  # a GPU first captures its graphs
             (done,) = decode(decoder, subject, [given], rules, workers)
         return done.root
@@ -50,8 +50,9 @@ def calibrate(subject: Subject, threads: Threads) -> Calibration:
 
     step_seconds(1)  # the first passes are slow
     alone, workers = step_seconds(1), 1
-    while workers < threads.max_width:
-        wider = min(2 * workers, threads.max_width)
+    most = min(threads.max_width**threads.max_depth, MAX_WIDTH)  # that an episode runs at once
+    while workers < most:
+        wider = min(2 * workers, most)
         if step_seconds(wider) > _SLOWDOWN * alone:
             break
         workers = wider

@@ -29,7 +29,7 @@ def measure(subject: Subject) -> Result:
 def ours(subject: Subject) -> Side:
     """As in training, each batch gets a new decoder."""
     traces = rollouts(subject)
-    new = partial(ForcedDecoder, subject.ours(), subject.vocabulary, 1.0, None, subject.engine)
+    new = partial(ForcedDecoder, subject.ours(), subject.vocabulary, 1.0, subject.engine)
 
     def side() -> tuple[float, Tensor]:
         start = clock()

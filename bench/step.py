@@ -103,3 +103,6 @@ class _Watch(TrainerCallback):
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.end = clock()
+
+    def on_log(self, *args: Any, **kwargs: Any) -> None:
+        self.gradient *= max(kwargs["logs"].get("grad_norm", 1), 1)  # clipping hides a wrong scale

@@ -21,10 +21,11 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from forkwise.bench.names import SHAPES
+from forkwise.bench.names import GOAL_SHAPE, GOALS, SHAPES
 from forkwise.configs.schema import Engine
 from forkwise.data.trace import Tag
 from forkwise.data.vocabulary import ModelVocabulary
+from forkwise.engine import kernels
 from forkwise.engine.folder import load_model
 from forkwise.engine.precision import best_device, compute_dtype, place
 from forkwise.engine.support import enable_trees
@@ -46,7 +47,12 @@ class Subject:
     def describe(self) -> str:
         cuda = torch.cuda.is_available()
         device = torch.cuda.get_device_name() if cuda else f"{torch.get_num_threads()} CPU threads"
-        return f"{self.name} in {str(self.dtype).removeprefix('torch.')} on {device}"
+        lacking = "" if cuda or kernels.native else ", without the C kernels"
+        return f"{self.name} in {str(self.dtype).removeprefix('torch.')} on {device}{lacking}"
+
+    def goal(self, entry: str) -> float | None:
+        subject = self.name, self.dtype, best_device().type
+        return GOALS.get(entry) if subject == (GOAL_SHAPE, torch.float32, "cpu") else None
 
     @cached_property
     def weights(self) -> PreTrainedModel:

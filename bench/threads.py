@@ -45,4 +45,5 @@ def measure(subject: Subject) -> Result:
             expected = stock.scores(plain, words, children[width][-1:])
         check_same(computed[width], expected, subject.dtype)
     details = {f"threads_{width}": median(rates[width]) for width in _WIDTHS}
+    details["step_cost_8"] = 8 * median(rates[1]) / median(rates[8])  # in steps of one thread
     return result(rates[4], rates[1], "tokens/s", costs=False, generate=median(rates[0]), **details)

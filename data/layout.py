@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from forkwise.data.trace import Fork, Ids, Thread, Trace, length
+from forkwise.data.trace import Fork, Ids, Thread, Trace, length, total_tokens
 
 
 @dataclass(eq=False, slots=True)
@@ -41,10 +41,11 @@ class Layout:
         """How many positions the longest context takes."""
         return _end(tuple(self.segments.values()))
 
-    def growth(self, trace: Trace) -> int:
-        """The most slots that `add` would take."""
+    def size_with(self, trace: Trace) -> int:
+        """The most slots after `add`, or rows of logits, which equal traces do not share."""
         prompt = 0 if (None, (), trace.prompt) in self.segments else len(trace.prompt)
-        return prompt + length(trace.root)
+        slots = len(self.ids) + prompt + length(trace.root)
+        return max(slots, len(self.targets) + total_tokens(trace.root))
 
     def _place(self, ids: Ids, origin: _Origin, context: Seen) -> Seen:
         if (key := (origin, context, ids)) not in self.segments:
@@ -86,7 +87,7 @@ def pack_within(traces: Sequence[Trace], budget: int) -> list[tuple[list[int], L
     """
     rows: list[tuple[list[int], Layout]] = []
     for index, trace in sorted(enumerate(traces), key=lambda entry: entry[1].prompt):
-        if not rows or len(rows[-1][1].ids) + rows[-1][1].growth(trace) > budget:
+        if not rows or rows[-1][1].size_with(trace) > budget:
             rows.append(([], Layout()))
         rows[-1][0].append(index)
         rows[-1][1].add(trace)

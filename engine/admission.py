@@ -41,7 +41,7 @@ class Admission:
             elif needed > cache.room() and not self._evict(needed, episode, contexts):
                 if self._served:
                     break
-                cache.grow(max(needed, cache.capacity // 4))  # it is alone, so nothing can wait
+                cache.capacity += max(needed, cache.capacity // 4)  # alone, so nothing can wait
             self._served.add(episode)
             for segment, count in unread.items():
                 due[segment] = Run(segment, len(segment.slots), len(segment.tokens))

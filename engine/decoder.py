@@ -16,6 +16,7 @@ class Request:
     stops: Collection[int]
     banned: Ids = ()  # for this request, beyond the tokens that are never sampled
     episode: int = 0  # when not all can be served, lower numbers go first
+    seed: int = 0  # the only source of its randomness
 
 
 class Decoder(Protocol):

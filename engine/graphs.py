@@ -1,6 +1,7 @@
 """Replaying a forward pass as a CUDA graph, which spares the launch of each of its kernels."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -29,9 +30,14 @@ class Graphs:
             buffer.copy_(tensor)
         return replay()
 
+    @cached_property
+    def _side(self) -> torch.cuda.Stream:
+        """One for all graphs, since a pool's memory is used again only on the same stream."""
+        return torch.cuda.Stream(self._device)
+
     def _capture(self, run: Replay) -> Replay:
         """Running a pass twice does no harm: it writes the same keys to the same slots."""
-        side, main = torch.cuda.Stream(self._device), torch.cuda.current_stream(self._device)
+        side, main = self._side, torch.cuda.current_stream(self._device)
         side.wait_stream(main)
         with torch.cuda.stream(side):
             run()  # allocates the cache and the libraries' workspaces

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from itertools import count
+from random import Random
 
 import torch
 from torch import Tensor
@@ -21,10 +22,14 @@ from forkwise.engine.scoring import policy
 from forkwise.engine.support import context_length
 from forkwise.engine.tiles import Run
 
+# A GPU commits memory when it is allocated, and not as a CPU does when it is written.
+_FIRST_SLOTS_ON_A_GPU = 4096
+
 
 @dataclass(slots=True)
 class _Job:
     request: Request
+    rng: Random
     sampled: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
@@ -40,19 +45,17 @@ class LocalDecoder:
         model: PreTrainedModel,
         vocabulary: ModelVocabulary,
         temperature: float = 0.0,
-        generator: torch.Generator | None = None,
         engine: Engine | None = None,
     ) -> None:
         engine = engine or Engine()
         self.context_length = context_length(model.config)
         self.device = model.device
-        self.cache = Cache(engine.cache_tokens)
+        on_gpu = model.device.type == "cuda"
+        self.cache = Cache(engine.cache_tokens, _FIRST_SLOTS_ON_A_GPU if on_gpu else None)
         self._vocabulary = vocabulary
-        self._temperature = temperature
-        self._generator = generator
+        self.temperature = temperature
         self._admission = Admission(self.cache)
-        graphs = engine.compile and model.device.type == "cuda"
-        self._reader = Reader(model, self.cache, graphs=graphs)
+        self._reader = Reader(model, self.cache, graphs=engine.compile and on_gpu)
         self._contexts: dict[int, Context] = {}
         self._jobs: dict[int, _Job] = {}
         self._numbers = count()
@@ -73,7 +76,7 @@ class LocalDecoder:
         if request.inserted:
             self._contexts[context].extend(request.inserted)
         self._contexts[context].episode = request.episode
-        self._jobs[context] = _Job(request)
+        self._jobs[context] = _Job(request, Random(request.seed))
 
     def close(self, context: int) -> Span:
         self._contexts.pop(context).close(self.cache)
@@ -86,7 +89,7 @@ class LocalDecoder:
         jobs = [self._jobs[number] for number in numbers]
         if banned := [(row, token) for row, job in enumerate(jobs) for token in job.request.banned]:
             logits[tuple(torch.tensor(banned, device=logits.device).T)] = -math.inf
-        log_probs = policy(logits, self._vocabulary, self._temperature or 1.0)
+        log_probs = policy(logits, self._vocabulary, self.temperature or 1.0)
         chosen = self._choose(log_probs, numbers)
         # The one transfer of a step from the device.
         picks = torch.cat([chosen.double(), log_probs.gather(1, chosen).double()], 1).tolist()
@@ -126,9 +129,9 @@ class LocalDecoder:
 
     def _choose(self, log_probs: Tensor, contexts: list[int]) -> Tensor:
         """[contexts, vocabulary] -> [contexts, 1]"""
-        if not self._temperature:
+        if not self.temperature:
             return log_probs.max(1, keepdim=True).indices
         # `multinomial` draws a random number for every token of the vocabulary; this draws one.
         totals = log_probs.exp().cumsum(1, dtype=torch.float64)
-        share = 1 - torch.empty_like(totals[:, :1]).uniform_(generator=self._generator)
+        share = totals.new_tensor([[1 - self._jobs[number].rng.random()] for number in contexts])
         return torch.searchsorted(totals, share * totals[:, -1:]).clamp_(max=totals.shape[1] - 1)

@@ -1,5 +1,6 @@
 """Where a model runs, and in which number format. Stored and trained weights stay in float32."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,13 @@ from forkwise.configs.schema import Engine
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def release_device() -> None:
+    """Hand back what dropped models held, so that other processes can have it."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def compute_dtype(engine: Engine) -> torch.dtype:

@@ -1,6 +1,5 @@
 """Which routine multiplies by a weight matrix, on a CPU in float32."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,21 +16,23 @@ _LEAST_WEIGHTS = 2**16
 def use_fast_products(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear:
-            module.forward = partial(_forward, module)  # type: ignore[method-assign]
+            module.__class__ = Linear
 
 
-def _forward(module: nn.Linear, x: Tensor) -> Tensor:
-    weight, bias = module.weight, module.bias
-    if not (_is_plain(x) and _is_plain(weight)) or torch.is_autocast_enabled("cpu"):
-        return nn.Linear.forward(module, x)
-    few = x.numel() <= _MOST_ROWS * module.in_features
-    if few and torch.is_inference_mode_enabled() and kernels.multiplies(x, weight):
-        y = kernels.linear(x, weight)
-    elif not few and kernels.AVX512 and weight.numel() >= _LEAST_WEIGHTS:
-        y = _OneDnn.apply(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
-    else:
-        return nn.Linear.forward(module, x)
-    return y if bias is None else y + bias
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if not (_is_plain(x) and _is_plain(weight)) or torch.is_autocast_enabled("cpu"):
+            return super().forward(x)
+        few = x.numel() <= _MOST_ROWS * self.in_features
+        if few and torch.is_inference_mode_enabled() and kernels.multiplies(x, weight):
+            y = kernels.linear(x, weight)
+        elif not few and kernels.AVX512 and weight.numel() >= _LEAST_WEIGHTS:
+            y = _OneDnn.apply(x.flatten(0, -2), weight)  # type: ignore[no-untyped-call]
+            y = y.unflatten(0, x.shape[:-1])
+        else:
+            return super().forward(x)
+        return y if bias is None else y + bias
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -44,7 +44,7 @@ class Reader:
         self._device = model.device
         self._cache = cache
         self._use_graphs = graphs
-        self._graphs: dict[int, Graphs] = {}  # by the cache's capacity, as growing moves it
+        self._graphs: dict[int, Graphs] = {}  # by the cache's size, as growing moves it
 
     def read(self, due: Mapping[Held, Run], wanted: Sequence[Held]) -> Tensor:
         """[len(wanted), vocabulary]: the logits after the last token of each, which must be due."""
@@ -86,10 +86,10 @@ class Reader:
         keys = power_of_two(max(tile.width for tile in tiles), _LEAST_KEYS)
         segments = power_of_two(max(len(tile.lengths) for tile in tiles) + 1, _LEAST_SEGMENTS)
         wanted = torch.tensor(ends + [0] * (tokens - len(ends)))
-        if self._cache.capacity not in self._graphs:
+        if (allocated := self._cache.allocated()) not in self._graphs:
             function = partial(_forward_fixed, self._model, self._cache)
-            self._graphs = {self._cache.capacity: Graphs(function, self._device)}
-        graphs = self._graphs[self._cache.capacity]
+            self._graphs = {allocated: Graphs(function, self._device)}
+        graphs = self._graphs[allocated]
         return graphs([_table(runs), wanted, *stack(tiles, _HOST, keys, segments)])[: len(ends)]
 
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
+from random import Random
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Usage
@@ -43,13 +42,15 @@ class Reasoner:
     def __init__(self, model: str | Path, *settings: str, seed: int = 0) -> None:
         self._name = model
         self._settings = _overridden(read_settings(model).usage, settings)
-        self._generator = torch.Generator(best_device()).manual_seed(seed)
+        self._rng = Random(seed)
         self._load()
 
     def using(self, *settings: str) -> Reasoner:
         """The same weights under other settings, each as `key=value`."""
         other = copy(self)
         other._settings = _overridden(self._settings, settings)
+        if other._settings.engine != self._settings.engine:
+            other._idle = []
         if compute_dtype(other._settings.engine) != self._model.dtype:
             other._load()
         return other
@@ -75,13 +76,18 @@ class Reasoner:
         if not 0 <= temperature < float("inf"):
             raise UserError(f"the temperature must be 0 or more, not {temperature}")
         vocabulary, engine = self._vocabulary, self._settings.engine
-        decoder = LocalDecoder(self._model, vocabulary, temperature, self._generator, engine)
+        decoder = (
+            self._idle.pop() if self._idle else LocalDecoder(self._model, vocabulary, 0, engine)
+        )
+        decoder.temperature = temperature
         prompts = [vocabulary.prompt(question) for question in questions]
         rules, hardware = self._settings.threads, self._settings.latency
         scheduler = Scheduler(
             decoder, vocabulary, rules, workers=hardware.workers, mask_limits=True
         )
-        traces = scheduler.run(prompts, batch_size, progress)
+        seeds = [self._rng.getrandbits(60) for _ in prompts]
+        traces = scheduler.run(prompts, batch_size, progress, seeds)
+        self._idle.append(decoder)  # not after an interruption, which leaves requests in it
         return [
             Response(
                 question=question,
@@ -100,6 +106,7 @@ class Reasoner:
 
     def _load(self) -> None:
         self._model, self._vocabulary = load_model(self._name)
+        self._idle: list[LocalDecoder] = []  # kept between calls, for their CUDA graphs
         enable_trees(self._model)
         place(self._model, compute_dtype(self._settings.engine), best_device())
 

@@ -26,6 +26,7 @@ class _Episode:
 @dataclass(eq=False)
 class _Thread:
     draft: Draft
+    seed: int
     parent: _Thread | None = None
     path: tuple[int, ...] = ()  # child indices from the root, which sort in reading order
     context: int | None = None  # none before it starts, and once it is freed
@@ -64,14 +65,17 @@ class Scheduler:
         prompts: Sequence[Ids],
         at_once: int | None = None,
         progress: Callable[[int, int], None] | None = None,
+        seeds: Sequence[int] = (),
     ) -> list[Trace]:
         """One trace for each prompt. Equal prompts are read once.
 
         At most `at_once` episodes are under way, and the next starts as soon as one has ended.
+        An episode's samples follow from its seed, by default its number, whatever runs beside it.
         """
+        seeds = seeds or range(len(prompts))
         episodes = [
-            _Episode(number, prompt, _Thread(Draft(self._vocabulary, self._rules)))
-            for number, prompt in enumerate(prompts)
+            _Episode(number, prompt, _Thread(Draft(self._vocabulary, self._rules), seed))
+            for number, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True))
         ]
         last_use = {episode.prompt: episode for episode in episodes}
         queue, live = deque(episodes), set[_Episode]()
@@ -141,8 +145,9 @@ class Scheduler:
                 self._resume(episode, thread)
 
     def _fork(self, episode: _Episode, parent: _Thread) -> None:
+        seed, clock = parent.seed, parent.clock
         parent.children = [
-            _Thread(draft, parent, (*parent.path, index), clock=parent.clock)
+            _Thread(draft, hash((seed, clock, index)), parent, (*parent.path, index), clock=clock)
             for index, draft in enumerate(parent.draft.children)
         ]
         episode.waiting.update(parent.children)
@@ -196,7 +201,8 @@ class Scheduler:
         past = thread.draft.past_limits() if self._mask_limits else []
         banned = tuple(self._vocabulary.ids[tag] for tag in past if tag in self._vocabulary.ids)
         assert thread.context is not None
-        request = Request(inserted, min(time_left, room_left), self._stops, banned, episode.number)
+        most, seed = min(time_left, room_left), hash((thread.seed, thread.clock))
+        request = Request(inserted, most, self._stops, banned, episode.number, seed)
         self._decoder.submit(thread.context, request)
         episode.running.add(thread)
 

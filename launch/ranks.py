@@ -9,6 +9,7 @@ import torch
 import torch.multiprocessing
 
 from forkwise.configs.errors import UserError
+from forkwise.engine.precision import release_device
 from forkwise.launch.console import quiet_libraries
 from forkwise.rl.job import Job, Log
 from forkwise.rl.sharding import Held, join_ranks
@@ -23,6 +24,7 @@ def check_devices(ranks: int) -> None:
 
 def train_on_ranks(job: Job, log: Log) -> Held:
     """Metrics come back to this process. When one rank fails, the others are ended."""
+    release_device()
     if not job.config.uses_deepspeed():
         from forkwise.rl.stage import train
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import rich
 from typer import Argument, Exit, Option
 
-from forkwise.bench.names import ENTRIES, SHAPES
+from forkwise.bench.names import ENTRIES, GOAL_SHAPE, SHAPES
 from forkwise.configs.errors import UserError, suggest
 from forkwise.configs.recipe import override
 from forkwise.configs.schema import Engine, Threads, Usage
@@ -38,7 +38,7 @@ def bench(
         list[str] | None, Argument(help=f"Of {', '.join(ENTRIES)}; and engine.key=value.")
     ] = None,
     as_json: Json = False,
-    model: Annotated[str, Option(help=_MODEL)] = "smollm2-135m",
+    model: Annotated[str, Option(help=_MODEL)] = GOAL_SHAPE,
     repeats: Annotated[int, Option(min=1, help="Timings of each side.")] = 3,
 ) -> None:
     """Time forkwise against its baselines."""
@@ -54,7 +54,8 @@ def bench(
     try:
         for name in chosen:
             with progress_bar(name) as subject.progress:
-                results[name] = asdict(import_module(f"forkwise.bench.{name}").measure(subject))
+                result = import_module(f"forkwise.bench.{name}").measure(subject)
+            results[name] = asdict(result) | {"goal": subject.goal(name)}
     except Mismatch as error:
         console.print(f"error: {name}: {error}")
         raise Exit(1) from error

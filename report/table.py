@@ -31,7 +31,7 @@ def evaluation_table(heading: str, evaluations: Mapping[str, Mapping[str, Any]])
 
 def benchmark_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for title in ("forkwise", "spread", "baseline", "spread", "unit", "ratio"):
+    for title in ("forkwise", "spread", "baseline", "spread", "unit", "ratio", "goal"):
         table.add_column(title, justify="right")
     for name, result in results.items():
         sides = [
@@ -39,7 +39,9 @@ def benchmark_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
             for side in ("ours", "baseline")
             for text in (f"{result[side]:,.2f}", f"{result[f'{side}_spread']:.0%}")
         ]
-        table.add_row(name, *sides, result["unit"], f"{result['ratio']:.2f}")
+        ratio, goal = result["ratio"], result["goal"]
+        verdict = f"{goal} {'met' if ratio >= goal else 'missed'}" if goal else ""
+        table.add_row(name, *sides, result["unit"], f"{ratio:.2f}", verdict)
         for detail, value in result["details"].items():
             table.add_row(f"  {detail}", f"{value:,.2f}")
     return table

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from random import Random
 from statistics import fmean
 
 from accelerate.utils import gather_object
@@ -39,15 +40,21 @@ class Rollouts:
     problems: Sequence[Problem]
     vocabulary: ModelVocabulary
     decoder: Callable[..., Decoder] = LocalDecoder
+    name: str = ""  # of the stage
 
-    def sample(self, model: PreTrainedModel, indices: Sequence[int]) -> list[Trace]:
+    def sample(
+        self, model: PreTrainedModel, indices: Sequence[int], step: int, rank: int
+    ) -> list[Trace]:
+        """A rollout's seed follows from its place in the step, and not from who samples it."""
+        rng = Random(f"{self.config.seed}/{self.name}/{step}")
+        seeds = [rng.getrandbits(60) for _ in range((rank + 1) * len(indices))][-len(indices) :]
         prompts = {i: self.vocabulary.prompt(self.problems[i].question) for i in set(indices)}
         engine, temperature = self.config.engine, self.stage.temperature
         rules, workers = self.config.threads, self.config.latency.workers
-        decoder = self.decoder(model, self.vocabulary, temperature, None, engine)
+        decoder = self.decoder(model, self.vocabulary, temperature, engine)
         scheduler = Scheduler(decoder, self.vocabulary, rules, workers=workers, mask_limits=False)
         with weights_in(model, compute_dtype(engine)):
-            return scheduler.run([prompts[index] for index in indices])
+            return scheduler.run([prompts[index] for index in indices], seeds=seeds)
 
     def judge(self, traces: Sequence[Trace], indices: Sequence[int], rank: int) -> Judged:
         """A collective: a group may be spread over several ranks."""

@@ -8,7 +8,7 @@ from random import Random
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PrinterCallback, TrainerCallback
+from transformers import PreTrainedModel, PrinterCallback, TrainerCallback, TrainingArguments
 from trl import GRPOConfig, SFTConfig
 
 from forkwise.configs.errors import UserError
@@ -59,7 +59,7 @@ def build_trainer(job: Job, decoder: Callable[..., Decoder] = LocalDecoder) -> A
         order = epochs(len(job.problems), stage.steps * stage.prompts, rng)
         check_prompts((job.problems[index] for index in sorted(set(order))), model, vocabulary)
         task = load_task(job.config.task.name, job.config.task.options)
-        rollouts = Rollouts(job.config, stage, task, job.problems, vocabulary, decoder)
+        rollouts = Rollouts(job.config, stage, task, job.problems, vocabulary, decoder, job.name)
         reference = _load(job.start)[0] if stage.kl else None
         return TreeGRPOTrainer(
             model, grpo_config(job), rollouts, order, reference, optimizers=(optimizer, None)
@@ -73,12 +73,13 @@ def build_trainer(job: Job, decoder: Callable[..., Decoder] = LocalDecoder) -> A
         train_sampling_strategy="sequential",
         dataset_kwargs={"skip_prepare_dataset": True},
     )
+    _keep_to_one_device(sft)
     return TreeSFTTrainer(model, sft, job, vocabulary, order, optimizers=(optimizer, None))
 
 
 def grpo_config(job: Job, **changes: Any) -> GRPOConfig:
     assert isinstance(job.stage, GrpoStage)
-    return GRPOConfig(
+    arguments = GRPOConfig(
         **_arguments(job) | changes,
         num_generations=job.stage.rollouts,
         shuffle_dataset=False,
@@ -88,6 +89,13 @@ def grpo_config(job: Job, **changes: Any) -> GRPOConfig:
         router_aux_loss_coef=0.0,
         disable_dropout=True,
     )
+    _keep_to_one_device(arguments)
+    return arguments
+
+
+def _keep_to_one_device(arguments: TrainingArguments) -> None:
+    """A lone process that sees several GPUs would multiply its batch, and use `DataParallel`."""
+    arguments._n_gpu = min(arguments.n_gpu, 1)
 
 
 def _load(folder: Path) -> tuple[PreTrainedModel, ModelVocabulary]:

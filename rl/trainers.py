@@ -30,6 +30,8 @@ from forkwise.engine.scoring import Batch, collate, score
 from forkwise.rl.job import Job
 from forkwise.rl.rollouts import Judged, Rollouts
 
+_BY_TOKEN = ("completion_ids", "completion_mask", "sampling_per_token_logps")
+
 
 def _in_passes(
     loss_of: Callable[[list[int], Batch], Tensor],
@@ -59,6 +61,18 @@ def _in_passes(
             loss = loss.detach()
         total = total + loss
     return total
+
+
+def _as_one_row(step: dict[str, Tensor], rows: list[int]) -> dict[str, Tensor]:
+    """TRL's loss gathers a figure for each row, so every rank must give it equally many."""
+    mask = step["completion_mask"][rows].bool()
+    by_token = {key: step[key][rows] for key in _BY_TOKEN}
+    by_token["advantages"] = step["advantages"][rows, None].expand_as(mask)
+    return {
+        **{key: values[mask][None] for key, values in by_token.items()},
+        **{key: step[key][:1] for key in ("prompt_ids", "prompt_mask")},
+        "num_items_in_batch": step["num_items_in_batch"],
+    }
 
 
 class TreeSFTTrainer(SFTTrainer):
@@ -154,9 +168,10 @@ class TreeGRPOTrainer(GRPOTrainer):
         return output
 
     def _roll_out(self, prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]:
+        step, rank = self.state.global_step, self.accelerator.process_index
         # Under ZeRO-3 this gathers the weights once, so that ranks may finish at different times.
         with unwrap_model_for_generation(self.model_wrapped, self.accelerator) as model:
-            self._traces = self._rollouts.sample(model, self._indices)
+            self._traces = self._rollouts.sample(model, self._indices, step, rank)
         spans = [sampled_spans(trace.root) for trace in self._traces]
         return {
             "prompt_ids": [list(trace.prompt) for trace in self._traces],
@@ -192,14 +207,11 @@ class TreeGRPOTrainer(GRPOTrainer):
 
     def _loss_of_a_pass(self, model: Any, step: Any, rows: list[int], batch: Batch) -> Tensor:
         vocabulary, stage = self._rollouts.vocabulary, self._rollouts.stage
-        inputs = {k: v[rows] if isinstance(v, Tensor) and v.ndim else v for k, v in step.items()}
+        inputs = _as_one_row(step, rows)
         log_probs = score(model, batch, vocabulary, stage.temperature)
         chosen, probs = batch.chosen(log_probs), log_probs.exp()
-
-        mask = inputs["completion_mask"].bool()
-        padded = chosen.new_zeros(mask.shape)
         entropy = -(probs.detach() * log_probs.detach()).sum(1)
-        self._scored = padded.masked_scatter(mask, chosen), padded.masked_scatter(mask, entropy)
+        self._scored = chosen[None], entropy[None]
         loss: Tensor = super().compute_loss(model, inputs)
 
         kl = loss.new_zeros(())
@@ -207,7 +219,7 @@ class TreeGRPOTrainer(GRPOTrainer):
             with torch.no_grad():
                 reference = score(self._reference, batch, vocabulary, stage.temperature)
             kl = (probs * (log_probs - reference)).sum()
-        gap = (chosen.detach() - inputs["sampling_per_token_logps"][mask]).abs().max()
+        gap = (chosen.detach() - inputs["sampling_per_token_logps"]).abs().max()
         self._figures[rows[0]] = torch.stack([gap, kl.detach(), entropy.sum()])
         tokens_a_rank = inputs["num_items_in_batch"] / self.accelerator.num_processes
         penalty: Tensor = stage.kl * kl / tokens_a_rank

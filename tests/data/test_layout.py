@@ -21,6 +21,11 @@ def test_equal_rollouts_are_packed_once_and_scored_twice():
     assert (layout.ids, layout.sources, layout.targets) == ([1, 2, 3], [0, 1] * 2, [2, 3] * 2)
 
 
+def test_equal_rollouts_count_against_the_budget_by_their_logits():
+    rows = pack_within([sequential((1,), *range(10))] * 8, 40)
+    assert [len(layout.targets) for _, layout in rows] == [40, 40]
+
+
 @given(
     sizes=st.lists(st.tuples(st.integers(1, 3), st.integers(1, 20)), min_size=1, max_size=12),
     budget=st.integers(1, 60),

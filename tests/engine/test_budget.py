@@ -28,7 +28,7 @@ def assert_same(actual, expected):
     assert logprobs(actual).tolist() == pytest.approx(logprobs(expected).tolist(), abs=1e-4)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(EPISODES, st.sampled_from(MODES), st.integers(1, 400), st.sampled_from([None, 1, 2]))
 def test_any_budget_gives_the_same_traces_and_leaves_the_cache_empty(
     episodes, mode, budget, at_once

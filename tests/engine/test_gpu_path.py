@@ -47,6 +47,7 @@ def recorded(monkeypatch):
 def test_a_few_recorded_passes_serve_every_step(family, mode, budget, recorded):
     model, rules = model_pair(family)[1], Threads(max_depth=3, context=mode[0], join=mode[1])
     decoder = ForcedDecoder(model, WORDS, engine=Engine(cache_tokens=budget))
+    decoder.cache._first = 128  # so that it moves, as on a GPU
     decoder._reader = Reader(model, decoder.cache, graphs=True)
     assert_invariant(family, decode(model, EPISODES, rules, decoder=decoder), rules)
     assert 0 < len(recorded) < len(decoder.steps) / 5
@@ -82,6 +83,21 @@ def test_flex_attention_scores_as_the_sampler_did(family, context, join, monkeyp
     visited = mask.to_dense()[0, 0].bool()
     assert not (needed & ~visited).any()
     assert visited.sum() < 1.5 * needed.sum()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+@pytest.mark.parametrize(("context", "join"), MODES)
+def test_compiled_flex_attention_keeps_the_invariant_and_the_tiles_gradient(family, context, join):
+    model = as_tree_model(plain_model(family, head_dim=16)).cuda()
+    done = decode(model, EPISODES, Threads(max_depth=3, context=context, join=join))
+    gradients = []
+    for engine in (Engine(), Engine(compile=False)):
+        batch = collate(pack(*done), model.device, engine)
+        actual = batch.chosen(score(model, batch, WORDS))
+        torch.testing.assert_close(actual.cpu(), logprobs(done), atol=1e-4, rtol=0)
+        gradients.append(torch.autograd.grad(actual.mean(), list(model.parameters())))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -76,7 +76,7 @@ def test_on_a_gpu(family, context, join):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_on_free_samples_that_end_badly(family):
-    decoder = LocalDecoder(model_pair(family)[1], WORDS, 0.9, torch.Generator().manual_seed(0))
+    decoder = LocalDecoder(model_pair(family)[1], WORDS, 0.9)
     prompts = [WORDS.prompt(f"q{index % 8}") for index in range(24)]
     rules = Threads(max_tokens=20)
     done = Scheduler(decoder, WORDS, rules, mask_limits=False).run(prompts)

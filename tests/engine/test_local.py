@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from forkwise.bench.replay import ForcedDecoder, Script
-from forkwise.configs.schema import Threads
+from forkwise.configs.schema import Engine, Threads
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.text import parse
 from forkwise.data.trace import Span, critical_path, sampled_spans, walk
@@ -10,7 +10,14 @@ from forkwise.engine.decoder import Request
 from forkwise.engine.local import LocalDecoder
 from forkwise.engine.scheduler import Scheduler
 from tests.plans import Plan
-from tests.support import as_tree_model, model_pair, plain_model, script_of, vocabulary
+from tests.support import (
+    ScriptedDecoder,
+    as_tree_model,
+    model_pair,
+    plain_model,
+    script_of,
+    vocabulary,
+)
 
 WORDS = vocabulary()
 
@@ -71,10 +78,10 @@ def test_a_banned_token_gives_way_to_the_next_best():
 
 def test_samples_follow_the_plain_models_distribution():
     (plain, model), prompt, draws = model_pair("llama"), WORDS.prompt("q"), 4000
-    decoder = LocalDecoder(model, WORDS, 0.7, torch.Generator().manual_seed(0))
+    decoder = LocalDecoder(model, WORDS, 0.7)
     question = decoder.open(prompt)
-    for _ in range(draws):
-        decoder.submit(decoder.fork(question), Request((), 1, stops=()))
+    for seed in range(draws):
+        decoder.submit(decoder.fork(question), Request((), 1, stops=(), seed=seed))
     tokens = torch.tensor([span.ids[0] for _, span in decoder.advance()])
 
     logits = plain(torch.tensor([prompt])).logits[0, -1] / 0.7
@@ -87,10 +94,32 @@ def test_samples_follow_the_plain_models_distribution():
 def test_rollouts_of_one_prompt_vary_whatever_the_checkpoints_defaults():
     model = as_tree_model(plain_model("llama"))
     model.generation_config.update(do_sample=False)
-    decoder = LocalDecoder(model, WORDS, 1.0, torch.Generator().manual_seed(0))
+    decoder = LocalDecoder(model, WORDS, 1.0)
     prompts = [WORDS.prompt("q")] * 8
     done = Scheduler(decoder, WORDS, Threads(max_tokens=6), mask_limits=False).run(prompts)
     assert len({sampled_spans(trace.root)[0].ids for trace in done}) == 8
+
+
+def test_an_episodes_samples_depend_on_its_seed_and_not_on_what_runs_beside_it():
+    def sampled(seeds, at_once=None, cache_tokens=4096):
+        decoder = LocalDecoder(
+            model_pair("llama")[1], WORDS, 1.0, Engine(cache_tokens=cache_tokens)
+        )
+        scheduler = Scheduler(decoder, WORDS, Threads(max_tokens=12), mask_limits=False)
+        done = scheduler.run([WORDS.prompt("q")] * len(seeds), at_once, seeds=seeds)
+        return [[span.ids for span in sampled_spans(trace.root)] for trace in done]
+
+    together = sampled(range(6))
+    assert sampled(range(6), at_once=2) == sampled(range(6), cache_tokens=20) == together
+    assert sampled([4, 1]) == [together[4], together[1]]
+
+
+def test_no_two_requests_of_a_group_share_a_seed():
+    twins = [Plan("a", [("", "spawn", [Plan("b", [], "c", "1")] * 2)], "", "2")] * 2
+    plan = Plan("", [("", "spawn", twins)] * 2, "", None)
+    decoder = ScriptedDecoder().follow(script_of(plan, WORDS) for _ in range(4))
+    Scheduler(decoder, WORDS, Threads(), mask_limits=False).run([WORDS.prompt("q")] * 4)
+    assert len({request.seed for request in decoder.submitted}) == len(decoder.submitted) > 100
 
 
 @pytest.mark.parametrize("join", ["results", "cache"])

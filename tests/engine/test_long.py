@@ -41,6 +41,6 @@ def test_sampler_trainer_and_gradient_equal_plain_passes(family, device):
 
 
 def test_ten_times_the_tokens_take_about_ten_times_the_memory():
-    """A dense mask in float32 would add 64 kB a token to the long trace's 15."""
+    """A dense mask in float32 would add 64 kB a token to the long trace's 16."""
     tiny = Subject("tiny", Engine(dtype="float32"))
     assert 5 < peak_bytes(tiny, 16000) / peak_bytes(tiny, 1600) < 12

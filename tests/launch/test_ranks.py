@@ -24,7 +24,7 @@ def logits(folder):
 
 
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
-def test_two_ranks_share_the_state_and_match_one_process_in_sft(smoke, tmp_path, forkwise, zero):
+def test_two_ranks_share_the_state_and_match_one_process(smoke, tmp_path, forkwise, zero):
     """From the smoke model, so that rollouts differ in shape and some are correct."""
     settings = [f"model.name={smoke / 'model'}", "stages.sft.steps=4", "wandb.mode=disabled"]
     settings += ["stages.sft.learning_rate=1e-3", "stages.sft.micro_tokens=150", "eval.problems=3"]
@@ -40,7 +40,7 @@ def test_two_ranks_share_the_state_and_match_one_process_in_sft(smoke, tmp_path,
     alone, sharded = read_rows(one / "metrics.jsonl"), read_rows(two / "metrics.jsonl")
     assert [row["step"] for row in sharded] == [1, 2, 3, 4, 1, 2, 3]
     for key in ("loss", "grad_norm") if zero else ("loss",):  # stage 0 reports no norm
-        assert [r[key] for r in sharded[:4]] == pytest.approx([r[key] for r in alone[:4]], abs=1e-4)
+        assert [r[key] for r in sharded[:5]] == pytest.approx([r[key] for r in alone[:5]], abs=1e-4)
     assert max(row["logprob_gap"] for row in sharded[4:]) < 1e-4
     assert sharded[-1]["kl"] > 1e-7
     sft = "stages/sft/model"

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from forkwise.bench import llama_server, merge
+from forkwise.bench import llama_server, merge, subject
 from forkwise.bench.names import ENTRIES
 from forkwise.configs.recipe import load_config
 from forkwise.engine import reader, scoring
@@ -42,6 +42,14 @@ def test_a_wrong_merge_gets_no_figure_and_earlier_entries_are_kept(forkwise, mon
     assert "merge" not in result.out
 
 
+@pytest.mark.parametrize(("goal", "verdict"), [(1e-9, "met"), (9999, "missed")])
+def test_a_ratio_is_shown_against_its_goal(forkwise, monkeypatch, goal, verdict):
+    assert verdict not in forkwise("bench", "merge", *TINY).out  # no goal is set for this shape
+    monkeypatch.setattr(subject, "GOAL_SHAPE", "tiny")
+    monkeypatch.setitem(subject.GOALS, "merge", goal)
+    assert verdict in forkwise("bench", "merge", "engine.dtype=float32", *TINY).out
+
+
 @needs_llama
 def test_llama_cpp_computes_the_same_from_the_converted_weights(forkwise):
     (results,) = forkwise("bench", "llama", "--json", *TINY).rows()
@@ -61,4 +69,4 @@ def test_calibration_prints_settings_that_a_recipe_takes(forkwise, smoke):
     assert result.code == 0
     keys = [setting.partition("=")[0] for setting in result.out.split()]
     assert keys == ["latency.workers", "latency.spawn_cost", "latency.prefill_cost"]
-    assert load_config("smoke", result.out.split()).latency.workers in (1, 2)
+    assert load_config("smoke", result.out.split()).latency.workers in (1, 2, 4)

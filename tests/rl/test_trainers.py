@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArguments
 from trl import GRPOTrainer, SFTTrainer
 
 from forkwise.bench.replay import ForcedDecoder, Script
@@ -176,6 +176,28 @@ def test_a_model_that_overfits_one_trace_spawns_and_stops_after_a_reload(start):
     train(work, lambda *_: None)
     response = Reasoner(work.out).generate("q")
     assert (response.text, response.status, response.widths) == (FORKED, "complete", [2])
+
+
+@pytest.mark.parametrize("stage", ["sft", "grpo"])
+def test_one_process_keeps_its_batch_on_a_machine_of_several_gpus(start, stage, monkeypatch):
+    set_up = TrainingArguments.__post_init__
+    monkeypatch.setattr(
+        TrainingArguments, "__post_init__", lambda self: (set_up(self), setattr(self, "_n_gpu", 8))
+    )
+    work = job(start, stage, [Problem("q", "3", text="3")])
+    assert build_trainer(work).args.train_batch_size == work.stage.traces_per_step()
+
+
+def test_a_reasoner_answers_as_before_after_other_calls_and_an_interruption(start):
+    def interrupt(done, total):
+        raise KeyboardInterrupt
+
+    reasoner = Reasoner(start, "threads.max_tokens=30")
+    first = reasoner.generate("q").text
+    assert reasoner.generate("q", temperature=2).text != first
+    with pytest.raises(KeyboardInterrupt):
+        reasoner.generate_batch(list("abcdefgh"), temperature=2, progress=interrupt)
+    assert reasoner.generate("q").text == first
 
 
 @pytest.mark.parametrize("stage", ["sft", "grpo"])
