@@ -18,6 +18,7 @@ from forkwise.engine.settings import Settings, read_settings, write_settings
 from forkwise.engine.support import check_prompts, enable_trees
 from forkwise.launch.console import progress_bar, quiet_libraries
 from forkwise.launch.inputs import Inputs, accept
+from forkwise.launch.memory import keep_freed_memory
 from forkwise.launch.ranks import check_devices, train_on_ranks
 from forkwise.launch.run_folder import RunFolder, appearing, merge_name
 from forkwise.launch.tracking import Tracker, tracking
@@ -38,6 +39,7 @@ _SHOWN = {"sft": {"loss": "loss"}, "grpo": {"accuracy": "right", "spawn_rate": "
 def run_pipeline(config: Config, inputs: Inputs, folder: RunFolder) -> None:
     quiet_libraries()
     name_accelerator()
+    keep_freed_memory()
     check_devices(config.launch.ranks)
     done = folder.finished()
     if not done:

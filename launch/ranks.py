@@ -11,6 +11,7 @@ import torch.multiprocessing
 from forkwise.configs.errors import UserError
 from forkwise.engine.precision import release_device
 from forkwise.launch.console import quiet_libraries
+from forkwise.launch.memory import keep_freed_memory
 from forkwise.rl.job import Job, Log
 from forkwise.rl.sharding import Held, join_ranks
 
@@ -62,6 +63,7 @@ def train_on_ranks(job: Job, log: Log) -> Held:
 def _rank_main(rank: int, job: Job, rendezvous: Path, messages: Any) -> None:
     os.dup2(2, 1)  # DeepSpeed prints on standard output, which is kept for results
     quiet_libraries()
+    keep_freed_memory()
     join_ranks(rank, job.config.launch.ranks, rendezvous)
     from forkwise.rl.stage import train
 

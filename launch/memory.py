@@ -1,0 +1,15 @@
+"""The C library's allocator, set up for a process that trains."""
+
+import ctypes
+import platform
+
+# The options of mallopt(3). 32 MiB is the highest threshold for mapping that it takes.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a step's tensors back to the kernel, and the next step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_TRIM_THRESHOLD, 2**30)
+        mallopt(_MMAP_THRESHOLD, 2**25)
