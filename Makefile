@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart search widths overflow test lint install
+.PHONY: quickstart search widths overflow test test-slow lint install
 
 # Settings go in ARGS: make quickstart ARGS="seed=1 run.dir=runs/seed1"
 quickstart: install
@@ -21,7 +21,10 @@ widths: install
 	$(BIN)/python .ci/check_widths.py runs/widths runs/widths-1 runs/widths-2
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: install
 	$(BIN)/ruff check . .ci

@@ -23,9 +23,10 @@ from forkwise.bench.train import gradient
 from forkwise.bench.workload import GROUP, PROMPT_TOKENS
 from forkwise.configs.schema import Config, GrpoStage, Reward, TaskConfig, Threads
 from forkwise.data.problems import Problem
+from forkwise.rl.arguments import grpo_config
 from forkwise.rl.job import Job
 from forkwise.rl.sharding import name_accelerator
-from forkwise.rl.stage import build_trainer, grpo_config
+from forkwise.rl.stage import build_trainer
 
 _PROMPTS = 2
 _SHORTEST, _LONGEST = 32, 96
@@ -62,7 +63,7 @@ def measure(subject: Subject) -> Result:
         def decoder(*arguments: Any) -> ForcedDecoder:
             return ForcedDecoder(*arguments).follow(map(Script, rows))
 
-        order = build_trainer(job).train_dataset["index"]
+        (order,) = build_trainer(job).course.steps
 
         def baseline() -> tuple[float, Tensor]:
             model: Any = subject.stock(torch.float32)

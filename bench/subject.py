@@ -9,7 +9,6 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
-from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -21,8 +20,9 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from forkwise.bench.names import GOAL_SHAPE, GOALS, SHAPES
+from forkwise.bench.names import GOAL_SHAPE, GOALS
 from forkwise.configs.schema import Engine
+from forkwise.configs.shapes import SHAPES
 from forkwise.data.trace import Tag
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine import kernels
@@ -59,8 +59,7 @@ class Subject:
         """In float32 on the CPU. Whoever runs or changes the model takes a copy."""
         if self.name in SHAPES:
             torch.manual_seed(0)
-            settings: Any = {"max_position_embeddings": 32768, "tie_word_embeddings": True}
-            config = AutoConfig.for_model(**SHAPES[self.name], **settings)
+            config = AutoConfig.for_model(**SHAPES[self.name], max_position_embeddings=32768)
             model: PreTrainedModel = AutoModelForCausalLM.from_config(config)
         else:
             model = load_model(self.name)[0]

@@ -13,16 +13,27 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from forkwise.configs.combinations import check_combinations
 from forkwise.configs.errors import UserError, suggest
+from forkwise.configs.hosts import read_hosts
 from forkwise.configs.schema import STAGE_KINDS, Config, Stage
 from forkwise.configs.values import check_values
+from forkwise.configs.zero import adopt_file
 
 RECIPES = Path(__file__).parent / "recipes"
 
 Section = TypeVar("Section")
 
 _FREE_FORM = "task.options"
-_PATHS = ("run.dir", "model.name", "task.name", "task.train", "task.test")
+_PATHS = (
+    "run.dir",
+    "model.name",
+    "task.name",
+    "task.train",
+    "task.test",
+    "launch.hostfile",
+    "sharding.deepspeed",
+)
 _STAGE_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
 
 
@@ -30,8 +41,20 @@ def packaged_recipes() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
-def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
-    """Schema defaults, then the recipe, then the overrides."""
+def load_config(recipe: str, overrides: Sequence[str] = (), ranks: int | None = None) -> Config:
+    """Schema defaults, then the recipe, then the overrides. `ranks` is a launcher's count."""
+    config = read_config(recipe, overrides)
+    adopt_file(config.sharding)
+    if ranks is None and config.launch.hostfile:
+        ranks = sum(read_hosts(config.launch.hostfile).values())
+    config.launch.ranks = ranks or config.launch.ranks
+    check_values(config)
+    check_combinations(config)
+    return config
+
+
+def read_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
+    """The settings as they are written, with no look at the files that they name."""
     path = _find(recipe)
     with _named_errors(str(path)):
         given = reduce(_override, overrides, _read(path))
@@ -39,7 +62,6 @@ def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
         config = _apply(Config(stages=_blank_stages(values.get("stages"))), given)
     config.run.dir = config.run.dir or str(Path("runs", path.stem))
     _expand_home(config)
-    _check_combinations(config)
     return config
 
 
@@ -147,23 +169,3 @@ def _check_keys(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
             raise UserError(f"unknown key '{key}'. {suggest(key, known, otherwise=defaults)}")
         if value != {}:
             raise UserError(f"{key} is a section, not a value: set a key such as {inside[0]}")
-
-
-def _check_combinations(config: Config) -> None:
-    scratch, ranks = config.model.scratch, config.launch.ranks
-    if scratch.width % (2 * scratch.heads):
-        raise UserError("model.scratch.width must be a multiple of twice model.scratch.heads")
-    taught = any(getattr(stage, "traces", None) == "teacher" for stage in config.stages.values())
-    if taught != bool(config.teacher.url):
-        raise UserError("teacher.url and stages.<name>.traces=teacher go together: set both")
-    for name, stage in config.stages.items():
-        if stage.optimizer == "muon" and config.uses_deepspeed():
-            raise UserError(
-                f"stages.{name}.optimizer: muon needs whole matrices on one process; "
-                "use adamw with launch.ranks or sharding.zero"
-            )
-        if stage.traces_per_step() % ranks:
-            raise UserError(
-                f"stages.{name}: its {stage.traces_per_step()} traces a step do not split evenly "
-                f"over launch.ranks={ranks}"
-            )

@@ -18,6 +18,7 @@ def _within(default: float | None, low: float, high: float = float("inf")) -> An
 @dataclass
 class Run:
     dir: str = ""  # empty: runs/<recipe>
+    checkpoint_minutes: float = _within(15.0, 0)
 
 
 @dataclass
@@ -159,12 +160,42 @@ class Eval:
 
 @dataclass
 class Launch:
-    ranks: int = _within(1, 1)
+    ranks: int = _within(1, 1, 2**16)
+    hostfile: str | None = None
+    port: int = _within(29500, 1, 65535)  # on the first of several machines
+
+
+@dataclass
+class Slurm:
+    nodes: int = _within(1, 1)
+    hours: float = _within(24.0, 0.5)
+    partition: str | None = None
+    account: str | None = None
 
 
 @dataclass
 class Sharding:
     zero: int = _within(0, 0, 3)
+    tensor: int = _within(1, 1)
+    offload_optimizer: bool = False
+    offload_parameters: bool = False
+    recompute: bool = False  # activations, in the backward pass
+    deepspeed: str | None = None  # the user's own JSON file
+
+
+@dataclass
+class Lora:
+    rank: int = _within(0, 0)  # 0 trains all weights
+    alpha: int = _within(32, 1)
+
+
+@dataclass
+class Vllm:
+    """Where GRPO's rollouts are sampled. With `none`, by forkwise's own engine."""
+
+    mode: Literal["none", "colocate", "server"] = "none"
+    url: str | None = None
+    memory_share: float = _within(0.4, 0.01, 1)  # of each GPU, when colocated
 
 
 @dataclass
@@ -189,8 +220,13 @@ class Config:
     merge: Merge = field(default_factory=Merge)
     eval: Eval = field(default_factory=Eval)
     launch: Launch = field(default_factory=Launch)
+    slurm: Slurm = field(default_factory=Slurm)
     sharding: Sharding = field(default_factory=Sharding)
+    lora: Lora = field(default_factory=Lora)
+    vllm: Vllm = field(default_factory=Vllm)
     wandb: Wandb = field(default_factory=Wandb)
 
     def uses_deepspeed(self) -> bool:
-        return self.launch.ranks > 1 or self.sharding.zero > 0
+        """Whether stages train in processes of their own. vLLM takes over the one that it is in."""
+        asked = self.sharding.zero > 0 or self.sharding.deepspeed is not None
+        return asked or self.launch.ranks > 1 or self.vllm.mode != "none"

@@ -1,26 +1,81 @@
-"""The DeepSpeed configuration of each ZeRO stage. The trainer fills in what is "auto"."""
+"""The DeepSpeed configuration of a run: a preset, under what the user's own file sets."""
 
+import json
+import logging
+from pathlib import Path
 from typing import Any
 
-_BUCKET = 20_000_000  # elements; DeepSpeed's own default takes 2 GB whatever the model's size
+from forkwise.configs.errors import UserError
+from forkwise.configs.schema import Sharding
+from forkwise.configs.splits import partition_config
+
+BUCKET = 20_000_000  # elements; DeepSpeed's own default takes 2 GB whatever the model's size
+
+# A checkpoint, the planner and the comparison with one process all rest on the recipe's values.
+_THE_RECIPES = (
+    *("optimizer", "scheduler", "gradient_clipping", "fp16", "bf16", "amp", "torch_autocast"),
+    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
+)
+_OFFLOADS = {"offload_optimizer": "offload_optimizer", "offload_parameters": "offload_param"}
+
+_log = logging.getLogger(__name__)
 
 
-def zero_preset(stage: int, *, bfloat16: bool) -> dict[str, Any]:
-    zero: dict[str, Any] = {
-        "stage": stage,
-        "reduce_bucket_size": _BUCKET,
-        "allgather_bucket_size": _BUCKET,
-    }
-    if stage == 3:
+def deepspeed_config(sharding: Sharding, *, bfloat16: bool) -> dict[str, Any]:
+    """The trainer fills in what is "auto"."""
+    own = _read(sharding.deepspeed) if sharding.deepspeed else {}
+    zero: dict[str, Any] = {"reduce_bucket_size": BUCKET, "allgather_bucket_size": BUCKET}
+    if sharding.zero == 3:
         # By default small tensors stay whole on every rank, and a small model is all small tensors.
         zero["stage3_param_persistence_threshold"] = 0
-        zero["stage3_gather_16bit_weights_on_model_save"] = True
-    return {
-        "zero_optimization": zero,
+    zero |= {key: {"device": "cpu"} for name, key in _OFFLOADS.items() if getattr(sharding, name)}
+    config = {
+        # DeepSpeed's own Adam for CPUs takes minutes to compile, and keeps its state otherwise.
+        "zero_force_ds_cpu_optimizer": False,
+        **{key: value for key, value in own.items() if key not in _THE_RECIPES},
+        "zero_optimization": zero | own.get("zero_optimization", {}) | {"stage": sharding.zero},
         # DeepSpeed's own bf16 mode would save rounded weights, and so lose a small RL update.
         "torch_autocast": {"enabled": bfloat16, "dtype": "bfloat16"},
-        "train_batch_size": "auto",
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto",
         "gradient_clipping": "auto",
     }
+    if sharding.tensor > 1:
+        tensor = {"autotp_size": sharding.tensor, "partition_config": partition_config()}
+        config["tensor_parallel"] = tensor
+    return config
+
+
+def adopt_file(sharding: Sharding) -> None:
+    """Set the keys that the user's file decides, so that checks and plans see them."""
+    if not sharding.deepspeed:
+        return
+    own = _read(sharding.deepspeed)
+    if ignored := [key for key in _THE_RECIPES if own.get(key, {}) != {}]:
+        _log.warning("%s: the recipe decides %s", sharding.deepspeed, ", ".join(ignored))
+    try:
+        zero = own.get("zero_optimization", {})
+        sharding.zero = zero.get("stage", sharding.zero)
+        sharding.tensor = own.get("tensor_parallel", {}).get("autotp_size") or sharding.tensor
+        devices = {
+            n: zero[key].get("device", "none") for n, key in _OFFLOADS.items() if key in zero
+        }
+    except AttributeError:
+        raise UserError(f"{sharding.deepspeed}: a section is not a JSON object") from None
+    for name, device in devices.items():
+        if device not in ("cpu", "none"):
+            raise UserError(f"{sharding.deepspeed}: offloading to {device} is not supported")
+        setattr(sharding, name, device == "cpu")
+
+
+def _read(path: str) -> dict[str, Any]:
+    def without_auto(section: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in section.items() if value != "auto"}
+
+    try:
+        own = json.loads(Path(path).read_bytes(), object_hook=without_auto)
+    except (OSError, ValueError) as error:
+        raise UserError(f"sharding.deepspeed: cannot read {path} as JSON: {error}") from None
+    if not isinstance(own, dict):
+        raise UserError(f"sharding.deepspeed: {path} must hold a JSON object")
+    return own

@@ -1,8 +1,6 @@
 """Where a model runs, and in which number format. Stored and trained weights stay in float32."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -28,8 +26,9 @@ def compute_dtype(engine: Engine) -> torch.dtype:
 
 
 def autocast(engine: Engine, device: torch.device) -> torch.autocast:
-    """For training passes."""
-    return torch.autocast(device.type, torch.bfloat16, compute_dtype(engine) == torch.bfloat16)
+    """For training passes. A cache would keep a rounded copy of every sharded weight."""
+    half = compute_dtype(engine) == torch.bfloat16
+    return torch.autocast(device.type, torch.bfloat16, half, cache_enabled=False)
 
 
 def place(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
@@ -37,16 +36,3 @@ def place(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
     for parameter in model.parameters():
         parameter.data = parameter.data.to(device, dtype)
     model.to(device)
-
-
-@contextmanager
-def weights_in(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Decode from rounded copies. Autocast would round every weight again for each token."""
-    originals = {parameter: parameter.data for parameter in model.parameters()}
-    try:
-        for parameter, data in originals.items():
-            parameter.data = data.to(dtype)
-        yield
-    finally:
-        for parameter, data in originals.items():
-            parameter.data = data

@@ -10,7 +10,7 @@ import rich
 import typer
 from typer import Argument, Option
 
-from forkwise.configs.errors import UserError, suggest
+from forkwise.configs.errors import RankFailure, UserError, explain, suggest
 from forkwise.configs.recipe import load_config, override
 from forkwise.configs.schema import Eval, Usage
 from forkwise.data.problems import read_problems, write_rows
@@ -20,7 +20,9 @@ from forkwise.launch.console import console, progress_bar, quiet_libraries, show
 from forkwise.launch.inputs import check_model_name, gather_inputs
 from forkwise.launch.judging import choose_problems, split_settings
 from forkwise.launch.run_folder import check_run, open_run
+from forkwise.launch.running import run
 from forkwise.launch.speed import bench, calibrate
+from forkwise.report.plan import plan_pages
 from forkwise.report.table import evaluation_table
 from forkwise.tasks.registry import load_task
 from forkwise.tasks.synthesis import is_solved, read_trace
@@ -38,17 +40,26 @@ _MERGE_METHODS = ("gcwm",)
 _ROWS_SHOWN = 3
 
 
-@app.command()
-def run(recipe: Recipe, overrides: Overrides = None) -> None:
-    """Run every stage of a recipe. The same command again resumes."""
-    config = load_config(recipe, overrides or ())
-    inputs = gather_inputs(config, check_run(config))
-    with open_run(config, inputs) as folder:
-        from forkwise.launch.pipeline import run_pipeline
+app.command()(run)
 
-        run_pipeline(config, inputs, folder)
-    rich.print(evaluation_table("stage", {n: s["eval"] for n, s in folder.finished().items()}))
-    print(f"The final model is in {folder.model}")
+
+@app.command()
+def plan(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    as_json: Json = False,
+    memory: Annotated[float | None, Option(min=0.001, max=1e6, help="Of one GPU, in GiB.")] = None,
+) -> None:
+    """Work out what a recipe needs on each device, and the best way to shard it."""
+    config = load_config(recipe, overrides or ())
+    from forkwise.launch.planning import gpu, model_config, report
+
+    quiet_libraries()
+    found = report(config, model_config(config), gpu(config, memory))
+    if as_json:
+        print(json.dumps(found))
+    else:
+        rich.print(*plan_pages(found), sep="\n")
 
 
 @app.command()
@@ -194,8 +205,15 @@ app.command()(calibrate)
 
 def main() -> None:
     show_warnings()
+    if sys.argv[1:] and sys.argv[1].startswith("--local_rank="):  # from DeepSpeed's launcher
+        del sys.argv[1]
     try:
         app()
-    except (UserError, OSError) as error:
-        console.print(f"error: {error}")
+    except RankFailure as error:
+        console.print(f"error: {error}. The same command goes on from the last checkpoint.")
+        sys.exit(1)
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        console.print(f"error: {message}")
         sys.exit(2)

@@ -17,6 +17,8 @@ from forkwise.tasks.synthesis import Synthesis, synthesize, thin
 from forkwise.tasks.task import Task
 from forkwise.tasks.teacher import rewrite
 
+_SAMPLE = 500
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -31,14 +33,28 @@ class Inputs:
         return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]
 
 
-def gather_inputs(config: Config, finished: Mapping[str, Path]) -> Inputs:
-    """`finished` has the trace file of each stage that has been trained."""
+def check_inputs(config: Config) -> tuple[Task, Problems, list[Problem]]:
+    """The quick part of `gather_inputs`, up to the test problems."""
     if config.model.name is not None:
         check_model_name(config.model.name)
     task = load_task(config.task.name, config.task.options)
     problems = Problems(task, config.task)
     test = problems.test(config.eval.problems, config.seed)
     task.is_correct("", test[0])  # a checker that fails on a bad response should do so now
+    return task, problems, test
+
+
+def sample_texts(config: Config) -> list[str]:
+    """Some of the questions and traces of a run."""
+    task, problems, _ = check_inputs(config)
+    drawn = problems.train(_SAMPLE, str(config.seed))[:_SAMPLE]
+    traces = synthesize(task, drawn, 0.5, config.threads, Random(config.seed)).traces
+    return [text for problem in [*drawn, *traces] for text in (problem.question, problem.text)]
+
+
+def gather_inputs(config: Config, finished: Mapping[str, Path]) -> Inputs:
+    """`finished` has the trace file of each stage that has been trained."""
+    task, problems, test = check_inputs(config)
     train, syntheses = {}, {}
     for name, stage in config.stages.items():
         seed = f"{config.seed}/{name}"

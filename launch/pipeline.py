@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoConfig
 
 from forkwise.configs.schema import Config, GrpoStage, SftStage, Usage
+from forkwise.data.checkpoints import Paused, prune, read_progress
+from forkwise.data.files import appearing, flush, remove
 from forkwise.data.problems import write_rows
 from forkwise.data.trace import Tag, Trace
 from forkwise.data.vocabulary import ModelVocabulary
@@ -16,16 +19,18 @@ from forkwise.engine.folder import load_model
 from forkwise.engine.reasoner import Reasoner
 from forkwise.engine.settings import Settings, read_settings, write_settings
 from forkwise.engine.support import check_prompts, enable_trees
+from forkwise.launch.cluster import Cluster
 from forkwise.launch.console import progress_bar, quiet_libraries
 from forkwise.launch.inputs import Inputs, accept
 from forkwise.launch.memory import keep_freed_memory
-from forkwise.launch.ranks import check_devices, train_on_ranks
-from forkwise.launch.run_folder import RunFolder, appearing, merge_name
+from forkwise.launch.planning import check_plan, this_device
+from forkwise.launch.ranks import check_machine, train_on_ranks
+from forkwise.launch.run_folder import RunFolder, merge_name
 from forkwise.launch.tracking import Tracker, tracking
 from forkwise.merge.stages import Update, merge_stage
 from forkwise.report.alarms import Alarms
 from forkwise.report.evaluation import evaluate, summarize
-from forkwise.rl.job import Job
+from forkwise.rl.job import Job, Resuming
 from forkwise.rl.setup import add_tags, new_model, new_tokenizer
 from forkwise.rl.sharding import name_accelerator
 from forkwise.rl.tokenizing import tokenize
@@ -36,22 +41,26 @@ from forkwise.tasks.synthesis import Synthesis
 _SHOWN = {"sft": {"loss": "loss"}, "grpo": {"accuracy": "right", "spawn_rate": "spawns"}}
 
 
-def run_pipeline(config: Config, inputs: Inputs, folder: RunFolder) -> None:
+def run_pipeline(
+    config: Config, inputs: Inputs, folder: RunFolder, cluster: Cluster | None
+) -> None:
     quiet_libraries()
     name_accelerator()
     keep_freed_memory()
-    check_devices(config.launch.ranks)
-    done = folder.finished()
-    if not done:
+    check_machine(config, cluster)
+    if not folder.begun():
         _write_initial_model(config, inputs, folder)
+    check_plan(config, AutoConfig.from_pretrained(folder.initial_model), this_device(config))
+    done = folder.finished()
     running = folder.initial_model
     history: list[Update] = []
     with tracking(config, folder) as tracker:
-        run = _Run(config, inputs, folder, tracker)
+        run = _Run(config, inputs, folder, tracker, cluster)
         for name in config.stages:
             history.append(Update(running, run.model(name)))
             if name not in done:
                 run.train(name, running)
+            remove(folder.checkpoints(name))
             run.evaluate(name)
             if merge_name(name) not in done:
                 run.merge(name, history)
@@ -84,7 +93,15 @@ def _write_initial_model(config: Config, inputs: Inputs, folder: RunFolder) -> N
 
 
 class _Run:
-    def __init__(self, config: Config, inputs: Inputs, folder: RunFolder, tracker: Tracker) -> None:
+    def __init__(
+        self,
+        config: Config,
+        inputs: Inputs,
+        folder: RunFolder,
+        tracker: Tracker,
+        cluster: Cluster | None,
+    ) -> None:
+        self._cluster = cluster
         self._config = config
         self._inputs = inputs
         self._folder = folder
@@ -94,7 +111,7 @@ class _Run:
         return self._folder.stage(name) / "model"
 
     def train(self, name: str, start: Path) -> None:
-        stage, began = self._config.stages[name], time.monotonic()
+        stage, began = self._config.stages[name], self._begin()
         synthesis: Synthesis | None = None
         traces: list[Trace] = []
         if isinstance(stage, SftStage):
@@ -102,20 +119,27 @@ class _Run:
         problems = [] if traces else self._inputs.train[name]
         alarms = Alarms(self._config, name)
         raised: list[str] = []
+        resuming = Resuming(
+            self._folder.checkpoints(name), self._folder.stop, self._inputs.digest(name)
+        )
+        prune(resuming.checkpoints)
+        past = read_progress(resuming.checkpoints).metrics
         with progress_bar(name) as update, appearing(self.model(name)) as partial:
 
             def log(step: int, metrics: dict[str, float]) -> None:
                 new = dict(alarms.observe(metrics)) if isinstance(stage, GrpoStage) else {}
-                self._tracker.log_step(name, step, metrics, new)
+                self._tracker.log_step(name, step, metrics, new, again=step <= len(past))
                 raised.extend(new)
                 shown = _SHOWN[stage.kind].items()
                 note = " ".join(f"{label} {metrics[key]:.3f}" for key, label in shown)
-                update(step, stage.steps, note)
+                update(step, stage.steps, note if step > len(past) else "")
 
-            held = train_on_ranks(Job(self._config, name, problems, start, partial, traces), log)
+            for step, metrics in enumerate(past, 1):
+                log(step, metrics)
+            job = Job(self._config, name, problems, start, partial, traces, resuming)
+            held = train_on_ranks(job, log, self._cluster)
         details = {"traces": synthesis.counts()} if synthesis else {"alarms": raised}
-        digest = self._inputs.digest(name)
-        self._record(name, stage.kind, began, sharding=asdict(held), data=digest, **details)
+        self._record(name, stage.kind, began, sharding=asdict(held), data=resuming.data, **details)
 
     def _traces(self, name: str, stage: SftStage, start: Path) -> tuple[Synthesis, list[Trace]]:
         if written := self._inputs.syntheses.get(name):
@@ -136,7 +160,7 @@ class _Run:
         return synthesis, sampled
 
     def merge(self, stage: str, history: list[Update]) -> None:
-        name, began = merge_name(stage), time.monotonic()
+        name, began = merge_name(stage), self._begin()
         shutil.rmtree(self._folder.stage(name), ignore_errors=True)
         self._folder.stage(name).mkdir()
         with progress_bar(name) as update:
@@ -148,12 +172,14 @@ class _Run:
                 whole_tokens=[tag.value for tag in Tag],
                 progress=update,
             )
+        flush(*self.model(name).rglob("*"))
         self._record(name, "merge", began, merge=asdict(report))
 
     def evaluate(self, name: str) -> None:
         finished = self._folder.finished()
         if finished[name]["eval"] is not None:
             return
+        self._begin()
         with progress_bar(f"eval {name}") as update:
             rows = evaluate(
                 self._reasoner(self.model(name)),
@@ -163,9 +189,16 @@ class _Run:
                 progress=update,
             )
         write_rows(self._folder.stage(name) / "rollouts.jsonl", rows)
+        flush(self._folder.stage(name) / "rollouts.jsonl")
         result = summarize(rows)
         self._tracker.log_evaluation(name, list(finished).index(name), result)
         self._folder.record(name, eval=result)
+
+    def _begin(self) -> float:
+        """The time at which a piece of work starts, unless the run was asked to stop."""
+        if self._folder.stop.exists():
+            raise Paused
+        return time.monotonic()
 
     def _reasoner(self, model: Path) -> Reasoner:
         settings = [f"engine.{key}={value}" for key, value in asdict(self._config.engine).items()]
@@ -173,5 +206,7 @@ class _Run:
 
     def _record(self, name: str, kind: str, began: float, **details: Any) -> None:
         model = self.model(name).relative_to(self._folder.root).as_posix()
+        if kind != "merge":
+            flush(self._folder.metrics)
         seconds = round(time.monotonic() - began, 1)
         self._folder.record(name, kind=kind, model=model, eval=None, seconds=seconds, **details)

@@ -1,29 +1,30 @@
 """Training a stage in this process, or in one new process for each DeepSpeed rank."""
 
-import os
+import pickle
 import tempfile
+import time
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.multiprocessing
 
 from forkwise.configs.errors import UserError
+from forkwise.configs.schema import Config
 from forkwise.engine.precision import release_device
-from forkwise.launch.console import quiet_libraries
-from forkwise.launch.memory import keep_freed_memory
+from forkwise.launch.cluster import POLL_SECONDS, Cluster
+from forkwise.launch.rank_process import Meeting, RankProcess
 from forkwise.rl.job import Job, Log
-from forkwise.rl.sharding import Held, join_ranks
-
-_POLL_SECONDS = 0.1
+from forkwise.rl.sharding import Held, Place
 
 
-def check_devices(ranks: int) -> None:
-    if 0 < (gpus := torch.cuda.device_count()) < ranks:
-        raise UserError(f"launch.ranks is {ranks}, and this machine has {gpus} GPUs")
+def check_machine(config: Config, cluster: Cluster | None) -> None:
+    if cluster is None and 0 < (gpus := torch.cuda.device_count()) < config.launch.ranks:
+        raise UserError(f"launch.ranks is {config.launch.ranks}, and this machine has {gpus} GPUs")
+    if config.vllm.mode != "none" and not find_spec("vllm"):
+        raise UserError("vllm.mode needs vLLM, which the extra forkwise[vllm] installs")
 
 
-def train_on_ranks(job: Job, log: Log) -> Held:
+def train_on_ranks(job: Job, log: Log, cluster: Cluster | None) -> Held:
     """Metrics come back to this process. When one rank fails, the others are ended."""
     release_device()
     if not job.config.uses_deepspeed():
@@ -31,48 +32,34 @@ def train_on_ranks(job: Job, log: Log) -> Held:
 
         return train(job, log)
 
-    messages = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    held = None
+    file, ranks = job.out.with_name("job.pickle"), job.config.launch.ranks
+    processes: list[RankProcess] = []
     with tempfile.TemporaryDirectory() as scratch:
-        ranks = torch.multiprocessing.start_processes(
-            _rank_main,
-            args=(job, Path(scratch, "rendezvous"), messages),
-            nprocs=job.config.launch.ranks,
-            join=False,
-        )
         try:
-            ended = False
-            while not ended:
-                ended = ranks.join(_POLL_SECONDS)
-                while not messages.empty():
-                    match message := messages.get():
-                        case UserError():
-                            raise message
-                        case Held():
-                            held = message
-                        case _:
-                            log(*message)
+            file.write_bytes(pickle.dumps(job))
+            if cluster:
+                processes.append(cluster.announce(file))
+            else:
+                meeting = Meeting(str(Path(scratch, "meeting")))
+                for rank in range(ranks):
+                    processes.append(RankProcess(Place(rank, ranks, rank, ranks), file, meeting))
+            return _supervise(processes, log, cluster)
         finally:
-            for process in ranks.processes:
+            for process in processes:
                 process.kill()
-                process.join()
-    assert held is not None
-    return held
+            file.unlink(missing_ok=True)
 
 
-def _rank_main(rank: int, job: Job, rendezvous: Path, messages: Any) -> None:
-    os.dup2(2, 1)  # DeepSpeed prints on standard output, which is kept for results
-    quiet_libraries()
-    keep_freed_memory()
-    join_ranks(rank, job.config.launch.ranks, rendezvous)
-    from forkwise.rl.stage import train
-
-    try:
-        held = train(job, lambda step, metrics: messages.put((step, metrics)))
-    except UserError as error:
-        messages.put(error)
-        return
-    if rank == 0:
-        messages.put(held)
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+def _supervise(processes: list[RankProcess], log: Log, cluster: Cluster | None) -> Held:
+    held: dict[RankProcess, Held] = {}
+    while not all(process.ended for process in processes):
+        time.sleep(POLL_SECONDS)
+        if cluster:
+            cluster.check()
+        for process in processes:
+            for message in process.messages():
+                if isinstance(message, Held):
+                    held[process] = message
+                else:
+                    log(*message)
+    return held[processes[0]]

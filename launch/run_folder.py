@@ -1,7 +1,6 @@
 """The folder that holds everything a run writes."""
 
 import json
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -12,8 +11,10 @@ from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
 from forkwise.configs.errors import UserError
-from forkwise.configs.recipe import flatten, load_config
+from forkwise.configs.recipe import flatten, read_config
 from forkwise.configs.schema import Config
+from forkwise.data.checkpoints import latest, read_progress
+from forkwise.data.files import partial_of, replace_text
 from forkwise.data.problems import Problem, write_rows
 from forkwise.launch.inputs import Inputs
 
@@ -21,7 +22,10 @@ FORMAT_VERSION = 1
 
 # A run may go on under other values of these: they do not change what it trains on or how.
 # A finished stage keeps the traces that its teacher wrote.
-_HARMLESS = ("run.", "wandb.", "launch.", "sharding.", "teacher.", "engine.", "eval.batch_size")
+_HARMLESS = (
+    *("run.", "wandb.", "launch.", "slurm.", "sharding.", "vllm."),
+    *("teacher.", "engine.", "eval.batch_size"),
+)
 _LOCK = ".lock"
 
 
@@ -33,10 +37,23 @@ class RunFolder:
         self.metrics = root / "metrics.jsonl"
         self.model = root / "model"
         self.initial_model = root / "initial"
+        self.slurm = root / "slurm"
+        self.stop = root / "stop"
         self._summary = root / "summary.json"
 
     def stage(self, name: str) -> Path:
         return self.root / "stages" / name
+
+    def checkpoints(self, stage: str) -> Path:
+        return self.stage(stage) / "checkpoints"
+
+    def begun(self) -> dict[str, dict[str, Any]]:
+        """The finished stages, and then the one that has a checkpoint."""
+        stages = self.finished()
+        for path in self.root.glob("stages/*"):
+            if path.name not in stages and latest(checkpoints := self.checkpoints(path.name)):
+                stages[path.name] = {"kind": "unfinished", "data": read_progress(checkpoints).data}
+        return stages
 
     def trace_file(self, stage: str) -> Path:
         return self.traces / f"{stage}.jsonl"
@@ -64,14 +81,16 @@ class RunFolder:
         stages = self.finished()
         stages.setdefault(name, {"name": name}).update(fields)
         summary = {"format_version": FORMAT_VERSION, "stages": list(stages.values())}
-        _replace(self._summary, json.dumps(summary, indent=2) + "\n")
+        replace_text(self._summary, json.dumps(summary, indent=2) + "\n")
 
     def drop_unfinished_metrics(self) -> None:
-        """A stage that was interrupted starts again, and would log its steps twice."""
+        """Those of an interrupted stage come back from its checkpoint, as far as that goes."""
         done = self.finished()
         text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""
         whole = [line for line in text.splitlines(keepends=True) if line.endswith("\n")]
-        _replace(self.metrics, "".join(row for row in whole if json.loads(row)["stage"] in done))
+        replace_text(
+            self.metrics, "".join(row for row in whole if json.loads(row)["stage"] in done)
+        )
 
 
 def merge_name(stage: str) -> str:
@@ -98,8 +117,9 @@ def open_run(config: Config, inputs: Inputs) -> Iterator[RunFolder]:
         raise UserError(f"run.dir: another run is using {folder.root}") from None
     try:
         _refuse(folder, _changed_settings(folder, config) or _changed_problems(folder, inputs))
+        folder.stop.unlink(missing_ok=True)
         folder.traces.mkdir(exist_ok=True)
-        _replace(folder.config, OmegaConf.to_yaml(asdict(config)))
+        replace_text(folder.config, OmegaConf.to_yaml(asdict(config)))
         for name, synthesis in inputs.syntheses.items():
             folder.write_traces(name, synthesis.traces)
         yield folder
@@ -107,21 +127,13 @@ def open_run(config: Config, inputs: Inputs) -> Iterator[RunFolder]:
         lock.release()
 
 
-@contextmanager
-def appearing(path: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `path` once it is whole."""
-    partial = path.with_name(f"{path.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    yield partial
-    shutil.rmtree(path, ignore_errors=True)
-    partial.rename(path)
-
-
 def _check_place(folder: RunFolder, config: Config) -> None:
     """A run must not write over anything that it did not make."""
     is_run = folder.config.exists() and folder.traces.is_dir()  # a config alone could be a recipe
-    if not is_run and any(path.name != _LOCK for path in folder.root.glob("*")):
+    early = {folder.root / _LOCK, folder.slurm, folder.stop, partial_of(folder.config)}
+    if not any(folder.traces.glob("*")) and folder.traces.is_dir():
+        early.add(folder.traces)
+    if not is_run and set(folder.root.glob("*")) - early:
         raise UserError(f"run.dir: {folder.root} holds other files, and is not a run folder")
     for source in (config.task.train, config.task.test, config.model.name):
         if (
@@ -133,6 +145,12 @@ def _check_place(folder: RunFolder, config: Config) -> None:
 
 
 def _refuse(folder: RunFolder, changed: list[str]) -> None:
+    name, last = next(reversed(folder.begun().items())) if changed else ("", {})
+    if last.get("kind") == "unfinished" and all(k.startswith(f"stages.{name}.") for k in changed):
+        raise UserError(
+            f"{name} has a checkpoint that was trained with other settings: {', '.join(changed)}. "
+            f"To start that stage again, delete {folder.checkpoints(name)}"
+        )
     if changed:
         raise UserError(
             f"{folder.root} holds stages that were run with other settings: "
@@ -141,21 +159,21 @@ def _refuse(folder: RunFolder, changed: list[str]) -> None:
 
 
 def _changed_settings(folder: RunFolder, config: Config) -> list[str]:
-    """What would have made the finished stages come out otherwise."""
-    finished = folder.finished()
+    """What would have made the finished stages and the checkpoint come out otherwise."""
+    finished = folder.begun()
     if not finished:
         return []
     trained = [name for name, stage in finished.items() if stage["kind"] != "merge"]
     if trained != list(config.stages)[: len(trained)]:
         return ["the order of stages"]
-    before, now = (dict(flatten(asdict(c))) for c in (load_config(str(folder.config)), config))
+    before, now = (dict(flatten(asdict(c))) for c in (read_config(str(folder.config)), config))
     return [k for k in before | now if before.get(k) != now.get(k) and _was_used(k, finished)]
 
 
 def _changed_problems(folder: RunFolder, inputs: Inputs) -> list[str]:
     return [
         f"the problems of {name}"
-        for name, stage in folder.finished().items()
+        for name, stage in folder.begun().items()
         if stage["kind"] != "merge" and stage["data"] != inputs.digest(name)
     ]
 
@@ -169,9 +187,3 @@ def _was_used(key: str, finished: Mapping[str, Any]) -> bool:
         case ["stages", name, _]:
             return name in finished
     return not key.startswith(_HARMLESS)
-
-
-def _replace(path: Path, text: str) -> None:
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)

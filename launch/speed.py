@@ -10,10 +10,11 @@ from typing import Annotated
 import rich
 from typer import Argument, Exit, Option
 
-from forkwise.bench.names import ENTRIES, GOAL_SHAPE, SHAPES
+from forkwise.bench.names import ENTRIES, GOAL_SHAPE
 from forkwise.configs.errors import UserError, suggest
 from forkwise.configs.recipe import override
 from forkwise.configs.schema import Engine, Threads, Usage
+from forkwise.configs.shapes import SHAPES
 from forkwise.engine.settings import read_settings
 from forkwise.launch.arguments import Json, Overrides
 from forkwise.launch.console import console, progress_bar, quiet_libraries

@@ -9,7 +9,10 @@ from typing import Any
 from uuid import uuid4
 
 from forkwise.configs.schema import Config
+from forkwise.data.files import replace_text
 from forkwise.launch.run_folder import FORMAT_VERSION, RunFolder
+
+_PATIENCE = 30  # seconds
 
 _log = logging.getLogger(__name__)
 
@@ -20,38 +23,62 @@ class Tracker:
         self._wandb = wandb_run
 
     def log_step(
-        self, stage: str, step: int, metrics: Mapping[str, float], alarms: Mapping[str, str]
+        self,
+        stage: str,
+        step: int,
+        metrics: Mapping[str, float],
+        alarms: Mapping[str, str],
+        *,
+        again: bool = False,
     ) -> None:
-        """`alarms` has the message of each that this step raised."""
+        """`alarms` has the message of each that this step raised.
+
+        With `again`, the step is a checkpoint's, which W&B and the user have seen.
+        """
         metrics = {**metrics, **{f"alarm/{name}": 1 for name in alarms}}
-        for name, message in alarms.items():
-            _log.warning("%s, step %d: %s", stage, step, message)
-            if self._wandb:  # its titles must be under 64 characters
-                self._wandb.alert(f"{name} in {stage}"[:63], f"Step {step}: {message}", "WARN")
         row = {"format_version": FORMAT_VERSION, "stage": stage, "step": step, **metrics}
         with self._path.open("a", encoding="utf-8") as file:
             print(json.dumps(row), file=file)
-        if self._wandb:
-            self._wandb.log({f"{stage}/{k}": v for k, v in {"step": step, **metrics}.items()})
+        if again:
+            return
+        for name, message in alarms.items():
+            _log.warning("%s, step %d: %s", stage, step, message)
+            title = f"{name} in {stage}"[:63]  # W&B's limit
+            self.send("alert", title, f"Step {step}: {message}", "WARN")
+        self.send("log", {f"{stage}/{k}": v for k, v in {"step": step, **metrics}.items()})
 
     def log_evaluation(self, stage: str, index: int, result: Mapping[str, Any]) -> None:
-        if self._wandb:
-            figures = {k: v for k, v in result.items() if isinstance(v, float)}
-            row = {"step": index, "stage": stage, **figures}
-            self._wandb.log({f"stage-eval/{key}": value for key, value in row.items()})
+        figures = {k: v for k, v in result.items() if isinstance(v, float)}
+        row = {"step": index, "stage": stage, **figures}
+        self.send("log", {f"stage-eval/{key}": value for key, value in row.items()})
+
+    def send(self, method: str, *arguments: Any, **options: Any) -> None:
+        """Nothing that goes wrong in W&B stops training."""
+        try:
+            if self._wandb:
+                getattr(self._wandb, method)(*arguments, **options)
+        except Exception as error:
+            _log.warning("W&B failed (%s). Metrics still go to %s.", error, self._path)
+            self._wandb = None
 
 
 @contextmanager
 def tracking(config: Config, folder: RunFolder) -> Iterator[Tracker]:
     folder.drop_unfinished_metrics()
-    if config.wandb.mode == "disabled":
-        yield Tracker(folder, None)
-        return
-    with _start_wandb(config, folder) as run:
-        # Each stage counts its own steps.
-        for section in [*config.stages, "stage-eval"]:
-            run.define_metric(f"{section}/*", step_metric=f"{section}/step")
-        yield Tracker(folder, run)
+    run = None
+    try:
+        if config.wandb.mode != "disabled":
+            run = _start_wandb(config, folder)
+    except Exception as error:
+        _log.warning("W&B failed (%s). Metrics still go to %s.", error, folder.metrics)
+    tracker, code = Tracker(folder, run), 1
+    for section in [*config.stages, "stage-eval"]:  # each counts its own steps
+        tracker.send("define_metric", f"{section}/*", step_metric=f"{section}/step")
+    try:
+        yield tracker
+        code = 0
+    finally:
+        tracker.send("finish", code)
 
 
 def _start_wandb(config: Config, folder: RunFolder) -> Any:
@@ -60,7 +87,7 @@ def _start_wandb(config: Config, folder: RunFolder) -> Any:
     # Kept in the folder, so that a run that is taken up again stays one run on W&B.
     id_file = folder.root / "wandb-id"
     if not id_file.exists():
-        id_file.write_text(uuid4().hex[:12])
+        replace_text(id_file, uuid4().hex[:12])
     arguments: dict[str, Any] = {
         "id": id_file.read_text(),
         "name": folder.root.name,
@@ -68,13 +95,15 @@ def _start_wandb(config: Config, folder: RunFolder) -> Any:
         "project": config.wandb.project,
         "entity": config.wandb.entity,
         "config": asdict(config),
-        "settings": wandb.Settings(silent=True, console="off"),
+        "settings": wandb.Settings(
+            silent=True, console="off", init_timeout=_PATIENCE, finish_timeout=4 * _PATIENCE
+        ),
     }
     if config.wandb.mode == "online":
         try:
             if wandb.login(prompt=False):
                 return wandb.init(mode="online", resume="allow", **arguments)
             _log.warning("Not logged in to W&B (run `wandb login`), so logging offline.")
-        except wandb.Error as error:
+        except (wandb.Error, OSError) as error:
             _log.warning("W&B failed (%s), so logging offline.", error)
     return wandb.init(mode="offline", **arguments)

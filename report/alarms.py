@@ -76,7 +76,7 @@ class Alarms:
         threads = config.threads
         if config.latency.workers == 1 or threads.max_width == 1 or threads.max_depth == 0:
             del self._rules["never_spawns"]  # threads cannot pay
-        if compute_dtype(config.engine) != torch.float32:
+        if compute_dtype(config.engine) != torch.float32 or config.vllm.mode != "none":
             self._rules["logprob_gap"] = replace(_RULES["logprob_gap"], limit=_ROUNDED_GAP)
         window = min(_WINDOW, config.stages[stage].steps)
         self._recent: deque[Mapping[str, float]] = deque(maxlen=window)

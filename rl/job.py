@@ -12,6 +12,13 @@ Log = Callable[[int, dict[str, float]], None]  # a step and its metrics
 
 
 @dataclass(frozen=True)
+class Resuming:
+    checkpoints: Path
+    stop: Path  # once this file exists, the stage saves a checkpoint and pauses
+    data: str  # the digest of its problems
+
+
+@dataclass(frozen=True)
 class Job:
     config: Config
     name: str
@@ -19,6 +26,7 @@ class Job:
     start: Path
     out: Path
     traces: Sequence[Trace] = ()  # for SFT
+    resuming: Resuming | None = None
 
     @property
     def stage(self) -> Stage:

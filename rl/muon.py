@@ -25,12 +25,12 @@ class Muon(torch.optim.Optimizer):
         others = [p for p in model.parameters() if p not in hidden]
         super().__init__([{"params": matrices}, {"params": others}], {"lr": lr})
         self._adamw = torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
-        self._adamw.state = self.state
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         matrices, others = self.param_groups
         self._adamw.param_groups[0]["lr"] = others["lr"]
+        self._adamw.state = self.state  # which accelerate replaces when it takes the optimizer
         self._adamw.step()
 
         by_shape = defaultdict(list)

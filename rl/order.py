@@ -17,7 +17,7 @@ def epochs(size: int, count: int, rng: Random) -> list[int]:
 def by_length(
     order: Sequence[int], lengths: Sequence[int], batch_size: int, rng: Random
 ) -> list[int]:
-    """Regroup neighbours into batches of similar length, so that ranks have similar work."""
+    """Regroup neighbours into batches of similar length, which are easy to share out evenly."""
     regrouped: list[int] = []
     window = batch_size * _BATCHES_A_WINDOW
     for start in range(0, len(order), window):

@@ -47,9 +47,13 @@ def new_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:
 
 
 def new_model(shape: Scratch, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
+    return LlamaForCausalLM(new_config(shape, tokenizer))
+
+
+def new_config(shape: Scratch, tokenizer: PreTrainedTokenizerBase) -> LlamaConfig:
     """Adds the tags to the tokenizer. Their rows are random like all others."""
     _add_tag_tokens(tokenizer)
-    config = LlamaConfig(
+    return LlamaConfig(
         vocab_size=len(tokenizer),
         num_hidden_layers=shape.layers,
         hidden_size=shape.width,
@@ -61,7 +65,6 @@ def new_model(shape: Scratch, tokenizer: PreTrainedTokenizerBase) -> PreTrainedM
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
     )
-    return LlamaForCausalLM(config)
 
 
 @torch.no_grad()

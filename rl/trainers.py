@@ -11,145 +11,118 @@ defaults in three ways:
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from datasets import Dataset
 from torch import Tensor, nn
+from transformers import Trainer
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-from trl.models import prepare_deepspeed, unwrap_model_for_generation
+from trl.models import prepare_deepspeed
 
-from forkwise.configs.schema import Engine
-from forkwise.data.layout import pack_within
 from forkwise.data.trace import Trace, sampled_spans, total_tokens
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.engine.precision import autocast
-from forkwise.engine.scoring import Batch, collate, score
+from forkwise.engine.decoder import Decoder
+from forkwise.engine.precision import compute_dtype
+from forkwise.engine.remote import RemoteDecoder
+from forkwise.engine.scoring import Batch, score
+from forkwise.engine.support import context_length
+from forkwise.rl.grid import Grid
 from forkwise.rl.job import Job
+from forkwise.rl.lora import unadapted
+from forkwise.rl.passes import in_passes
 from forkwise.rl.rollouts import Judged, Rollouts
-
-_BY_TOKEN = ("completion_ids", "completion_mask", "sampling_per_token_logps")
-
-
-def _in_passes(
-    loss_of: Callable[[list[int], Batch], Tensor],
-    traces: Sequence[Trace],
-    budget: int,
-    engine: Engine,
-    accelerator: Accelerator,
-) -> Tensor:
-    """The summed loss of passes of `budget` tokens. Only the last one's backward is still due.
-
-    A trainer's own accumulation has a fixed number of passes, each of a fixed number of traces.
-    """
-    device = accelerator.device
-    rows = pack_within(traces, budget)
-    # Under ZeRO a pass is a collective, so a rank that has run out repeats its last with no weight.
-    passes = int(accelerator.gather(torch.tensor(len(rows), device=device)).max())
-    total = torch.zeros((), device=device)
-    for number in range(passes):
-        indices, layout = rows[min(number, len(rows) - 1)]
-        batch = collate(layout, device, engine)
-        with autocast(engine, device):
-            loss = loss_of(indices, batch) * (number < len(rows))
-        if number < passes - 1:
-            accelerator.sync_gradients = False
-            accelerator.backward(loss)
-            accelerator.sync_gradients = True
-            loss = loss.detach()
-        total = total + loss
-    return total
+from forkwise.rl.vllm import Sampler
+from forkwise.rl.weights import PlainCopy
 
 
-def _as_one_row(step: dict[str, Tensor], rows: list[int]) -> dict[str, Tensor]:
-    """TRL's loss gathers a figure for each row, so every rank must give it equally many."""
-    mask = step["completion_mask"][rows].bool()
-    by_token = {key: step[key][rows] for key in _BY_TOKEN}
-    by_token["advantages"] = step["advantages"][rows, None].expand_as(mask)
-    return {
-        **{key: values[mask][None] for key, values in by_token.items()},
-        **{key: step[key][:1] for key in ("prompt_ids", "prompt_mask")},
-        "num_items_in_batch": step["num_items_in_batch"],
-    }
+@dataclass(frozen=True)
+class Course:
+    """A stage as one rank goes through it."""
+
+    job: Job
+    vocabulary: ModelVocabulary
+    grid: Grid
+    copy: PlainCopy
+    steps: Sequence[Sequence[int]]  # the traces or problems of each, over all ranks
+    done: int  # steps before the checkpoint
 
 
-class TreeSFTTrainer(SFTTrainer):
-    """Trains on `job.traces[i]` for each i of `order`, in that order."""
+class _OnCourse(Trainer):
+    """The data's order is the course's, and so no sampler or number of ranks can change it."""
 
-    def __init__(
-        self,
-        model: Any,
-        args: SFTConfig,
-        job: Job,
-        vocabulary: ModelVocabulary,
-        order: Sequence[int],
-        **kwargs: Any,
-    ) -> None:
-        self._job = job
-        self._vocabulary = vocabulary
+    course: Course
+
+    def get_train_dataloader(self) -> Any:
+        return [self._rows(step) for step in self.course.steps[self.course.done :]]
+
+    def _rows(self, step: Sequence[int]) -> Any:
+        return {"indices": step}
+
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        """Nothing decays. With two groups, ZeRO 1 and 2 would not give out the second's state."""
+        return [name for name, _ in model.named_parameters()]
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        skipped = super()._init_training_state(*args, **kwargs)
+        self.state.global_step = self.course.done
+        return skipped
+
+
+class TreeSFTTrainer(_OnCourse, SFTTrainer):
+    def __init__(self, model: Any, args: SFTConfig, course: Course, **kwargs: Any) -> None:
+        self.course = course
         super().__init__(
             model,
             args,
-            data_collator=lambda rows: {"indices": [row["index"] for row in rows]},
-            train_dataset=Dataset.from_dict({"index": order}),
-            processing_class=vocabulary.tokenizer,
+            data_collator=lambda rows: {},
+            train_dataset=Dataset.from_dict({"index": [0]}),  # TRL insists on one
+            processing_class=course.vocabulary.tokenizer,
             **kwargs,
         )
 
-    def get_batch_samples(
-        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
-    ) -> tuple[list[Any], Tensor]:
-        batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
-        indices = [index for batch in batches for index in batch["indices"]]
-        tokens = sum(total_tokens(self._job.traces[index].root) for index in indices)
-        return batches, self.accelerator.gather(torch.tensor(tokens, device=device)).sum()
-
     def compute_loss(
-        self,
-        model: nn.Module,
-        inputs: Any,
-        return_outputs: bool = False,
-        num_items_in_batch: Any = 1,
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
+        course = self.course
+        traces = [course.job.traces[index] for index in inputs["indices"]]
+        # Gradients are averaged over the groups, and the count is that of all of them.
+        tokens = sum(total_tokens(trace.root) for trace in traces) / course.grid.groups
+
         def loss_of(_: list[int], batch: Batch) -> Tensor:
-            total = -batch.chosen(score(model, batch, self._vocabulary)).sum()
-            # Gradients are averaged over the ranks, and the count is that of all ranks.
-            loss: Tensor = total * self.accelerator.num_processes / num_items_in_batch
-            return loss
+            return -batch.chosen(score(model, batch, course.vocabulary)).sum() / tokens
 
-        job = self._job
-        traces = [job.traces[index] for index in inputs["indices"]]
-        budget, engine = job.stage.micro_tokens, job.config.engine
-        return _in_passes(loss_of, traces, budget, engine, self.accelerator)
+        return in_passes(loss_of, traces, course.job, course.grid, self.accelerator)
 
 
-class TreeGRPOTrainer(GRPOTrainer):
-    """TRL sees a rollout as its sampled tokens in reading order. The tree travels beside them."""
+class TreeGRPOTrainer(_OnCourse, GRPOTrainer):
+    """Each rank samples equally many rollouts, and then trains on a share of all, by tokens."""
 
     _indices: list[int]
     _traces: list[Trace]
     _judged: Judged
     _scored: tuple[Tensor, Tensor]
-    _figures: dict[int, Tensor]  # gap, KL and entropy of each pass, by its first row
+    _figures: dict[int, Tensor]  # gap, KL and entropy of each pass, by its first trace
 
     def __init__(
         self,
         model: Any,
         args: GRPOConfig,
+        course: Course,
         rollouts: Rollouts,
-        order: Sequence[int],
         reference: Any | None,
+        decoder: Callable[..., Decoder],
         **kwargs: Any,
     ) -> None:
-        self._rollouts = rollouts
+        self.course, self._rollouts, self._new_decoder = course, rollouts, decoder
         super().__init__(
             model,
             reward_funcs=self._reward,
             args=args,
-            train_dataset=Dataset.from_dict({"prompt": [""] * len(order), "index": order}),
-            processing_class=rollouts.vocabulary.tokenizer,
+            train_dataset=Dataset.from_dict({"prompt": [""]}),  # TRL insists on one
+            processing_class=course.vocabulary.tokenizer,
             rollout_func=self._roll_out,
             **kwargs,
         )
@@ -158,20 +131,37 @@ class TreeGRPOTrainer(GRPOTrainer):
         elif reference is not None:
             reference = reference.to(self.accelerator.device).eval()
         self._reference = reference
+        self._dtype = compute_dtype(course.job.config.engine)
+        if self.use_vllm:
+            self._context_length = context_length(model.config)
+            never = course.vocabulary.never_sampled(model.config.get_text_config().vocab_size)
+            self._vllm = Sampler(self.vllm_generation, course.copy, self._dtype, never)
+
+    def _rows(self, step: Sequence[int]) -> Any:
+        indices = [index for index in step for _ in range(self._rollouts.stage.rollouts)]
+        return [{"prompt": "", "index": index} for index in indices[self._rollouts.mine()]]
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
         self._indices = [row["index"] for row in inputs]  # TRL passes `rollout_func` no columns
-        output: dict[str, Any] = super()._generate_and_score_completions(inputs)
-        # TRL's own mean is rounded, so equal rewards would give advantages that are not zero.
-        output["advantages"] = output["advantages"].new_tensor(self._judged.advantages)
-        output["trees"] = torch.arange(len(self._traces))  # TRL reorders the rows
-        return output
+        return super()._generate_and_score_completions(inputs)
+
+    @contextmanager
+    def _decoder(self) -> Iterator[Decoder]:
+        course, temperature = self.course, self._rollouts.stage.temperature
+        if self.use_vllm:
+            course.grid.wait()  # for the first rank to have sent the weights
+            with self._vllm.backend() as backend:
+                yield RemoteDecoder(backend, self._context_length)
+            return
+        with course.copy.filled(self._dtype, self.accelerator.device) as model:
+            yield self._new_decoder(model, course.vocabulary, temperature, course.job.config.engine)
 
     def _roll_out(self, prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]:
-        step, rank = self.state.global_step, self.accelerator.process_index
-        # Under ZeRO-3 this gathers the weights once, so that ranks may finish at different times.
-        with unwrap_model_for_generation(self.model_wrapped, self.accelerator) as model:
-            self._traces = self._rollouts.sample(model, self._indices, step, rank)
+        with self._decoder() as decoder:
+            self._traces = self._rollouts.sample(decoder, self._indices, self.state.global_step)
+        self._judged = self._rollouts.judge(self._traces, self._indices)
+        for name, value in self._judged.metrics.items():
+            self._metrics["train"][name].append(value)
         spans = [sampled_spans(trace.root) for trace in self._traces]
         return {
             "prompt_ids": [list(trace.prompt) for trace in self._traces],
@@ -180,49 +170,65 @@ class TreeGRPOTrainer(GRPOTrainer):
         }
 
     def _reward(self, **_: Any) -> Any:
-        rank = self.accelerator.process_index
-        self._judged = self._rollouts.judge(self._traces, self._indices, rank)
-        for name, value in self._judged.metrics.items():
-            self._metrics["train"][name].append(value)
-        return self._judged.rewards
+        return self._judged.rewards[self._rollouts.mine()]
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
-        traces = [self._traces[index] for index in inputs["trees"].tolist()]
-        budget, engine = self._rollouts.stage.micro_tokens, self._rollouts.config.engine
+        grid = self.course.grid
+        tokens = inputs["num_items_in_batch"] * grid.tensor  # as the ranks together see them
         self._figures = {}
-        loss_of = partial(self._loss_of_a_pass, model, inputs)
-        loss = _in_passes(loss_of, traces, budget, engine, self.accelerator)
 
+        def loss_of(indices: list[int], batch: Batch) -> Tensor:
+            row = self._as_one_row(indices, batch) | {"num_items_in_batch": tokens}
+            return self._loss_of_a_pass(model, row, batch, indices[0])
+
+        loss = in_passes(loss_of, self._judged.traces, self.course.job, grid, self.accelerator)
         gap, kl, entropy = torch.stack([*self._figures.values()]).unbind(1)
         mine = torch.stack([gap.max(), kl.sum(), entropy.sum()])
         gap, kl, entropy = self.accelerator.gather(mine[None]).unbind(1)
-        metrics, tokens = self._metrics["train"], inputs["num_items_in_batch"]
+        metrics = self._metrics["train"]
         metrics["logprob_gap"] = [gap.max().item()]
         metrics["entropy"] = [(entropy.sum() / tokens).item()]  # TRL's is a mean over passes
-        if self._reference is not None:
+        if self._rollouts.stage.kl:
             metrics["kl"] = [(kl.sum() / tokens).item()]
         return loss
 
-    def _loss_of_a_pass(self, model: Any, step: Any, rows: list[int], batch: Batch) -> Tensor:
-        vocabulary, stage = self._rollouts.vocabulary, self._rollouts.stage
-        inputs = _as_one_row(step, rows)
+    def _as_one_row(self, indices: list[int], batch: Batch) -> dict[str, Tensor]:
+        """TRL's loss gathers a figure for each row, so every rank must give it equally many."""
+        # The advantages are ours: TRL's mean is rounded, so equal rewards would not give zeros.
+        by_token = [
+            (self._judged.advantages[index], logprob)
+            for index in indices
+            for span in sampled_spans(self._judged.traces[index].root)
+            for logprob in span.logprobs
+        ]
+        ids = batch.targets[None]
+        advantages, logprobs = torch.tensor([by_token], device=ids.device).unbind(2)
+        return {
+            "prompt_ids": ids[:, :0],
+            "prompt_mask": ids[:, :0],
+            "completion_ids": ids,
+            "completion_mask": torch.ones_like(ids),
+            "advantages": advantages,
+            "sampling_per_token_logps": logprobs,
+        }
+
+    def _loss_of_a_pass(self, model: nn.Module, row: Any, batch: Batch, first: int) -> Tensor:
+        vocabulary, stage = self.course.vocabulary, self._rollouts.stage
+        if stage.kl:
+            with torch.no_grad(), nullcontext() if self._reference else unadapted(model):
+                reference = score(self._reference or model, batch, vocabulary, stage.temperature)
         log_probs = score(model, batch, vocabulary, stage.temperature)
         chosen, probs = batch.chosen(log_probs), log_probs.exp()
         entropy = -(probs.detach() * log_probs.detach()).sum(1)
         self._scored = chosen[None], entropy[None]
-        loss: Tensor = super().compute_loss(model, inputs)
+        loss: Tensor = super().compute_loss(model, row)
 
-        kl = loss.new_zeros(())
-        if self._reference is not None:
-            with torch.no_grad():
-                reference = score(self._reference, batch, vocabulary, stage.temperature)
-            kl = (probs * (log_probs - reference)).sum()
-        gap = (chosen.detach() - inputs["sampling_per_token_logps"]).abs().max()
-        self._figures[rows[0]] = torch.stack([gap, kl.detach(), entropy.sum()])
-        tokens_a_rank = inputs["num_items_in_batch"] / self.accelerator.num_processes
-        penalty: Tensor = stage.kl * kl / tokens_a_rank
+        kl = (probs * (log_probs - reference)).sum() if stage.kl else loss.new_zeros(())
+        gap = (chosen.detach() - row["sampling_per_token_logps"]).abs().max()
+        self._figures[first] = torch.stack([gap, kl.detach(), entropy.sum()])
+        penalty: Tensor = stage.kl * kl * self.course.grid.ranks / row["num_items_in_batch"]
         return loss + penalty
 
     def _get_per_token_logps_and_entropies(

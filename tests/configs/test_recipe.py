@@ -9,7 +9,7 @@ from forkwise.configs.recipe import flatten, load_config, packaged_recipes
 
 
 def test_every_packaged_recipe_loads():
-    assert packaged_recipes() == ["overflow", "quickstart", "search", "smoke", "smollm2", "widths"]
+    assert set(packaged_recipes()) > {"quickstart", "smoke", "smollm2", "widths", "qwen3-8b"}
     for name in packaged_recipes():
         assert load_config(name).run.dir == f"runs/{name}"
 
@@ -38,6 +38,13 @@ def test_overrides_beat_the_recipe_which_beats_the_defaults(tmp_path):
         ("sharding.zero=4", "sharding.zero must be from 0 to 3, not 4"),
         ("sharding=3", "sharding is a section"),
         ("launch.ranks=3", "launch.ranks=3"),
+        ("launch.ranks=16", "its 8 traces a step are too few"),
+        ("sharding.tensor=2", "sharding.tensor=2 does not divide launch.ranks=1"),
+        ("sharding.offload_optimizer=true", "needs a sharding.zero of 1 or more"),
+        ("sharding={zero: 2, offload_parameters: true}", "needs sharding.zero=3"),
+        ("sharding.deepspeed=none.json", "cannot read none.json"),
+        ("lora.rank=4", "set model.name"),
+        ("vllm.mode=server", "vllm.url and vllm.mode=server go together"),
         ("seed=", "seed"),
         ("seed", "'seed' is not of the form key=value"),
         ("seed=[1", "seed=[1"),

@@ -12,9 +12,11 @@ from forkwise.configs.schema import Engine, Threads
 from forkwise.data.layout import pack
 from forkwise.engine import flex, kernels
 from forkwise.engine.graphs import Graphs
-from forkwise.engine.precision import autocast, weights_in
+from forkwise.engine.precision import autocast
 from forkwise.engine.reader import Reader
 from forkwise.engine.scoring import collate, score
+from forkwise.rl.grid import Grid
+from forkwise.rl.weights import PlainCopy
 from tests.engine.trees import KINDS, MODES, WORDS, assert_invariant, decode, nest
 from tests.support import as_tree_model, model_pair, plain_model
 
@@ -106,8 +108,8 @@ def test_bfloat16_is_close_to_float32_and_leaves_the_weights_whole(family, devic
     model = as_tree_model(plain_model(family, head_dim=16)).to(device)
     engine, rules = Engine(dtype="bfloat16"), Threads(max_depth=3)
     exact = logprobs(decode(model, EPISODES, rules))
-    with weights_in(model, torch.bfloat16):
-        done = decode(model, EPISODES, rules)
+    with PlainCopy(model, Grid()).filled(torch.bfloat16, model.device) as rounded:
+        done = decode(rounded, EPISODES, rules)
     batch = collate(pack(*done), model.device, engine)
     with autocast(engine, model.device):
         trained = batch.chosen(score(model, batch, WORDS))

@@ -1,5 +1,6 @@
 """Real DeepSpeed on two CPU ranks."""
 
+import json
 import subprocess
 import sys
 
@@ -8,6 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.launch.conftest import read_rows, read_stages
+
+pytestmark = pytest.mark.slow
 
 LOAD_WITHOUT_DEEPSPEED = """
 import sys
@@ -23,8 +26,7 @@ def logits(folder):
     return AutoModelForCausalLM.from_pretrained(folder)(torch.arange(20)[None]).logits
 
 
-@pytest.mark.parametrize("zero", [0, 1, 2, 3])
-def test_two_ranks_share_the_state_and_match_one_process(smoke, tmp_path, forkwise, zero):
+def test_two_ranks_under_a_users_own_json_match_one_process(smoke, tmp_path, forkwise):
     """From the smoke model, so that rollouts differ in shape and some are correct."""
     settings = [f"model.name={smoke / 'model'}", "stages.sft.steps=4", "wandb.mode=disabled"]
     settings += ["stages.sft.learning_rate=1e-3", "stages.sft.micro_tokens=150", "eval.problems=3"]
@@ -32,14 +34,18 @@ def test_two_ranks_share_the_state_and_match_one_process(smoke, tmp_path, forkwi
     settings += ["stages.grpo.prompts=3", "stages.grpo.rollouts=8", "stages.grpo.micro_tokens=200"]
     one, two = tmp_path / "one", tmp_path / "two"
     assert forkwise("run", "smoke", f"run.dir={one}", *settings).code == 0
-    sharding = ["launch.ranks=2", f"sharding.zero={zero}"]
+    zero = {"stage": 3, "reduce_bucket_size": "auto", "sub_group_size": 5000}
+    own = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "optimizer": {"type": "SGD"}}
+    (tmp_path / "own.json").write_text(json.dumps(own | {"train_batch_size": "auto"}))
+    sharding = ["launch.ranks=2", f"sharding.deepspeed={tmp_path / 'own.json'}"]
     result = forkwise("run", "smoke", f"run.dir={two}", *settings, *sharding)
     assert result.code == 0
+    assert "own.json: the recipe decides optimizer\n" in result.err
     assert "FutureWarning" not in result.err
 
     alone, sharded = read_rows(one / "metrics.jsonl"), read_rows(two / "metrics.jsonl")
     assert [row["step"] for row in sharded] == [1, 2, 3, 4, 1, 2, 3]
-    for key in ("loss", "grad_norm") if zero else ("loss",):  # stage 0 reports no norm
+    for key in ("loss", "grad_norm"):
         assert [r[key] for r in sharded[:5]] == pytest.approx([r[key] for r in alone[:5]], abs=1e-4)
     assert max(row["logprob_gap"] for row in sharded[4:]) < 1e-4
     assert sharded[-1]["kl"] > 1e-7
@@ -48,16 +54,12 @@ def test_two_ranks_share_the_state_and_match_one_process(smoke, tmp_path, forkwi
 
     for whole, part in zip(read_stages(one)[::2], read_stages(two)[::2], strict=True):
         share = {key: part["sharding"][key] / size for key, size in whole["sharding"].items()}
-        parameters, optimizer = (0.5 if zero == 3 else 1), (0.5 if zero else 1)
-        expected = {"ranks": 2, "parameters_held": parameters, "optimizer_held": optimizer}
+        expected = {"ranks": 2, "parameters_held": 0.5, "optimizer_held": 0.5}
         assert share == pytest.approx(expected, abs=0.01)
 
-    if zero == 3:
-        saved = tmp_path / "logits.pt"
-        subprocess.run(
-            [sys.executable, "-c", LOAD_WITHOUT_DEEPSPEED, two / "model", saved], check=True
-        )
-        torch.testing.assert_close(torch.load(saved), logits(two / "model"))
+    saved = tmp_path / "logits.pt"
+    subprocess.run([sys.executable, "-c", LOAD_WITHOUT_DEEPSPEED, two / "model", saved], check=True)
+    torch.testing.assert_close(torch.load(saved), logits(two / "model"))
 
 
 def test_a_mistake_found_on_a_rank_is_a_short_message(tmp_path, forkwise):

@@ -18,10 +18,12 @@ from forkwise.data.text import parse
 from forkwise.data.trace import Trace, total_tokens
 from forkwise.engine.reasoner import Reasoner
 from forkwise.engine.settings import Settings, write_settings
+from forkwise.launch.rank_process import Meeting
 from forkwise.rewards.reward import Outcome
+from forkwise.rl.grid import Grid
 from forkwise.rl.job import Job
 from forkwise.rl.rollouts import Rollouts
-from forkwise.rl.sharding import join_ranks
+from forkwise.rl.sharding import Place, join_ranks
 from forkwise.rl.stage import build_trainer, train
 from forkwise.rl.tokenizing import tokenize
 from forkwise.tasks.powers import Powers
@@ -122,22 +124,24 @@ def test_the_grpo_gradient_is_the_policy_gradient_plus_the_exact_kl(start, micro
 )
 def test_the_reward_prices_the_hardware(settings, forked):
     config = load_config("smoke", [*settings, "stages.grpo.rollouts=2"])
-    rollouts = Rollouts(config, config.stages["grpo"], Powers(), [Problem("q", "3")], WORDS)
+    work = Job(config, "grpo", [Problem("q", "3")], None, None)
+    rollouts = Rollouts(work, Powers(), WORDS, Grid())
     traces = [Trace((0,), parse(text, WORDS)) for text in ("x" * 27 + " 3", FORKED)]
     expected = (30 - forked) / (30 + forked)
-    assert rollouts.judge(traces, [0, 0], 0).advantages == pytest.approx([-expected, expected])
+    assert rollouts.judge(traces, [0, 0]).advantages == pytest.approx([-expected, expected])
 
 
 def scripted_grpo(rank, work, rendezvous):
     """One step on TEXTS, shared out over the ranks. Rank 0 saves its metrics beside the model."""
     trees = [parse(text, WORDS) for text in TEXTS]
     if rendezvous:
-        join_ranks(rank, 2, rendezvous)
+        join_ranks(Place(rank, 2, rank, 2), Meeting(str(rendezvous)).store(2))
         trees = trees[2 * rank : 2 * rank + 2]
     metrics = work.out.with_suffix(".json")
     train(work, lambda _, row: metrics.write_text(json.dumps(row)), forcing(trees))
 
 
+@pytest.mark.slow
 def test_a_group_split_over_two_zero3_ranks_trains_as_on_one(start):
     """One rank decodes 153 steps in sequence while the other forks and is done after 25."""
     one = job(start, "grpo", [Problem("q", "3")], steps=1, prompts=1, learning_rate=1e-3)
@@ -210,7 +214,8 @@ def test_a_problem_too_long_for_the_model_is_named(start, stage):
 @pytest.mark.parametrize(
     ("method", "parameters"),
     [
-        (SFTTrainer.get_batch_samples, ["epoch_iterator", "num_batches", "device"]),
+        (SFTTrainer._init_training_state, ["max_steps"]),
+        (SFTTrainer.get_decay_parameter_names, ["model"]),
         (SFTTrainer.compute_loss, ["model", "inputs", "return_outputs", "num_items_in_batch"]),
         (GRPOTrainer.compute_loss, ["model", "inputs", "return_outputs", "num_items_in_batch"]),
         (GRPOTrainer._generate_and_score_completions, ["inputs"]),

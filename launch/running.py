@@ -1,0 +1,81 @@
+"""The `run` command: here, on other machines, or as one of a launcher's processes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+import rich
+from typer import Exit, Option
+
+from forkwise.configs.recipe import load_config
+from forkwise.configs.schema import Config
+from forkwise.data.checkpoints import Paused
+from forkwise.launch.arguments import Overrides, Recipe
+from forkwise.launch.console import console
+from forkwise.launch.inputs import check_inputs, gather_inputs
+from forkwise.launch.launcher import take_launcher
+from forkwise.launch.run_folder import check_run, open_run
+from forkwise.launch.slurm import submit, write_script
+from forkwise.launch.ssh import run_on_hosts
+from forkwise.report.table import evaluation_table
+
+if TYPE_CHECKING:
+    from forkwise.launch.cluster import Cluster
+
+_PAUSED = 75  # EX_TEMPFAIL
+
+
+def run(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    script: Annotated[bool, Option("--slurm", help="Only write a script for sbatch.")] = False,
+    sbatch: Annotated[bool, Option("--submit", help="Write that script and submit it.")] = False,
+) -> None:
+    """Run every stage of a recipe. The same command again resumes."""
+    launched = take_launcher()
+    config = load_config(recipe, overrides or (), launched.ranks if launched else None)
+    if script or sbatch:
+        _queue(config, sbatch)
+    elif config.launch.hostfile and not launched:
+        check_run(config)
+        raise Exit(run_on_hosts(config.launch, [recipe, *(overrides or ())]))
+    elif not launched or launched.ranks == 1:
+        _lead(config, None)
+    else:
+        from forkwise.launch.cluster import Cluster
+
+        cluster = Cluster(launched)
+        if launched.rank:
+            cluster.follow()
+            return
+        try:
+            _lead(config, cluster)
+        finally:
+            cluster.dismiss()
+
+
+def _queue(config: Config, sbatch: bool) -> None:
+    """What would fail after hours in the queue fails now."""
+    from forkwise.launch.planning import check_plan, model_config
+
+    check_run(config)
+    check_inputs(config)
+    check_plan(config, model_config(config), None)
+    script = write_script(config)
+    print(script, flush=True)
+    if sbatch:
+        submit(script)
+
+
+def _lead(config: Config, cluster: Cluster | None) -> None:
+    inputs = gather_inputs(config, check_run(config))
+    with open_run(config, inputs) as folder:
+        from forkwise.launch.pipeline import run_pipeline
+
+        try:
+            run_pipeline(config, inputs, folder, cluster)
+        except Paused:
+            console.print("The run has paused. The same command goes on from here.")
+            raise Exit(_PAUSED) from None
+    rich.print(evaluation_table("stage", {n: s["eval"] for n, s in folder.finished().items()}))
+    print(f"The final model is in {folder.model}")

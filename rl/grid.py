@@ -1,0 +1,82 @@
+"""The ranks of a stage: data-parallel groups, each of `tensor` neighbours that split a model."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from forkwise.data.trace import Ids, Trace, length
+
+Value = TypeVar("Value")
+
+
+@dataclass
+class Grid:
+    tensor: int = 1
+    rank: int = field(default_factory=lambda: dist.get_rank() if dist.is_initialized() else 0)
+    ranks: int = field(
+        default_factory=lambda: dist.get_world_size() if dist.is_initialized() else 1
+    )
+    idle: float = 0.0  # seconds of this step
+    _imbalance: float = 0.0
+
+    @property
+    def groups(self) -> int:
+        return self.ranks // self.tensor
+
+    @property
+    def group(self) -> int:
+        return self.rank // self.tensor
+
+    def gather(self, value: Value) -> list[Value]:
+        """A collective: every rank's value, in their order."""
+        values: list[Any] = [value] * self.ranks
+        if self.ranks > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def wait(self) -> None:
+        """A collective: wait for the slowest rank, and count that time as idle."""
+        if self.ranks > 1:
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            start = time.perf_counter()
+            self.gather(None)
+            self.idle += time.perf_counter() - start
+
+    def share(self, traces: Sequence[Trace]) -> list[int]:
+        """The indices of this group's traces, of those of a whole step."""
+        shares, loads = balance(traces, self.groups)
+        self._imbalance = 1 - sum(loads) / len(loads) / max(loads)
+        return sorted(shares[self.group])
+
+    def end_step(self) -> dict[str, float]:
+        """A collective."""
+        idle, self.idle = sum(self.gather(self.idle)) / self.ranks, 0.0
+        return {"idle_seconds": idle, "imbalance": self._imbalance} if self.ranks > 1 else {}
+
+
+def balance(traces: Sequence[Trace], groups: int) -> tuple[list[list[int]], list[int]]:
+    """Each group's traces and tokens. The longest goes first, to where it leaves the least load.
+
+    A prompt counts once in a group, as it is packed once.
+    """
+    shares: list[list[int]] = [[] for _ in range(groups)]
+    loads = [0] * groups
+    holders: dict[Ids, set[int]] = {}
+    sizes = [length(trace.root) for trace in traces]
+    for index in sorted(range(len(traces)), key=lambda i: -sizes[i] - len(traces[i].prompt)):
+        prompt = traces[index].prompt
+        held, begun = holders.setdefault(prompt, set()), all(shares)
+        load, group = min(
+            (before + sizes[index] + len(prompt) * (group not in held), group)
+            for group, before in enumerate(loads)
+            if begun or not shares[group]  # none may be left empty
+        )
+        loads[group] = load
+        held.add(group)
+        shares[group].append(index)
+    return shares, loads

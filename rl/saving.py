@@ -1,0 +1,114 @@
+"""A checkpoint's tensors: for each trained parameter one file, with its weight and optimizer state.
+
+They are whole, so that any number of ranks and any sharding can go on from them. The ranks take
+turns at writing, and none ever holds more than one parameter's.
+"""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
+
+from forkwise.configs.errors import UserError
+from forkwise.data.checkpoints import Progress, damaged, prune
+from forkwise.data.files import appearing, flush, partial_of
+from forkwise.rl.grid import Grid
+from forkwise.rl.sharding import innermost
+from forkwise.rl.weights import own_part, unsplit, whole
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def save_checkpoint(
+    checkpoints: Path, progress: Progress, model: nn.Module, optimizer: Any, grid: Grid
+) -> None:
+    """A collective. The one before is removed only when this one is whole."""
+    folder = checkpoints / str(len(progress.metrics))
+    with appearing(folder) if grid.rank == 0 else nullcontext():
+        grid.gather(None)
+        for index, (name, parameter) in enumerate(_trained(model)):
+            tensors = {"weight": whole(name, parameter, grid)}
+            for key, value in _state(parameter, innermost(optimizer)).items():
+                tensors[key] = unsplit(name, value, grid) if value.ndim else value
+            if index % grid.ranks == grid.rank:
+                _write(partial_of(folder) / f"{name}.safetensors", tensors)
+        grid.gather(None)
+        if grid.rank == 0:
+            progress.write(partial_of(folder))
+    if grid.rank == 0:
+        prune(checkpoints)
+
+
+@torch.no_grad()
+def load_weights(folder: Path, model: nn.Module) -> None:
+    """Before the model is sharded."""
+    for name, parameter in _trained(model):
+        parameter.copy_(_read(folder, name)["weight"])
+
+
+def load_optimizer(folder: Path, model: nn.Module, optimizer: Any, grid: Grid) -> None:
+    """After DeepSpeed has taken the optimizer over, and before its first step."""
+    inner = innermost(optimizer)
+    for name, parameter in _trained(model):
+        state = {
+            key: (own_part(name, value, grid) if value.ndim else value).to(parameter.device).clone()
+            for key, value in _read(folder, name).items()
+            if key != "weight"
+        }
+        if not _is_partitioned(parameter):
+            inner.state[parameter].update(state)
+        elif state:
+            from deepspeed.utils import safe_set_full_optimizer_state
+
+            if not inner.state:
+                _allocate(optimizer.optimizer, state["step"])
+            for key in _MOMENTS:
+                safe_set_full_optimizer_state(parameter, state[key], key)
+
+
+def _trained(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    return [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+
+
+def _is_partitioned(parameter: nn.Parameter) -> bool:
+    """Whether ZeRO keeps its optimizer state, in flat pieces."""
+    return hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping")
+
+
+def _state(parameter: nn.Parameter, inner: torch.optim.Optimizer) -> dict[str, Tensor]:
+    if not _is_partitioned(parameter):
+        return dict(inner.state.get(parameter, {}))
+    from deepspeed.utils import safe_get_full_optimizer_state
+
+    moments = {key: safe_get_full_optimizer_state(parameter, key) for key in _MOMENTS}
+    return {"step": next(iter(inner.state.values()))["step"], **moments}
+
+
+def _allocate(zero: Any, step: Tensor) -> None:
+    """Adam would make its state in its first step. Each piece counts its own steps."""
+    pieces = getattr(zero, "fp32_partitioned_groups_flat", None)
+    for piece in pieces or zero.single_partition_of_fp32_groups:
+        moments = {key: torch.zeros_like(piece) for key in _MOMENTS}
+        zero.optimizer.state[piece] = {"step": step.to(piece.device, copy=True), **moments}
+    if not pieces:
+        zero._lazy_init_hp_params_optimizer_state()
+
+
+def _write(path: Path, tensors: dict[str, Tensor]) -> None:
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise UserError(
+            f"{path.stem} has diverged, so no checkpoint is saved; lower its learning_rate"
+        )
+    path.write_bytes(save({key: tensor.contiguous() for key, tensor in tensors.items()}))
+    flush(path)  # on a network's file system, only the writer can
+
+
+def _read(folder: Path, name: str) -> dict[str, Tensor]:
+    try:
+        return load_file(folder / f"{name}.safetensors")
+    except (OSError, SafetensorError) as error:
+        raise damaged(folder, error) from error

@@ -1,0 +1,123 @@
+"""Rollouts on the vLLM that TRL has started or connected to, and keeps in step with the weights."""
+
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+from trl.generation.vllm_client import VLLMClient
+
+from forkwise.configs.errors import UserError
+from forkwise.configs.schema import Vllm
+from forkwise.data.trace import Ids, Span
+from forkwise.engine.decoder import Request
+from forkwise.engine.remote import Backend
+from forkwise.rl.weights import PlainCopy
+
+_NEVER = -100  # the lowest bias that vLLM takes
+_CONNECTIONS = 64  # of one rank, and of TRL's pool
+
+
+def trl_arguments(vllm: Vllm, context_length: int) -> dict[str, Any]:
+    return {
+        "use_vllm": True,
+        "vllm_mode": vllm.mode,
+        "vllm_server_base_url": vllm.url,
+        "vllm_gpu_memory_utilization": vllm.memory_share,
+        "vllm_enable_sleep_mode": vllm.mode == "colocate",
+        "vllm_max_model_length": context_length,
+        # To TRL a whole pass is one sequence, so the correction must be by token.
+        "vllm_importance_sampling_mode": "token_truncate",
+    }
+
+
+class Sampler:
+    """`generation` is TRL's `VLLMGeneration`. `never` are the tokens that cannot be sampled."""
+
+    def __init__(
+        self, generation: Any, copy: PlainCopy, dtype: torch.dtype, never: list[int]
+    ) -> None:
+        generation.model = _Weights(copy, dtype)
+        self._generation = generation
+        self._never = never
+        # TRL connects only the first rank, and would send every rank's requests in one batch.
+        served = generation.mode == "server"
+        self._client = VLLMClient(base_url=generation.server_base_url) if served else None
+
+    @contextmanager
+    def backend(self) -> Iterator[Backend]:
+        """After TRL has sent the weights."""
+        if self._client:
+            with ThreadPoolExecutor(_CONNECTIONS) as pool:
+                yield _Server(self, self._client, pool)
+            return
+        llm = self._generation.llm
+        torch.cuda.empty_cache()
+        llm.wake_up(tags=["kv_cache"])
+        yield _Colocated(self, llm.llm_engine)
+        llm.sleep(level=2)
+
+    def parameters(self, request: Request) -> dict[str, Any]:
+        return {
+            "temperature": self._generation.temperature,
+            "max_tokens": request.max_tokens,
+            "stop_token_ids": sorted(request.stops),
+            "ignore_eos": True,  # the stops have every end
+            "logit_bias": dict.fromkeys([*self._never, *request.banned], _NEVER),
+            "seed": request.seed,
+            "logprobs": 0,  # of the sampled token alone
+        }
+
+
+class _Weights(nn.Module):
+    """What TRL reads when it sends weights. It cannot itself undo a split, or fold trained tags."""
+
+    def __init__(self, copy: PlainCopy, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._copy, self._dtype = copy, dtype
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        return self._copy.weights(self._dtype)
+
+
+class _Colocated:
+    def __init__(self, sampler: Sampler, engine: Any) -> None:
+        self._sampler, self._engine = sampler, engine
+
+    def start(self, key: int, context: Ids, request: Request) -> None:
+        settings = self._sampler.parameters(request)
+        parameters = import_module("vllm").SamplingParams(**settings, detokenize=False)
+        self._engine.add_request(str(key), {"prompt_token_ids": list(context)}, parameters)
+
+    def finished(self) -> Iterator[tuple[int, Span]]:
+        for output in self._engine.step():
+            if output.finished:
+                ids, rows = output.outputs[0].token_ids, output.outputs[0].logprobs
+                logprobs = (row[token].logprob for token, row in zip(ids, rows, strict=True))
+                span = Span(tuple(ids), sampled=True, logprobs=tuple(logprobs))
+                yield int(output.request_id), span
+
+
+class _Server:
+    def __init__(self, sampler: Sampler, client: VLLMClient, pool: ThreadPoolExecutor) -> None:
+        self._sampler, self._client, self._pool = sampler, client, pool
+        self._keys: dict[Future[Any], int] = {}
+
+    def start(self, key: int, context: Ids, request: Request) -> None:
+        settings = self._sampler.parameters(request)
+        reply = self._pool.submit(
+            self._client.generate, [list(context)], generation_kwargs=settings
+        )
+        self._keys[reply] = key
+
+    def finished(self) -> Iterator[tuple[int, Span]]:
+        for future in wait(self._keys, return_when=FIRST_COMPLETED).done:
+            if error := future.exception():  # TRL's client raises a plain Exception
+                self._pool.shutdown(wait=False, cancel_futures=True)
+                raise UserError(f"vllm.url: {error}") from error
+            (ids,), (rows,) = (future.result()[key] for key in ("completion_ids", "logprobs"))
+            span = Span(tuple(ids), sampled=True, logprobs=tuple(row[0] for row in rows))
+            yield self._keys.pop(future), span

@@ -1,0 +1,56 @@
+from collections import Counter
+
+import pytest
+
+from forkwise.configs.recipe import load_config
+from forkwise.data.markup import Branch, spawn
+from forkwise.data.problems import Problem
+from forkwise.engine.settings import Settings, write_settings
+from forkwise.rl.job import Job, Resuming
+from forkwise.rl.stage import train
+from forkwise.rl.tokenizing import tokenize
+from forkwise.tasks.synthesis import Synthesis
+from tests.support import plain_model, vocabulary
+
+FORKED = spawn([Branch(" a", "work", "1"), Branch(" b", "more work", "2")]) + "so 3"
+PROBLEMS = [
+    Problem(question, "3", text=text)
+    for question in ("q", "a longer one")
+    for text in ("3", "x" * 40 + " 3", "no 4", *[FORKED] * 4)
+]
+SMALL = [
+    "stages.sft={steps: 4, batch_size: 5, learning_rate: 1e-3, micro_tokens: 60, warmup_steps: 1}",
+    "stages.grpo={steps: 3, prompts: 3, rollouts: 4, learning_rate: 1e-3, micro_tokens: 90}",
+    "stages.sft.decay_share=0.5",
+    "run.checkpoint_minutes=0",
+]
+
+
+def job_in(folder, start, name, *settings):
+    """It saves a checkpoint after each step but the last."""
+    config = load_config("smoke", [f"model.name={start}", *SMALL, *settings])
+    traces = tokenize(Synthesis(PROBLEMS, 0, Counter()), start, config.threads)[1]
+    folder.mkdir(parents=True, exist_ok=True)
+    resuming = Resuming(folder / "checkpoints", folder / "stop", "")
+    return Job(config, name, PROBLEMS, start, folder / "model", traces, resuming)
+
+
+def rows_of(job):
+    rows = []
+    train(job, lambda _, row: rows.append(row))
+    return rows
+
+
+@pytest.fixture(scope="session")
+def taught(tmp_path_factory):
+    """A Qwen3, which has norms inside its heads. Its samples vary, and some fork."""
+    start = tmp_path_factory.mktemp("start")
+    plain_model("qwen3").save_pretrained(start)
+    vocabulary().tokenizer.save_pretrained(start)
+    write_settings(start, Settings())
+    settings = ["stages.sft={steps: 120, learning_rate: 1e-2, micro_tokens: 999}"]
+    job = job_in(
+        tmp_path_factory.mktemp("taught"), start, "sft", *settings, "run.checkpoint_minutes=9"
+    )
+    rows_of(job)
+    return job.out

@@ -1,0 +1,47 @@
+"""Training a job on CPU ranks, and measuring them."""
+
+import json
+
+import torch
+
+from forkwise.launch.rank_process import Meeting
+from forkwise.rl.grid import Grid
+from forkwise.rl.sharding import Place, join_ranks
+from forkwise.rl.stage import train
+
+
+def storages(value):
+    if torch.is_tensor(value):
+        return {value.untyped_storage().data_ptr(): value.untyped_storage().nbytes()}
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return {address: size for item in inside for address, size in storages(item).items()}
+
+
+def measured_rank(rank, job):
+    """Trains, and notes the most bytes of gradients that a backward pass has left behind."""
+    ranks, folder = job.config.launch.ranks, job.out.parent
+    join_ranks(Place(rank, ranks, rank, ranks), Meeting(str(folder / "meeting")).store(ranks))
+    from deepspeed import DeepSpeedEngine
+
+    backward, sizes, rows = DeepSpeedEngine.backward, [], []
+
+    def measuring(engine, *args, **kwargs):
+        backward(engine, *args, **kwargs)
+        own = [value for name, value in vars(engine.optimizer).items() if "grad" in name]
+        sizes.append(sum(storages([p.grad for p in engine.parameters()] + own).values()))
+
+    DeepSpeedEngine.backward = measuring
+    held = train(job, lambda _, row: rows.append(row))
+    most = max(Grid().gather(max(sizes)))
+    found = {"parameters": 4 * held.parameters_held, "optimizer": 4 * held.optimizer_held}
+    if rank == 0:
+        (folder / "found").write_text(json.dumps([rows, found | {"gradients": most}]))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+def on_ranks(job, main=measured_rank):
+    torch.multiprocessing.start_processes(
+        main, (job,), job.config.launch.ranks, start_method="forkserver"
+    )
+    return json.loads((job.out.parent / "found").read_text())
