@@ -1,5 +1,7 @@
 """Settings that are each valid, and cannot run together."""
 
+import re
+
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Config, GrpoStage
 
@@ -18,6 +20,11 @@ def check_combinations(config: Config) -> None:
     if config.lora.rank and config.model.name is None:
         raise UserError("lora.rank needs a trained model to adapt: set model.name")
     check_sharding(config)
+
+
+def check_machines(config: Config, machines: int) -> None:
+    if machines > 1 and re.match(r"\w+://(localhost|127\.|\[::1\])", config.vllm.url or ""):
+        raise UserError("vllm.url must name the server so that every machine reaches it")
 
 
 def check_sharding(config: Config) -> None:

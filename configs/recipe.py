@@ -1,6 +1,7 @@
 """From a recipe and `key=value` overrides to a checked `Config`."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -71,6 +72,19 @@ def override(settings: Section, overrides: Sequence[str]) -> Section:
         return _apply(settings, reduce(_override, overrides, OmegaConf.create()))
 
 
+def to_yaml(config: Config) -> str:
+    """As a recipe that gives the same settings: a `${` in a value stays text."""
+
+    def escaped(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: escaped(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(escaped, value))
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+    return OmegaConf.to_yaml(escaped(asdict(config)))
+
+
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Nested settings under their dotted keys."""
     for key, value in values.items():
@@ -137,7 +151,7 @@ def _expand_home(config: Config) -> None:
     """A shell leaves `~` alone after `run.dir=`, and so does YAML."""
     for section, key in (path.split(".") for path in _PATHS):
         if (value := getattr(getattr(config, section), key)) and value.startswith("~"):
-            setattr(getattr(config, section), key, str(Path(value).expanduser()))
+            setattr(getattr(config, section), key, os.path.expanduser(value))  # noqa: PTH111
 
 
 def _blank_stages(stages: Any) -> dict[str, Stage]:

@@ -168,7 +168,8 @@ class Launch:
 @dataclass
 class Slurm:
     nodes: int = _within(1, 1)
-    hours: float = _within(24.0, 0.5)
+    hours: float = _within(24.0, 0.1, 10_000)
+    warning_minutes: int = _within(20, 2, 1000)  # before the limit, to end a step and save
     partition: str | None = None
     account: str | None = None
 

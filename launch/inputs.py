@@ -53,7 +53,7 @@ def sample_texts(config: Config) -> list[str]:
 
 
 def gather_inputs(config: Config, finished: Mapping[str, Path]) -> Inputs:
-    """`finished` has the trace file of each stage that has been trained."""
+    """`finished` has the trace file of each stage that is finished or has a checkpoint."""
     task, problems, test = check_inputs(config)
     train, syntheses = {}, {}
     for name, stage in config.stages.items():

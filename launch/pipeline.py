@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
+from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Config, GrpoStage, SftStage, Usage
-from forkwise.data.checkpoints import Paused, prune, read_progress
+from forkwise.data.checkpoints import Paused, latest, prune, read_progress
 from forkwise.data.files import appearing, flush, remove
 from forkwise.data.problems import write_rows
 from forkwise.data.trace import Tag, Trace
@@ -142,7 +144,10 @@ class _Run:
         self._record(name, stage.kind, began, sharding=asdict(held), data=resuming.data, **details)
 
     def _traces(self, name: str, stage: SftStage, start: Path) -> tuple[Synthesis, list[Trace]]:
-        if written := self._inputs.syntheses.get(name):
+        if stage.traces != "self":
+            # A teacher's are read back from their file, once the stage has a checkpoint.
+            read_back = Synthesis(self._inputs.train[name], 0, Counter())
+            written = self._inputs.syntheses.get(name, read_back)
             synthesis, traces = tokenize(written, start, self._config.threads)
             if synthesis.dropped != written.dropped:
                 accept(name, synthesis)
@@ -156,7 +161,14 @@ class _Run:
                 batch_size=self._config.eval.batch_size,
                 progress=update,
             )
-        self._folder.write_traces(name, accept(name, synthesis))
+        if not latest(checkpoints := self._folder.checkpoints(name)):
+            self._folder.write_traces(name, accept(name, synthesis))
+            flush(self._folder.trace_file(name))
+        elif [p.text for p in synthesis.traces] != self._folder.trace_texts(name):
+            raise UserError(
+                f"stages.{name}: the model's samples are not those of the checkpoint, as other "
+                f"engine settings or hardware can cause. Go back to those, or delete {checkpoints}"
+            )
         return synthesis, sampled
 
     def merge(self, stage: str, history: list[Update]) -> None:

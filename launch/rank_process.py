@@ -71,10 +71,10 @@ def _main(place: Place, job: Path, meeting: Meeting, pipe: Connection) -> None:
     os.dup2(2, 1)  # DeepSpeed prints on standard output, which is kept for results
     quiet_libraries()
     keep_freed_memory()
-    join_ranks(place, meeting.store(place.ranks))
-    from forkwise.rl.stage import train
-
     try:
+        join_ranks(place, meeting.store(place.ranks))
+        from forkwise.rl.stage import train
+
         pipe.send(train(pickle.loads(job.read_bytes()), lambda *row: pipe.send(row)))
     except Exception as error:
         if not isinstance(error, Paused) and not explain(error):

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from omegaconf import OmegaConf
 
 from forkwise.configs.errors import UserError
-from forkwise.configs.recipe import flatten, read_config
+from forkwise.configs.recipe import flatten, read_config, to_yaml
 from forkwise.configs.schema import Config
 from forkwise.data.checkpoints import latest, read_progress
 from forkwise.data.files import partial_of, replace_text
@@ -21,7 +20,7 @@ from forkwise.launch.inputs import Inputs
 FORMAT_VERSION = 1
 
 # A run may go on under other values of these: they do not change what it trains on or how.
-# A finished stage keeps the traces that its teacher wrote.
+# A begun stage keeps the traces that its teacher wrote.
 _HARMLESS = (
     *("run.", "wandb.", "launch.", "slurm.", "sharding.", "vllm."),
     *("teacher.", "engine.", "eval.batch_size"),
@@ -62,6 +61,9 @@ class RunFolder:
         rows = ({"question": p.question, "answer": p.answer, "text": p.text} for p in traces)
         write_rows(self.trace_file(stage), rows)
 
+    def trace_texts(self, stage: str) -> list[str]:
+        return [json.loads(row)["text"] for row in self.trace_file(stage).read_bytes().splitlines()]
+
     def finished(self) -> dict[str, dict[str, Any]]:
         """The summary's stages by name. A stage is listed once its model is whole.
 
@@ -98,11 +100,11 @@ def merge_name(stage: str) -> str:
 
 
 def check_run(config: Config) -> dict[str, Path]:
-    """Refuse a folder before any trace is paid for. Returns the finished stages' trace files."""
+    """Refuse a folder before any trace is paid for. Returns the trace files of begun stages."""
     folder = RunFolder(Path(config.run.dir))
     _check_place(folder, config)
     _refuse(folder, _changed_settings(folder, config))
-    return {name: path for name in folder.finished() if (path := folder.trace_file(name)).exists()}
+    return {name: path for name in folder.begun() if (path := folder.trace_file(name)).exists()}
 
 
 @contextmanager
@@ -119,7 +121,7 @@ def open_run(config: Config, inputs: Inputs) -> Iterator[RunFolder]:
         _refuse(folder, _changed_settings(folder, config) or _changed_problems(folder, inputs))
         folder.stop.unlink(missing_ok=True)
         folder.traces.mkdir(exist_ok=True)
-        replace_text(folder.config, OmegaConf.to_yaml(asdict(config)))
+        replace_text(folder.config, to_yaml(config))
         for name, synthesis in inputs.syntheses.items():
             folder.write_traces(name, synthesis.traces)
         yield folder

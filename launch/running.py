@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import rich
 from typer import Exit, Option
 
+from forkwise.configs.combinations import check_machines
+from forkwise.configs.hosts import read_hosts
 from forkwise.configs.recipe import load_config
 from forkwise.configs.schema import Config
 from forkwise.data.checkpoints import Paused
@@ -37,6 +39,7 @@ def run(
     if script or sbatch:
         _queue(config, sbatch)
     elif config.launch.hostfile and not launched:
+        check_machines(config, len(read_hosts(config.launch.hostfile)))
         check_run(config)
         raise Exit(run_on_hosts(config.launch, [recipe, *(overrides or ())]))
     elif not launched or launched.ranks == 1:

@@ -5,17 +5,15 @@ import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
-from omegaconf import OmegaConf
-
+from forkwise.configs.combinations import check_machines
 from forkwise.configs.errors import UserError
+from forkwise.configs.recipe import to_yaml
 from forkwise.configs.schema import Config
 from forkwise.data.files import replace_text
 from forkwise.launch.run_folder import RunFolder
 
-_WARNING = 600  # seconds before the limit; Slurm may send the signal up to a minute sooner
 _NAME = re.compile(r"\w[\w.,-]*", re.ASCII)  # a directive has no quoting to rely on
 
 _SCRIPT = """\
@@ -56,6 +54,9 @@ def write_script(config: Config) -> Path:
         raise UserError(f"slurm.nodes={slurm.nodes} must divide launch.ranks={config.launch.ranks}")
     if config.launch.hostfile:
         raise UserError("launch.hostfile does not go with Slurm, which chooses the machines")
+    if slurm.warning_minutes >= 60 * slurm.hours:
+        raise UserError("slurm.warning_minutes must be less than the job's time, slurm.hours")
+    check_machines(config, slurm.nodes)
     options = {
         "job-name": "forkwise-" + re.sub(r"[^\w-]", "_", folder.root.name, flags=re.ASCII),
         "nodes": slurm.nodes,
@@ -63,7 +64,7 @@ def write_script(config: Config) -> Path:
         "gpus-per-node": each,
         "mem": 0,  # all of a node's
         "time": round(60 * slurm.hours),
-        "signal": f"B:USR1@{_WARNING}",
+        "signal": f"B:USR1@{60 * slurm.warning_minutes}",
         "open-mode": "append",
     }
     for key in ("partition", "account"):
@@ -80,10 +81,10 @@ def write_script(config: Config) -> Path:
         each=each,
         program=shlex.join([sys.executable, "-m", "forkwise", "run", str(recipe)]),
         stop=shlex.quote(str(folder.stop)),
-        patience=_WARNING - 60,
+        patience=60 * (slurm.warning_minutes - 1),
     )
     folder.slurm.mkdir(parents=True, exist_ok=True)
-    replace_text(recipe, OmegaConf.to_yaml(asdict(config)))
+    replace_text(recipe, to_yaml(config))
     replace_text(script, text)
     return script
 

@@ -1,9 +1,10 @@
 """A checkpoint's tensors: for each trained parameter one file, with its weight and optimizer state.
 
-They are whole, so that any number of ranks and any sharding can go on from them. The ranks take
-turns at writing, and none ever holds more than one parameter's.
+They are whole, so that any number of ranks and any sharding can go on from them. The ranks write
+side by side, each holding one parameter's at a time.
 """
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -30,11 +31,17 @@ def save_checkpoint(
     folder = checkpoints / str(len(progress.metrics))
     with appearing(folder) if grid.rank == 0 else nullcontext():
         grid.gather(None)
-        for index, (name, parameter) in enumerate(_trained(model)):
-            tensors = {"weight": whole(name, parameter, grid)}
-            for key, value in _state(parameter, innermost(optimizer)).items():
-                tensors[key] = unsplit(name, value, grid) if value.ndim else value
-            if index % grid.ranks == grid.rank:
+        trained = _trained(model)
+        for start in range(0, len(trained), grid.ranks):
+            mine = {}
+            for rank, (name, parameter) in enumerate(trained[start : start + grid.ranks]):
+                tensors = {"weight": whole(name, parameter, grid)}
+                for key, value in _state(parameter, innermost(optimizer)).items():
+                    tensors[key] = unsplit(name, value, grid) if value.ndim else value
+                if rank == grid.rank:
+                    mine[name] = tensors
+            for name, tensors in mine.items():
+                check_finite(name, tensors.values())
                 _write(partial_of(folder) / f"{name}.safetensors", tensors)
         grid.gather(None)
         if grid.rank == 0:
@@ -62,12 +69,16 @@ def load_optimizer(folder: Path, model: nn.Module, optimizer: Any, grid: Grid) -
         if not _is_partitioned(parameter):
             inner.state[parameter].update(state)
         elif state:
-            from deepspeed.utils import safe_set_full_optimizer_state
-
             if not inner.state:
                 _allocate(optimizer.optimizer, state["step"])
             for key in _MOMENTS:
-                safe_set_full_optimizer_state(parameter, state[key], key)
+                _set_moment(parameter, key, state[key], grid)
+
+
+def check_finite(name: str, tensors: Iterable[Tensor]) -> None:
+    """A step can ruin the weights and still have a finite loss."""
+    if not all(tensor.isfinite().all() for tensor in tensors):
+        raise UserError(f"{name} has diverged, so this stage is not saved; lower its learning_rate")
 
 
 def _trained(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
@@ -88,6 +99,18 @@ def _state(parameter: nn.Parameter, inner: torch.optim.Optimizer) -> dict[str, T
     return {"step": next(iter(inner.state.values()))["step"], **moments}
 
 
+def _set_moment(parameter: Any, key: str, value: Tensor, grid: Grid) -> None:
+    from deepspeed.utils import safe_set_full_optimizer_state, safe_set_local_optimizer_state
+
+    if not hasattr(parameter, "ds_id"):
+        safe_set_full_optimizer_state(parameter, value, key)
+        return
+    # Under ZeRO-3 the former reads past the end of a tensor that the ranks do not divide.
+    size = parameter.ds_tensor.numel()
+    piece = value.flatten()[grid.group * size :][:size]
+    safe_set_local_optimizer_state(parameter, nn.functional.pad(piece, (0, size - len(piece))), key)
+
+
 def _allocate(zero: Any, step: Tensor) -> None:
     """Adam would make its state in its first step. Each piece counts its own steps."""
     pieces = getattr(zero, "fp32_partitioned_groups_flat", None)
@@ -99,10 +122,6 @@ def _allocate(zero: Any, step: Tensor) -> None:
 
 
 def _write(path: Path, tensors: dict[str, Tensor]) -> None:
-    if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        raise UserError(
-            f"{path.stem} has diverged, so no checkpoint is saved; lower its learning_rate"
-        )
     path.write_bytes(save({key: tensor.contiguous() for key, tensor in tensors.items()}))
     flush(path)  # on a network's file system, only the writer can
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Sharding
 from forkwise.configs.zero import deepspeed_config
 
@@ -53,6 +54,8 @@ def join_ranks(place: Place, store: torch.distributed.Store) -> None:
         ACCELERATE_USE_DEEPSPEED="true",
     )
     if on_gpu:
+        if place.local_rank >= (gpus := torch.cuda.device_count()):
+            raise UserError(f"rank {place.rank} has no GPU of its own: its machine has {gpus}")
         torch.cuda.set_device(place.local_rank)
     else:
         torch.set_num_threads(max(1, torch.get_num_threads() // place.local_ranks))

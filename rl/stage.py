@@ -26,7 +26,7 @@ from forkwise.rl.lora import adapt
 from forkwise.rl.muon import Muon
 from forkwise.rl.order import by_length, epochs
 from forkwise.rl.rollouts import Rollouts
-from forkwise.rl.saving import load_weights
+from forkwise.rl.saving import check_finite, load_weights
 from forkwise.rl.sharding import Held, measure, partition
 from forkwise.rl.steps import Steps
 from forkwise.rl.trainers import Course, TreeGRPOTrainer, TreeSFTTrainer
@@ -45,6 +45,7 @@ def train(job: Job, log: Log, decoder: Callable[..., Decoder] = LocalDecoder) ->
     first = course.grid.rank == 0
     with course.copy.filled(torch.float32, torch.device("cpu") if first else None) as model:
         if first:
+            check_finite(f"stages.{job.name}", model.parameters())
             model.save_pretrained(job.out)
             course.vocabulary.tokenizer.save_pretrained(job.out)
             write_settings(job.out, read_settings(job.start))

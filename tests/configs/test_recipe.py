@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from forkwise.configs.errors import UserError
-from forkwise.configs.recipe import flatten, load_config, packaged_recipes
+from forkwise.configs.recipe import flatten, load_config, packaged_recipes, to_yaml
 
 
 def test_every_packaged_recipe_loads():
@@ -96,3 +96,11 @@ def test_paths_are_taken_as_typed_apart_from_the_home_folder():
 def test_task_options_can_be_replaced_whole_or_one_by_one():
     assert load_config("smoke", ["task.options={modulus: 7}"]).task.options == {"modulus": 7}
     assert len(load_config("smoke", ["task.options.modulus=7"]).task.options) == 3
+
+
+@pytest.mark.parametrize("text", ["${seed}", r"a\${seed}", r"\\${oc.env:HOME} $ {", "1e3", "~x"])
+def test_text_survives_being_stored_as_a_recipe(tmp_path, text):
+    config = load_config("smoke", ["task.train=~nobody-at-all/file"])
+    config.wandb.project, config.task.options = text, {"deep": [text]}
+    (tmp_path / "stored.yaml").write_text(to_yaml(config))
+    assert load_config(str(tmp_path / "stored.yaml")) == config

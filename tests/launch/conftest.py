@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from forkwise.launch.cli import main
+from forkwise.launch.tracking import Tracker
 
 
 @dataclass
@@ -45,3 +46,14 @@ def read_rows(path):
 
 def read_stages(folder):
     return json.loads((folder / "summary.json").read_text())["stages"]
+
+
+def stop_at(monkeypatch, folder, stage, step):
+    log = Tracker.log_step
+
+    def logging(tracker, *arguments, again):
+        log(tracker, *arguments, again=again)
+        if arguments[:2] == (stage, step) and not again:
+            (folder / "stop").touch()
+
+    monkeypatch.setattr(Tracker, "log_step", logging)

@@ -184,7 +184,7 @@ def test_a_slurm_job_saves_on_the_warning_and_requeues(recipe, losses, tmp_path,
     settings = [f"run.dir={NASTY}", "launch.ranks=2", f"launch.port={free_port()}", "slurm.hours=2"]
     assert start(BIN / "forkwise", "run", recipe, *settings, "--submit").wait(120) == 0
     script = Path((tmp_path / "submitted").read_text().strip())
-    assert {"--time=120", "--signal=B:USR1@600", "--requeue"} < set(script.read_text().split())
+    assert {"--time=120", "--signal=B:USR1@1200", "--requeue"} < set(script.read_text().split())
 
     job = {"SLURM_NTASKS": "2", "SLURM_JOB_ID": "77", "SLURM_JOB_NODELIST": "any"}
     process = start("bash", script, **job)

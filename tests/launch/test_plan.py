@@ -79,3 +79,17 @@ def test_the_table_in_the_docs_is_the_planners(plan):
         *figures, fits = (cell.strip(" *").replace(",", "") for cell in cells.split("|"))
         assert list(map(float, figures)) == pytest.approx([s / 2**30 for s in sizes], abs=0.51)
         assert (fits == "yes") == found["fits"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["slurm.nodes=3"], "slurm.nodes=3 must divide"),
+        (["slurm.partition=a b"], "slurm.partition takes letters"),
+        (["slurm.hours=0.2"], "slurm.warning_minutes must be less"),
+        (["slurm.nodes=2", "vllm={mode: server, url: 'http://localhost:1'}"], "every machine"),
+    ],
+)
+def test_a_slurm_job_that_cannot_work_is_refused(forkwise, tmp_path, settings, message):
+    result = forkwise("run", "smoke", f"run.dir={tmp_path}", "launch.ranks=2", *settings, "--slurm")
+    assert (result.code, message in result.err, [*tmp_path.iterdir()]) == (2, True, [])

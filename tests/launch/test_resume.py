@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from forkwise.launch.tracking import Tracker
-from tests.launch.conftest import call, read_rows, read_stages
+from tests.launch.conftest import call, read_rows, read_stages, stop_at
 
 # Two passes over ten traces, with a rate that changes at every step.
 SETTINGS = [
@@ -52,17 +52,6 @@ def assert_same_run(folder, expected):
     torch.testing.assert_close(*weights, atol=0, rtol=0)
     litter = ("*.partial", "*.old", "checkpoints", "stop", ".model.*")
     assert [path for pattern in litter for path in folder.rglob(pattern)] == []
-
-
-def stop_at(monkeypatch, folder, stage, step):
-    log = Tracker.log_step
-
-    def logging(tracker, *arguments, again):
-        log(tracker, *arguments, again=again)
-        if arguments[:2] == (stage, step) and not again:
-            (folder / "stop").touch()
-
-    monkeypatch.setattr(Tracker, "log_step", logging)
 
 
 # What has just appeared when a kill comes, some random milliseconds later.
@@ -168,3 +157,22 @@ def test_a_full_disk_is_named_and_loses_nothing(
     (disk / "ballast").unlink()
     assert forkwise(*command(disk / "run")).code == 0
     assert_same_run(disk / "run", unbroken)
+
+
+def test_self_training_goes_on_only_from_the_same_samples(command, tmp_path, forkwise, monkeypatch):
+    own = [*command(tmp_path), "stages.sft={traces: self, samples: 20}"]
+    stop_at(monkeypatch, tmp_path, "sft", 3)
+    assert forkwise(*own).code == 75
+    stored = (file := tmp_path / "traces/sft.jsonl").read_text()
+    file.write_text(stored.partition("\n")[2])
+    assert "samples are not those of the checkpoint" in forkwise(*own).err
+    file.write_text(stored)
+    assert forkwise(*own).code == 0
+
+
+def test_weights_that_the_last_step_ruined_are_not_exported(command, tmp_path, forkwise):
+    result = forkwise(
+        *command(tmp_path), "stages.sft={steps: 1, warmup_steps: 0, learning_rate: 1e39}"
+    )
+    assert "stages.sft has diverged" in result.err
+    assert not (tmp_path / "stages/sft/model").exists()

@@ -7,7 +7,7 @@ import pytest
 
 from forkwise.data.trace import sampled_spans
 from forkwise.launch import pipeline
-from tests.launch.conftest import read_rows, read_stages
+from tests.launch.conftest import read_rows, read_stages, stop_at
 from tests.tasks.teacher_server import TeacherServer, failure
 
 QUICK = ["stages.sft.steps=2", "stages.grpo.steps=1", "eval.problems=2", "wandb.mode=disabled"]
@@ -91,8 +91,11 @@ def test_a_teacher_marks_the_traces_of_a_run(tmp_path, forkwise, monkeypatch):
         assert len(server.calls) == 7
     result = forkwise("run", *command)  # from the cache: the server is gone
     assert (result.code, report in result.err) == (0, True)
-    # Neither of these may ask the teacher again.
+    stop_at(monkeypatch, paused := tmp_path / "paused", "sft", 1)
+    assert forkwise("run", *command, f"run.dir={paused}").code == 75
+    # None of these may ask the teacher again.
     command.append(f"teacher.cache={tmp_path / 'empty'}")
+    assert forkwise("run", *command, f"run.dir={paused}").code == 0
     assert forkwise("run", *command).code == 0
     assert "other settings: seed" in forkwise("run", *command, "seed=1").err
 

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 
 LAYOUTS = {
     **{f"zero{zero}": f"launch.ranks=2 sharding.zero={zero}" for zero in range(4)},
+    "uneven": "launch.ranks=3 sharding.zero=3",
     "tensor": "launch.ranks=2 sharding.tensor=2",
     "grid": "launch.ranks=4 sharding.tensor=2 sharding.zero=2 sharding.recompute=true",
     "grid3": "launch.ranks=4 sharding.tensor=2 sharding.zero=3",
