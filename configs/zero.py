@@ -64,7 +64,9 @@ def adopt_file(sharding: Sharding) -> None:
         raise UserError(f"{sharding.deepspeed}: a section is not a JSON object") from None
     for name, device in devices.items():
         if device not in ("cpu", "none"):
-            raise UserError(f"{sharding.deepspeed}: offloading to {device} is not supported")
+            raise UserError(
+                f"{sharding.deepspeed}: the offload device must be cpu or none, not {device!r}"
+            )
         setattr(sharding, name, device == "cpu")
 
 

@@ -5,11 +5,13 @@ import tempfile
 import time
 from importlib.util import find_spec
 from pathlib import Path
+from textwrap import shorten
 
 import torch
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Config
+from forkwise.configs.zero import deepspeed_config
 from forkwise.engine.precision import release_device
 from forkwise.launch.cluster import POLL_SECONDS, Cluster
 from forkwise.launch.rank_process import Meeting, RankProcess
@@ -22,6 +24,15 @@ def check_machine(config: Config, cluster: Cluster | None) -> None:
         raise UserError(f"launch.ranks is {config.launch.ranks}, and this machine has {gpus} GPUs")
     if config.vllm.mode != "none" and not find_spec("vllm"):
         raise UserError("vllm.mode needs vLLM, which the extra forkwise[vllm] installs")
+    if config.sharding.deepspeed:
+        from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+        zero = deepspeed_config(config.sharding, bfloat16=False)["zero_optimization"]
+        try:
+            DeepSpeedZeroConfig(**zero)
+        except (ValueError, AssertionError) as error:
+            cause = shorten(str(error), 300)
+            raise UserError(f"{config.sharding.deepspeed}: DeepSpeed refuses it: {cause}") from None
 
 
 def train_on_ranks(job: Job, log: Log, cluster: Cluster | None) -> Held:

@@ -58,7 +58,7 @@ def test_a_users_json_decides_the_sharding_and_keeps_its_tuning(tmp_path):
         ({"zero_optimization": True}, "a section is not a JSON object"),
         ({"zero_optimization": {"stage": 4}}, "sharding.zero must be from 0 to 3"),
         ({"zero_optimization": {"stage": "2"}}, "sharding.zero cannot be '2'"),
-        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "to nvme"),
+        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "not 'nvme'"),
         (
             {"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}},
             "sharding.zero=3",

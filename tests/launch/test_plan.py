@@ -93,3 +93,10 @@ def test_the_table_in_the_docs_is_the_planners(plan):
 def test_a_slurm_job_that_cannot_work_is_refused(forkwise, tmp_path, settings, message):
     result = forkwise("run", "smoke", f"run.dir={tmp_path}", "launch.ranks=2", *settings, "--slurm")
     assert (result.code, message in result.err, [*tmp_path.iterdir()]) == (2, True, [])
+
+
+def test_a_json_that_deepspeed_would_refuse_starts_no_rank(forkwise, tmp_path):
+    (own := tmp_path / "own.json").write_text('{"zero_optimization": {"stage": 2, "overlap": 1}}')
+    result = forkwise("run", "smoke", f"run.dir={tmp_path / 'run'}", f"sharding.deepspeed={own}")
+    assert result.code == 2
+    assert re.search("DeepSpeed refuses it: .* overlap", result.err)
