@@ -1,4 +1,5 @@
 import json
+import socket
 import sys
 from dataclasses import dataclass
 
@@ -57,3 +58,9 @@ def stop_at(monkeypatch, folder, stage, step):
             (folder / "stop").touch()
 
     monkeypatch.setattr(Tracker, "log_step", logging)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ from uuid import uuid4
 import psutil
 import pytest
 
-from tests.launch.conftest import call, read_rows, read_stages
+from tests.launch.conftest import call, free_port, read_rows, read_stages
 
 pytestmark = pytest.mark.slow
 
@@ -40,12 +39,6 @@ def losses(recipe):
 
 def losses_in(folder):
     return [row["loss"] for row in read_rows(folder / "metrics.jsonl")]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def tool(folder, name, script):
