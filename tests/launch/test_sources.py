@@ -51,7 +51,7 @@ def test_self_training_trains_on_the_very_ids_that_it_sampled(
 ):
     folder = shutil.copytree(smoke, tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
     jobs, train = [], pipeline.train_on_ranks
-    monkeypatch.setattr(pipeline, "train_on_ranks", lambda j, log: jobs.append(j) or train(j, log))
+    monkeypatch.setattr(pipeline, "train_on_ranks", lambda j, *r: jobs.append(j) or train(j, *r))
     stage = "stages.own={kind: sft, traces: self, steps: 2, prompts: 40, samples: 8}"
     result = forkwise("run", "smoke", f"run.dir={folder}", "wandb.mode=disabled", stage)
 
