@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart search widths overflow test test-slow lint install
+.PHONY: quickstart search widths overflow smollm2 continual test test-slow lint install
 
 # Settings go in ARGS: make quickstart ARGS="seed=1 run.dir=runs/seed1"
 quickstart: install
@@ -19,6 +19,16 @@ widths: install
 	$(BIN)/forkwise run widths run.dir=runs/widths-1 latency.workers=1
 	$(BIN)/forkwise run widths run.dir=runs/widths-2 latency.workers=2 latency.spawn_cost=5
 	$(BIN)/python .ci/check_widths.py runs/widths runs/widths-1 runs/widths-2
+
+smollm2: install
+	$(BIN)/python .ci/compare_merges.py smollm2 runs/smollm2-merges
+	$(BIN)/python .ci/check_smollm2.py runs/smollm2-merges
+
+continual: install
+	for seed in 0 1 2; do \
+	  $(BIN)/python .ci/compare_merges.py continual runs/continual-$$seed seed=$$seed || exit; \
+	done
+	$(BIN)/python .ci/check_continual.py runs/continual-[012]
 
 test: install
 	$(BIN)/pytest -m "not slow" $(ARGS)

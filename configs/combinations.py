@@ -2,8 +2,9 @@
 
 import re
 
-from forkwise.configs.errors import UserError
-from forkwise.configs.schema import Config, GrpoStage
+from forkwise.configs.errors import UserError, suggest
+from forkwise.configs.schema import Config, GrpoStage, Retention
+from forkwise.configs.values import is_step
 
 
 def check_combinations(config: Config) -> None:
@@ -19,7 +20,28 @@ def check_combinations(config: Config) -> None:
         raise UserError("threads.join=cache stitches keys together, which vLLM cannot do")
     if config.lora.rank and config.model.name is None:
         raise UserError("lora.rank needs a trained model to adapt: set model.name")
+    if not (steps := config.merge.auto.steps) or not all(map(is_step, steps)):
+        raise UserError("merge.auto.steps must list one or more numbers of at least 0")
+    _check_tasks(config)
     check_sharding(config)
+
+
+def _check_tasks(config: Config) -> None:
+    for name, stage in config.stages.items():
+        for label in stage.tasks:
+            if label not in config.tasks:
+                hint = suggest(str(label), config.tasks) if config.tasks else "There are none."
+                raise UserError(f"stages.{name}.tasks: '{label}' is no key of `tasks`. {hint}")
+        if len(set(stage.tasks)) > 1 and getattr(stage, "traces", None) != "task":
+            raise UserError(f"stages.{name}.tasks: only SFT on the tasks' own traces takes several")
+    own = config.task.stored_name()
+    if own in config.tasks and not all(stage.tasks for stage in config.stages.values()):
+        raise UserError(f"tasks.{own}: the scores of `task` go under that name; choose another")
+    for label, kept in config.retention.items():
+        if label in config.all_tasks():
+            raise UserError(f"retention.{label}: a task's scores go under that name already")
+        if kept.text and kept != Retention(kept.text):
+            raise UserError(f"retention.{label}: give either text, or problems and their task")
 
 
 def check_machines(config: Config, machines: int) -> None:

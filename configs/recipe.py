@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from forkwise.configs.combinations import check_combinations
 from forkwise.configs.errors import UserError, suggest
 from forkwise.configs.hosts import read_hosts
-from forkwise.configs.schema import STAGE_KINDS, Config, Stage
+from forkwise.configs.schema import STAGE_KINDS, Config, Retention, Stage, TaskConfig
 from forkwise.configs.values import check_values
 from forkwise.configs.zero import adopt_file
 
@@ -25,17 +25,12 @@ RECIPES = Path(__file__).parent / "recipes"
 
 Section = TypeVar("Section")
 
-_FREE_FORM = "task.options"
-_PATHS = (
-    "run.dir",
-    "model.name",
-    "task.name",
-    "task.train",
-    "task.test",
-    "launch.hostfile",
-    "sharding.deepspeed",
+_FREE_FORM = re.compile(r"(task|(tasks|retention)\.\w+)\.options")
+_PATHS = re.compile(
+    r"run\.dir|model\.name|launch\.hostfile|sharding\.deepspeed"
+    r"|(task|tasks\.\w+)\.(name|train|test)|retention\.\w+\.(text|problems|task)"
 )
-_STAGE_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
+_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
 
 
 def packaged_recipes() -> list[str]:
@@ -60,7 +55,12 @@ def read_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     with _named_errors(str(path)):
         given = reduce(_override, overrides, _read(path))
         values: Any = OmegaConf.to_container(given)
-        config = _apply(Config(stages=_blank_stages(values.get("stages"))), given)
+        blank = Config(
+            stages=_blank_stages(values),
+            tasks={name: TaskConfig() for name in _names(values, "tasks")},
+            retention={name: Retention() for name in _names(values, "retention")},
+        )
+        config = _apply(blank, given)
     config.run.dir = config.run.dir or str(Path("runs", path.stem))
     _expand_home(config)
     return config
@@ -135,10 +135,10 @@ def _override(given: DictConfig, text: str) -> Any:
     if not re.match(r"[\w.-]+=", text):
         raise UserError(f"'{text}' is not of the form key=value")
     key, _, value = text.partition("=")
-    if key in _PATHS and value not in ("", "null"):
+    if _PATHS.fullmatch(key) and value not in ("", "null"):
         text = f"{key}={json.dumps(value, ensure_ascii=False)}"  # YAML would read 2024_01 as 202401
-    elif key == _FREE_FORM:
-        OmegaConf.update(given, key, {}, merge=False)  # another task's options must be able to go
+    elif _FREE_FORM.fullmatch(key) or key in ("tasks", "retention"):
+        OmegaConf.update(given, key, {}, merge=False)  # the recipe's entries must be able to go
     try:
         return OmegaConf.merge(given, OmegaConf.from_dotlist([text]))
     except TypeError:
@@ -149,19 +149,31 @@ def _override(given: DictConfig, text: str) -> Any:
 
 def _expand_home(config: Config) -> None:
     """A shell leaves `~` alone after `run.dir=`, and so does YAML."""
-    for section, key in (path.split(".") for path in _PATHS):
-        if (value := getattr(getattr(config, section), key)) and value.startswith("~"):
-            setattr(getattr(config, section), key, os.path.expanduser(value))  # noqa: PTH111
+    for path, value in flatten(asdict(config)):
+        if _PATHS.fullmatch(path) and value and value.startswith("~"):
+            section, *label, key = path.split(".")
+            record = getattr(config, section)[label[0]] if label else getattr(config, section)
+            setattr(record, key, os.path.expanduser(value))  # noqa: PTH111
 
 
-def _blank_stages(stages: Any) -> dict[str, Stage]:
+def _names(values: Mapping[str, Any], section: str) -> list[str]:
+    """The user's own keys in a section, which name folders and columns."""
+    entries = values.get(section, {})
+    if not isinstance(entries, dict):
+        raise UserError(f"{section}: a recipe maps names of your choice to their settings")
+    for name in entries:
+        if not _NAME.fullmatch(str(name)):
+            raise UserError(f"{section}.{name}: write a name with letters, digits and underscores")
+    return list(entries)
+
+
+def _blank_stages(values: Mapping[str, Any]) -> dict[str, Stage]:
     """Each stage's defaults, which depend on its kind."""
-    if not isinstance(stages, dict) or not stages:
+    if not values.get("stages"):
         raise UserError("stages: a recipe maps one or more stage names to their settings")
     blank: dict[str, Stage] = {}
-    for name, stage in stages.items():
-        if not _STAGE_NAME.fullmatch(str(name)):
-            raise UserError(f"stages.{name}: name a stage with letters, digits and underscores")
+    for name in _names(values, "stages"):
+        stage = values["stages"][name]
         kind = stage.get("kind") if isinstance(stage, dict) else None
         if kind is None:
             hint = f" {suggest(name, blank)}" if blank else ""
@@ -176,7 +188,8 @@ def _blank_stages(stages: Any) -> dict[str, Stage]:
 def _check_keys(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     known = dict(flatten(defaults))
     for key, value in flatten(given):
-        if key in known or (key.startswith(f"{_FREE_FORM}.") and "task" in defaults):
+        free = re.match(rf"{_FREE_FORM.pattern}\.", key) and key.partition(".")[0] in defaults
+        if key in known or free:
             continue
         inside = [name for name in known if name.startswith(f"{key}.")]
         if not inside:

@@ -1,6 +1,7 @@
 """Every setting of a run, with its default and its range. `docs/reference.md` describes them."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 # No trace may go past these, whatever the settings.
@@ -9,6 +10,11 @@ MAX_DEPTH = 8
 
 Context = Literal["inherit", "isolated"]
 Join = Literal["results", "full", "cache"]
+MergeMethod = Literal["gcwm-protect", "gcwm", "sum", "ties"]
+Memory = Literal["all_history", "current_anchor"]
+
+AUTO = "auto"
+_STEP = {"step": True}  # a number or `auto`; a union in OmegaConf would refuse a whole number
 
 
 def _within(default: float | None, low: float, high: float = float("inf")) -> Any:
@@ -46,6 +52,20 @@ class TaskConfig:
     options: dict[str, Any] = field(default_factory=dict)
     train: str | None = None
     test: str | None = None
+
+    def stored_name(self) -> str:
+        """The name under which a model folder keeps the options: the same from any directory."""
+        return Path(self.name).name
+
+
+@dataclass
+class Retention:
+    """What the model should not forget: a text, or else a task's problems."""
+
+    text: str | None = None
+    problems: str | None = None  # a file; with none, the task draws them
+    task: str = "math"
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -107,13 +127,14 @@ class Reward:
 @dataclass
 class Stage:
     kind: str = ""
+    tasks: list[str] = field(default_factory=list)  # keys of `Config.tasks`; with none, `task`
     steps: int = _within(100, 1)
     optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: float = _within(1e-5, 0)
     warmup_steps: int = _within(0, 0)
     decay_share: float = _within(0.0, 0, 1)
     micro_tokens: int = _within(4096, 1)  # packed tokens in one forward pass on one rank
-    merge_step: float = _within(1.0, 0)
+    merge_step: Any = field(default=None, metadata=_STEP)  # with none, `merge.step`
 
     def traces_per_step(self) -> int:
         raise NotImplementedError
@@ -148,8 +169,22 @@ STAGE_KINDS: dict[str, type[Stage]] = {"sft": SftStage, "grpo": GrpoStage}
 
 
 @dataclass
+class Auto:
+    """How a step of `auto` is chosen."""
+
+    steps: list[float] = field(default_factory=lambda: [n / 10 for n in range(3, 11)])
+    problems: int = _within(100, 1)  # or passages, of each validation set
+    keep: float = _within(0.9, 0, 1)  # of the stage's gain in trace loss or in latency
+    accuracy_drop: float = _within(0.01, 0, 1)
+
+
+@dataclass
 class Merge:
+    method: MergeMethod = "gcwm-protect"
+    memory: Memory = "all_history"
     max_correction: float | None = _within(0.25, 0)
+    step: Any = field(default=1.0, metadata=_STEP)
+    auto: Auto = field(default_factory=Auto)
 
 
 @dataclass
@@ -212,6 +247,8 @@ class Config:
     run: Run = field(default_factory=Run)
     model: Model = field(default_factory=Model)
     task: TaskConfig = field(default_factory=TaskConfig)
+    tasks: dict[str, TaskConfig] = field(default_factory=dict)
+    retention: dict[str, Retention] = field(default_factory=dict)
     threads: Threads = field(default_factory=Threads)
     latency: Latency = field(default_factory=Latency)
     engine: Engine = field(default_factory=Engine)
@@ -226,6 +263,19 @@ class Config:
     lora: Lora = field(default_factory=Lora)
     vllm: Vllm = field(default_factory=Vllm)
     wandb: Wandb = field(default_factory=Wandb)
+
+    def tasks_of(self, stage: str) -> dict[str, TaskConfig]:
+        """By the label that their scores go under."""
+        named = {label: self.tasks[label] for label in self.stages[stage].tasks}
+        return named or {self.task.stored_name(): self.task}
+
+    def all_tasks(self) -> dict[str, TaskConfig]:
+        """Those that a stage trains on, in the order in which they come."""
+        return {key: task for name in self.stages for key, task in self.tasks_of(name).items()}
+
+    def step_of(self, stage: str) -> float | str:
+        own: float | str | None = self.stages[stage].merge_step
+        return self.merge.step if own is None else own
 
     def uses_deepspeed(self) -> bool:
         """Whether stages train in processes of their own. vLLM takes over the one that it is in."""

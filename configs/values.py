@@ -5,6 +5,11 @@ from dataclasses import fields, is_dataclass
 from typing import Any, Literal, get_args, get_origin
 
 from forkwise.configs.errors import UserError
+from forkwise.configs.schema import AUTO
+
+
+def is_step(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < math.inf
 
 
 def check_values(section: Any, prefix: str = "") -> None:
@@ -16,6 +21,9 @@ def check_values(section: Any, prefix: str = "") -> None:
         elif key == "stages":
             for name, stage in value.items():
                 check_values(stage, f"{key}.{name}.")
+        elif "step" in field.metadata:
+            if not (is_step(value) or value == AUTO or value is field.default):
+                raise UserError(f"{key} must be {AUTO} or a number of at least 0, not {value}")
         elif get_origin(field.type) is Literal and value not in allowed:
             raise UserError(f"{key} must be one of {', '.join(allowed)}, not {value}")
         elif "range" in field.metadata:

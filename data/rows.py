@@ -20,18 +20,21 @@ def read_rows(path: Path) -> _Rows:
     elif path.suffix.lower() == ".parquet":
         rows = _parquet(path)
     else:
-        raise UserError(f"{path}: problems are read from JSON Lines (.jsonl) or Parquet files only")
+        raise UserError(f"{path}: rows are read from JSON Lines (.jsonl) or Parquet files only")
     for source, row in rows:
         yield source, {name.strip().lower(): value for name, value in row.items()}
 
 
-def _json_lines(path: Path) -> _Rows:
+def read_text(path: Path) -> str:
     try:
-        # Not splitlines(): JSON strings may hold U+2028 and its kin.
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-    for number, line in enumerate(lines, 1):
+
+
+def _json_lines(path: Path) -> _Rows:
+    # Not splitlines(): JSON strings may hold U+2028 and its kin.
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
             source = f"{path}, line {number}"
             yield source, _json_object(line, source)

@@ -76,6 +76,11 @@ class ModelVocabulary:
         before, after = self._chat(_PLACEHOLDER).split(_PLACEHOLDER)
         return self._encode(before) + self.encode(question) + self._encode(after)
 
+    def text_start(self) -> Ids:
+        """What the tokenizer puts before plain text."""
+        start = self.tokenizer.bos_token_id
+        return (start,) if self.tokenizer.encode("a")[0] == start else ()
+
     def never_sampled(self, rows: int) -> list[int]:
         """The runtime's own tags, and output rows that no token stands for."""
         runtime = [token for tag, token in self.ids.items() if tag in RUNTIME_TAGS]

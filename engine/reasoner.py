@@ -8,18 +8,33 @@ from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
+import torch
+
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Usage
 from forkwise.data.latency import latency
+from forkwise.data.layout import pack, pack_within
 from forkwise.data.problems import Problem
-from forkwise.data.text import conclusion, render
-from forkwise.data.trace import Status, Trace, critical_path, depth, total_tokens, widths
+from forkwise.data.text import conclusion, parse, render
+from forkwise.data.trace import (
+    Span,
+    Status,
+    Thread,
+    Trace,
+    critical_path,
+    depth,
+    total_tokens,
+    widths,
+)
 from forkwise.engine.folder import load_model
 from forkwise.engine.local import LocalDecoder
 from forkwise.engine.precision import best_device, compute_dtype, place
 from forkwise.engine.scheduler import Scheduler
+from forkwise.engine.scoring import collate, score
 from forkwise.engine.settings import read_settings
-from forkwise.engine.support import check_prompts, enable_trees
+from forkwise.engine.support import check_prompts, context_length, enable_trees
+
+_SCORED_TOKENS = 1024  # in one pass, and of one passage
 
 
 @dataclass(frozen=True)
@@ -57,6 +72,33 @@ class Reasoner:
 
     def check_prompts(self, problems: Sequence[Problem]) -> None:
         check_prompts(problems, self._model, self._vocabulary)
+
+    def trace_loss(self, problems: Sequence[Problem]) -> float:
+        """SFT's loss on the problems' traces. Those that overflow the context are left out."""
+        vocabulary, rules = self._vocabulary, self._settings.threads
+        traces = [
+            Trace(vocabulary.prompt(p.question), parse(p.text, vocabulary, rules)) for p in problems
+        ]
+        room = context_length(self._model.config)
+        return self._loss([trace for trace in traces if pack(trace).extent() <= room])
+
+    def text_loss(self, passages: Sequence[str]) -> float:
+        """The log-perplexity of the passages' beginnings, each given its first token."""
+        room = min(context_length(self._model.config), _SCORED_TOKENS)
+        start = self._vocabulary.text_start()
+        texts = [(*start, *self._vocabulary.encode(passage))[:room] for passage in passages]
+        return self._loss(
+            [Trace(ids[:1], Thread((Span(ids[1:], sampled=True),))) for ids in texts if ids[1:]]
+        )
+
+    @torch.inference_mode()
+    def _loss(self, traces: Sequence[Trace]) -> float:
+        total, tokens = 0.0, 0
+        for _, layout in pack_within(traces, _SCORED_TOKENS):
+            batch = collate(layout, self._model.device)
+            total -= float(batch.chosen(score(self._model, batch, self._vocabulary)).sum())
+            tokens += len(layout.targets)
+        return total / max(tokens, 1)
 
     def generate(self, question: str, *, temperature: float = 0.0) -> Response:
         """Answer one question. Temperature 0 is greedy."""

@@ -1,12 +1,13 @@
 """The one file of forkwise's own in a model folder. Reading it needs no torch."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from forkwise.configs.errors import UserError
-from forkwise.configs.schema import Latency, Threads, Usage
+from forkwise.configs.schema import Latency, TaskConfig, Threads, Usage
 from forkwise.configs.values import check_values
 
 SETTINGS_FILE = "forkwise.json"
@@ -19,6 +20,11 @@ class Settings:
 
     usage: Usage = field(default_factory=Usage)
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def trained_on(self, tasks: Iterable[TaskConfig]) -> "Settings":
+        latest = {task.stored_name(): task.options for task in tasks}
+        earlier = {name: options for name, options in self.tasks.items() if name not in latest}
+        return Settings(self.usage, earlier | latest)
 
 
 def read_settings(name: str | Path) -> Settings:

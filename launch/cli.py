@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +9,7 @@ import rich
 import typer
 from typer import Argument, Option
 
-from forkwise.configs.errors import RankFailure, UserError, explain, suggest
+from forkwise.configs.errors import RankFailure, UserError, explain
 from forkwise.configs.recipe import load_config, override
 from forkwise.configs.schema import Eval, Usage
 from forkwise.data.problems import read_problems, write_rows
@@ -19,6 +18,7 @@ from forkwise.launch.arguments import Json, Model, Overrides, Recipe, Seed, Task
 from forkwise.launch.console import console, progress_bar, quiet_libraries, show_warnings
 from forkwise.launch.inputs import check_model_name, gather_inputs
 from forkwise.launch.judging import choose_problems, split_settings
+from forkwise.launch.merging import merge
 from forkwise.launch.run_folder import check_run, open_run
 from forkwise.launch.running import run
 from forkwise.launch.speed import bench, calibrate
@@ -36,7 +36,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_MERGE_METHODS = ("gcwm",)
 _ROWS_SHOWN = 3
 
 
@@ -176,29 +175,7 @@ def evaluate_model(
         rich.print(evaluation_table("model", {model: summarize(rows)}))
 
 
-@app.command()
-def merge(
-    base: Annotated[Path, Argument(help="The model folder that the first stage started from.")],
-    stages: Annotated[list[Path], Argument(help="Each stage's model folder, in order.")],
-    out: Annotated[Path, Option(help="A new folder for the result.")],
-    method: str = "gcwm",
-    step: Annotated[float, Option(min=0, help="The share of the merged update to apply.")] = 1.0,
-) -> None:
-    """Merge a sequence of stages into their base model."""
-    if method not in _MERGE_METHODS:
-        raise UserError(f"--method: unknown method '{method}'. {suggest(method, _MERGE_METHODS)}")
-    for folder in [base, *stages]:
-        if not folder.is_dir():
-            raise UserError(f"{folder}: no such model folder")
-    from forkwise.merge.stages import merge_sequence
-
-    quiet_libraries()
-    with progress_bar("merge") as update:
-        report = merge_sequence(base, stages, out, step=step, progress=update)
-    print(", ".join(f"{key} {value:.4g}" for key, value in asdict(report).items()))
-    print(f"The merged model is in {out}")
-
-
+app.command()(merge)
 app.command()(bench)
 app.command()(calibrate)
 

@@ -1,16 +1,18 @@
 """Everything that a run reads, gathered and checked before any model loads."""
 
-import hashlib
-import json
-from collections.abc import Mapping
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
 from forkwise.configs.errors import UserError
-from forkwise.configs.schema import Config, GrpoStage, SftStage
+from forkwise.configs.schema import AUTO, Config, GrpoStage, SftStage
 from forkwise.data.problems import Problem, read_problems
 from forkwise.launch.console import console, progress_bar
+from forkwise.tasks.held_out import HeldOut, ProblemSet, digest_of, retention_set
 from forkwise.tasks.registry import load_task
 from forkwise.tasks.splits import Problems
 from forkwise.tasks.synthesis import Synthesis, synthesize, thin
@@ -22,57 +24,82 @@ _SAMPLE = 500
 
 @dataclass(frozen=True)
 class Inputs:
-    task: Task
+    held_out: dict[str, HeldOut]  # by label: every task of the run, and its retention sets
+    own: dict[str, dict[str, ProblemSet]]  # by stage: those of the tasks that it trains on
     train: dict[str, list[Problem]]  # by stage; with traces for an SFT stage, but for self-training
-    test: list[Problem]
     syntheses: dict[str, Synthesis]  # of the stages that have their traces
 
     def digest(self, stage: str) -> str:
-        """Of what a stage is trained and tested on, to notice a file that changed under a run."""
-        rows = [(p.question, p.answer, p.text) for p in [*self.train[stage], *self.test]]
-        return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]
+        """Of what a stage is trained and tested on."""
+        tested = [problem for own in self.own[stage].values() for problem in own.test]
+        return digest_of([*self.train[stage], *tested])
 
 
-def check_inputs(config: Config) -> tuple[Task, Problems, list[Problem]]:
-    """The quick part of `gather_inputs`, up to the test problems."""
+@dataclass(frozen=True)
+class _Source:
+    problems: Problems
+    held_out: ProblemSet
+
+
+def check_inputs(config: Config) -> tuple[dict[str, _Source], dict[str, HeldOut]]:
+    """The quick part of `gather_inputs`: the tasks and the retention sets, by label."""
     if config.model.name is not None:
         check_model_name(config.model.name)
-    task = load_task(config.task.name, config.task.options)
-    problems = Problems(task, config.task)
-    test = problems.test(config.eval.problems, config.seed)
-    task.is_correct("", test[0])  # a checker that fails on a bad response should do so now
-    return task, problems, test
+    chooses = any(config.step_of(stage) == AUTO for stage in config.stages)
+    test, validation = config.eval.problems, config.merge.auto.problems if chooses else 0
+    sources, retention = {}, {}
+    for label, settings in config.all_tasks().items():
+        with _under(f"tasks.{label}" if label in config.tasks else None):
+            task = load_task(settings.name, settings.options)
+            problems = Problems(task, settings, validation)
+            held_out = ProblemSet(
+                task, problems.test(test, config.seed), problems.validation(validation, config.seed)
+            )
+        sources[label] = _Source(problems, held_out)
+    for label, kept in config.retention.items():
+        with _under(f"retention.{label}"):
+            retention[label] = retention_set(kept, test, validation, config.seed)
+    return sources, retention
 
 
 def sample_texts(config: Config) -> list[str]:
     """Some of the questions and traces of a run."""
-    task, problems, _ = check_inputs(config)
-    drawn = problems.train(_SAMPLE, str(config.seed))[:_SAMPLE]
-    traces = synthesize(task, drawn, 0.5, config.threads, Random(config.seed)).traces
-    return [text for problem in [*drawn, *traces] for text in (problem.question, problem.text)]
+    found: list[Problem] = []
+    for source in check_inputs(config)[0].values():
+        drawn = source.problems.train(_SAMPLE, str(config.seed))[:_SAMPLE]
+        made = synthesize(source.held_out.task, drawn, 0.5, config.threads, Random(config.seed))
+        found += [*drawn, *made.traces]
+    return [text for problem in found for text in (problem.question, problem.text)]
 
 
 def gather_inputs(config: Config, finished: Mapping[str, Path]) -> Inputs:
     """`finished` has the trace file of each stage that is finished or has a checkpoint."""
-    task, problems, test = check_inputs(config)
-    train, syntheses = {}, {}
+    sources, retention = check_inputs(config)
+    own, train, syntheses = {}, {}, {}
     for name, stage in config.stages.items():
         seed = f"{config.seed}/{name}"
+        own[name] = {label: sources[label].held_out for label in config.tasks_of(name)}
+        used = [sources[label] for label in own[name]]
         if isinstance(stage, GrpoStage):
-            train[name] = problems.train(stage.steps * stage.prompts, seed)
+            train[name] = used[0].problems.train(stage.steps * stage.prompts, seed)
             continue
         assert isinstance(stage, SftStage)
         if stage.traces == "self":  # they are sampled when the stage comes
-            pool = problems.train(stage.prompts, seed)
+            pool = used[0].problems.train(stage.prompts, seed)
             train[name] = Random(seed).sample(pool, min(stage.prompts, len(pool)))
             continue
         if stage.traces == "teacher" and name in finished:  # asked again, it might differ
             train[name] = read_problems(finished[name])
             continue
-        pool = problems.train(stage.steps * stage.batch_size, seed)
-        syntheses[name] = _write_traces(config, name, stage, task, pool, Random(seed))
+        count, rng = -(-stage.steps * stage.batch_size // len(used)), Random(seed)
+        parts = [
+            _write_traces(config, name, s.held_out.task, s.problems.train(count, seed), rng)
+            for s in used
+        ]
+        syntheses[name] = sum(parts, Synthesis([], 0, Counter()))
         train[name] = accept(name, syntheses[name])
-    return Inputs(task, train, test, syntheses)
+    tasks = {label: source.held_out for label, source in sources.items()}
+    return Inputs({**tasks, **retention}, own, train, syntheses)
 
 
 def accept(stage: str, synthesis: Synthesis) -> list[Problem]:
@@ -84,8 +111,10 @@ def accept(stage: str, synthesis: Synthesis) -> list[Problem]:
 
 
 def _write_traces(
-    config: Config, name: str, stage: SftStage, task: Task, pool: list[Problem], rng: Random
+    config: Config, name: str, task: Task, pool: list[Problem], rng: Random
 ) -> Synthesis:
+    stage = config.stages[name]
+    assert isinstance(stage, SftStage)
     if stage.traces == "task":
         made = synthesize(task, pool, stage.spawn_share, config.threads, rng)
     else:
@@ -96,11 +125,23 @@ def _write_traces(
     return thin(made, stage.keep_sequential, rng)
 
 
-def check_model_name(name: str) -> None:
+@contextmanager
+def _under(key: str | None) -> Iterator[None]:
+    """A task's messages name the keys of `task`, which are not those of a labelled one."""
+    try:
+        yield
+    except UserError as error:
+        if key is None:
+            raise
+        message = re.sub(r"\btask\.(?=options|train|test)", f"{key}.", str(error))
+        raise UserError(message if key in message else f"{key}: {message}") from None
+
+
+def check_model_name(name: str, marks: tuple[str, ...] = ("config.json",)) -> None:
     """Catch a mistyped folder at once, without asking the Hub for it."""
     path = Path(name)
     if path.exists():
-        if not (path / "config.json").is_file():
+        if not any((path / mark).is_file() for mark in marks):
             hint = f" Did you mean '{path / 'model'}'?" if (path / "model").is_dir() else ""
             raise UserError(f"{name} is not a model folder: it has no config.json.{hint}")
     elif (

@@ -7,11 +7,11 @@ from typing import Any
 
 from forkwise.configs.errors import UserError, suggest
 from forkwise.configs.recipe import override
-from forkwise.configs.schema import Eval, Usage
+from forkwise.configs.schema import Eval, TaskConfig, Usage
 from forkwise.data.problems import Problem, read_problems
 from forkwise.engine.settings import read_settings
 from forkwise.launch.console import console
-from forkwise.tasks.registry import BUILT_IN, load_task, stored_name
+from forkwise.tasks.registry import BUILT_IN, load_task
 from forkwise.tasks.splits import Split, draw_problems
 from forkwise.tasks.task import ProceduralTask, Task, reader_of
 
@@ -69,7 +69,7 @@ def _task_for_model(model: str, name: str | None, given: Mapping[str, Any]) -> T
         name = next(reversed(trained_on), "math")
         if name not in BUILT_IN:
             raise UserError(f"the model was trained on '{name}': name the checker with --task")
-    stored = trained_on.get(stored_name(name), {})
+    stored = trained_on.get(TaskConfig(name).stored_name(), {})
     options = {**{key: value for key, value in stored.items() if key != "execute"}, **given}
     task = load_task(name, options)
     console.print(f"task: {name}, with {options or 'its default options'}")

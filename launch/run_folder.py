@@ -69,20 +69,50 @@ class RunFolder:
 
         Its `eval` is None until that has run too.
         """
+        return self._read()[1]
+
+    def initial(self) -> dict[str, dict[str, Any]]:
+        """The first model's `retention` scores, and the digests of their `data`, by label."""
+        return self._read()[0]
+
+    def scores(self) -> dict[str, dict[str, dict[str, float]]]:
+        """Every model's score on every task and retention set."""
+        models = {"initial": self.initial(), **self.finished()}
+        return {
+            name: model["retention"] for name, model in models.items() if model.get("retention")
+        }
+
+    def record(self, name: str, **fields: Any) -> None:
+        initial, stages = self._read()
+        stages.setdefault(name, {"name": name}).update(fields)
+        self._write(initial, stages)
+
+    def record_initial(self, **additions: Mapping[str, Any]) -> None:
+        initial, stages = self._read()
+        self._write({key: {**known, **additions[key]} for key, known in initial.items()}, stages)
+
+    def forget_initial(self) -> None:
+        """While no stage has begun, the first model may still change."""
+        self._summary.unlink(missing_ok=True)
+
+    def _read(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        initial: dict[str, Any] = {"retention": {}, "data": {}}
         if not self._summary.exists():
-            return {}
+            return initial, {}
         try:
             summary = json.loads(self._summary.read_text(encoding="utf-8"))
             if summary["format_version"] <= FORMAT_VERSION:
-                return {stage["name"]: stage for stage in summary["stages"]}
+                return summary.get("initial", initial), {s["name"]: s for s in summary["stages"]}
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self._summary} is damaged: {error}") from error
         raise UserError(f"{self.root} was written by a newer forkwise; upgrade to open it")
 
-    def record(self, name: str, **fields: Any) -> None:
-        stages = self.finished()
-        stages.setdefault(name, {"name": name}).update(fields)
-        summary = {"format_version": FORMAT_VERSION, "stages": list(stages.values())}
+    def _write(self, initial: Mapping[str, Any], stages: Mapping[str, Any]) -> None:
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "initial": initial,
+            "stages": [*stages.values()],
+        }
         replace_text(self._summary, json.dumps(summary, indent=2) + "\n")
 
     def drop_unfinished_metrics(self) -> None:
@@ -137,7 +167,9 @@ def _check_place(folder: RunFolder, config: Config) -> None:
         early.add(folder.traces)
     if not is_run and set(folder.root.glob("*")) - early:
         raise UserError(f"run.dir: {folder.root} holds other files, and is not a run folder")
-    for source in (config.task.train, config.task.test, config.model.name):
+    files = [file for task in config.all_tasks().values() for file in (task.train, task.test)]
+    files += [file for kept in config.retention.values() for file in (kept.text, kept.problems)]
+    for source in (*files, config.model.name):
         if (
             source
             and Path(source).exists()
@@ -168,20 +200,33 @@ def _changed_settings(folder: RunFolder, config: Config) -> list[str]:
     trained = [name for name, stage in finished.items() if stage["kind"] != "merge"]
     if trained != list(config.stages)[: len(trained)]:
         return ["the order of stages"]
-    before, now = (dict(flatten(asdict(c))) for c in (read_config(str(folder.config)), config))
-    return [k for k in before | now if before.get(k) != now.get(k) and _was_used(k, finished)]
+    earlier = read_config(str(folder.config))
+    before, now = (dict(flatten(asdict(c))) for c in (earlier, config))
+    changed = (key for key in before | now if before.get(key) != now.get(key))
+    return [key for key in changed if _was_used(key, finished, earlier)]
 
 
 def _changed_problems(folder: RunFolder, inputs: Inputs) -> list[str]:
+    begun = folder.begun()
+    scored = folder.initial()["data"] if begun else {}
     return [
         f"the problems of {name}"
-        for name, stage in folder.begun().items()
+        for name, stage in begun.items()
         if stage["kind"] != "merge" and stage["data"] != inputs.digest(name)
+    ] + [
+        f"the data of retention.{label}"
+        for label, held_out in inputs.held_out.items()
+        if label in scored and scored[label] != held_out.digest()
     ]
 
 
-def _was_used(key: str, finished: Mapping[str, Any]) -> bool:
+def _was_used(key: str, finished: Mapping[str, Any], earlier: Config) -> bool:
+    """A new task or retention set is scored on the finished stages too."""
     match key.split("."):
+        case ["tasks" | "retention" as section, *inside]:
+            return bool(inside) and inside[0] in getattr(earlier, section)
+        case ["merge", *_]:
+            return any(stage["kind"] == "merge" for stage in finished.values())
         case ["stages", _, "micro_tokens"]:
             return False
         case ["stages", name, "merge_step"]:

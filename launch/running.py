@@ -19,7 +19,7 @@ from forkwise.launch.launcher import take_launcher
 from forkwise.launch.run_folder import check_run, open_run
 from forkwise.launch.slurm import submit, write_script
 from forkwise.launch.ssh import run_on_hosts
-from forkwise.report.table import evaluation_table
+from forkwise.report.table import evaluation_table, retention_table
 
 if TYPE_CHECKING:
     from forkwise.launch.cluster import Cluster
@@ -81,4 +81,6 @@ def _lead(config: Config, cluster: Cluster | None) -> None:
             console.print("The run has paused. The same command goes on from here.")
             raise Exit(_PAUSED) from None
     rich.print(evaluation_table("stage", {n: s["eval"] for n, s in folder.finished().items()}))
+    if len(inputs.held_out) > 1:
+        rich.print(retention_table(folder.scores()))
     print(f"The final model is in {folder.model}")

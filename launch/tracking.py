@@ -2,12 +2,13 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 from uuid import uuid4
 
+from forkwise.configs.recipe import flatten
 from forkwise.configs.schema import Config
 from forkwise.data.files import replace_text
 from forkwise.launch.run_folder import FORMAT_VERSION, RunFolder
@@ -47,10 +48,18 @@ class Tracker:
             self.send("alert", title, f"Step {step}: {message}", "WARN")
         self.send("log", {f"{stage}/{k}": v for k, v in {"step": step, **metrics}.items()})
 
-    def log_evaluation(self, stage: str, index: int, result: Mapping[str, Any]) -> None:
+    def log_evaluation(
+        self, stage: str, index: int, result: Mapping[str, Any], retention: Mapping[str, Any]
+    ) -> None:
         figures = {k: v for k, v in result.items() if isinstance(v, float)}
-        row = {"step": index, "stage": stage, **figures}
+        row = {"step": index, "stage": stage, **figures, **dict(flatten(retention))}
         self.send("log", {f"stage-eval/{key}": value for key, value in row.items()})
+
+    def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        if self._wandb:
+            from wandb import Table
+
+            self.send("log", {name: Table([*rows[0]], [[*row.values()] for row in rows])})
 
     def send(self, method: str, *arguments: Any, **options: Any) -> None:
         """Nothing that goes wrong in W&B stops training."""

@@ -1,10 +1,12 @@
 """A transformers folder, read one tensor at a time."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -18,14 +20,16 @@ INDEX = "model.safetensors.index.json"
 @dataclass(frozen=True)
 class Entry:
     name: str  # as stored
-    file: Path
     shape: tuple[int, ...]
+    dtype: torch.dtype
     role: Role
+    load: Callable[[], Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Checkpoint:
-    folder: Path
+    name: str  # for messages
+    folders: tuple[Path, ...]  # of its config and tokenizer; a later one's files take precedence
     architecture: Architecture
     entries: Mapping[str, Entry]  # by key, which is the name without the architecture's prefix
 
@@ -35,38 +39,57 @@ class Checkpoint:
         keys = (key, *tied) if key in tied else (key,)
         return next((self.entries[k] for k in keys if k in self.entries), None)
 
-    def read(self, key: str) -> Tensor:
-        """The tensor in its stored dtype."""
+    def entry(self, key: str) -> Entry:
         entry = self.find(key)
         assert entry is not None, key
-        with safe_open(entry.file, framework="pt") as file:
-            tensor: Tensor = file.get_tensor(entry.name)
+        return entry
+
+    def read(self, key: str) -> Tensor:
+        """The tensor, in the precision that it is stored in or a higher one."""
+        tensor = self.entry(key).load()
+        # A NaN anywhere gives NaN for both ends, and this needs no second tensor.
+        if tensor.numel() and not all(end.isfinite() for end in tensor.aminmax()):
+            raise UserError(f"{self.entry(key).name} in {self.name} holds NaN or infinity.")
         return tensor
 
-    def read_finite(self, key: str) -> Tensor:
-        tensor = self.read(key)
-        if not tensor.isfinite().all():
-            raise UserError(f"{key} in {self.folder} holds NaN or infinity.")
-        return tensor
 
-
-def open_checkpoint(folder: Path) -> Checkpoint:
+def open_checkpoint(folder: Path, name: str | None = None) -> Checkpoint:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder.")
     files = _weight_files(folder)
     architecture = read_architecture(folder)
     entries = {}
-    for file in files:
-        for name, shape in _shapes(file).items():
-            key = name.removeprefix(architecture.prefix)
-            entries[key] = Entry(name, file, shape, architecture.role(key, shape))
-    return Checkpoint(folder, architecture, entries)
+    for entry in (entry for file in files for entry in read_entries(file)):
+        key = entry.name.removeprefix(architecture.prefix)
+        entries[key] = replace(entry, role=architecture.role(key, entry.shape))
+    return Checkpoint(name or str(folder), (folder,), architecture, entries)
+
+
+def read_entries(path: Path) -> list[Entry]:
+    """What a safetensors file holds, with no role given yet."""
+
+    def load(name: str) -> Tensor:
+        # Opened anew each time, so that no page of the file stays mapped.
+        with safe_open(path, framework="pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+    try:
+        with safe_open(path, framework="pt") as file:
+            names = file.keys()
+            mapped = {name: file.get_tensor(name) for name in names}  # no value is read
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+    return [
+        Entry(name, tuple(tensor.shape), tensor.dtype, Role.EXTRA, partial(load, name))
+        for name, tensor in mapped.items()
+    ]
 
 
 def check_related(earlier: Checkpoint, last: Checkpoint) -> None:
     """Refuse two checkpoints that differ in anything but their values and their tokens."""
     if reason := _mismatch(earlier, last):
-        raise UserError(f"{earlier.folder} and {last.folder} do not belong together: {reason}.")
+        raise UserError(f"{earlier.name} and {last.name} do not belong together: {reason}.")
 
 
 def _mismatch(earlier: Checkpoint, last: Checkpoint) -> str | None:
@@ -98,12 +121,3 @@ def _weight_files(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(set(names))]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{folder / INDEX} is not a safetensors index.") from error
-
-
-def _shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            names = file.keys()
-            return {name: tuple(file.get_slice(name).get_shape()) for name in names}
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from error

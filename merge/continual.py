@@ -1,28 +1,86 @@
 """What the newest deltas of one matrix add to a model that already holds the earlier ones."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from forkwise.merge.gcwm import MatrixMerge, merge_matrix
+from forkwise.configs.schema import Memory, MergeMethod
+from forkwise.merge.gcwm import measure_conflict, merge_matrix
+from forkwise.merge.protect import protect
+from forkwise.merge.ties import ties
+
+Gate = tuple[float, float | None]  # a delta's conflict, and the gate that follows from it
+
+
+@dataclass(frozen=True)
+class Method:
+    name: MergeMethod
+    memory: Memory = "all_history"
+    max_correction: float | None = None  # for `gcwm`, as a share of the new deltas' sum
+
+
+@dataclass(frozen=True)
+class Increment:
+    """The model moves by the plain sum of the new deltas plus `correction`."""
+
+    correction: Tensor  # (d_out, d_in)
+    gates: list[Gate]  # of each new delta
 
 
 def merge_increment(
-    deltas: Sequence[Tensor], settled: int, max_correction: float | None
-) -> MatrixMerge:
-    """GCWM of all the deltas less GCWM of the first `settled`, as a correction to the rest's sum.
+    base: Tensor, deltas: Sequence[Tensor], settled: int, method: Method
+) -> Increment:
+    """The merge of all the deltas, less the merge of the first `settled`."""
+    if method.name == "gcwm-protect":
+        return _protected(base, deltas, settled, method.memory)
+    correct = _CORRECTIONS[method.name]
+    gates: list[Gate] = []
+    before = correction = torch.zeros_like(base)
+    for count, delta in enumerate(deltas, start=1):
+        active = deltas[:count]
+        if method.memory == "current_anchor" and count > 1:
+            active = [_sum(deltas[: count - 1]) + correction, delta]
+            correction = correction + correct(active)
+        elif method.memory == "current_anchor" or count in (settled, len(deltas)):
+            correction = correct(active)
+        if count == settled:
+            before = correction
+        elif count > settled:
+            level, gate = measure_conflict(active)
+            gates.append((level, gate if method.name == "gcwm" else None))
+    correction = correction - before
+    if method.name == "gcwm" and method.max_correction is not None:
+        correction = _capped(correction, method.max_correction * _sum(deltas[settled:]).norm())
+    return Increment(correction, gates)
 
-    The cap is not in the paper. Adam moves an entry by about its learning rate at each step,
-    however small the delta, and so can outweigh the update of a short RL stage.
-    """
-    merged = merge_matrix(deltas)
-    correction = merged.correction
-    if settled:
-        correction = correction - merge_matrix(deltas[:settled]).correction
-    if max_correction is not None:
-        plain = sum(deltas[settled + 1 :], deltas[settled])
-        limit, size = max_correction * float(plain.norm()), float(correction.norm())
-        if size > limit:
-            correction = correction * (limit / size)
-    return replace(merged, correction=correction)
+
+def _protected(base: Tensor, deltas: Sequence[Tensor], settled: int, memory: Memory) -> Increment:
+    """Each delta in turn passes a gate that the base and the deltas before it set."""
+    correction = torch.zeros_like(base)
+    gates: list[Gate] = []
+    for count, delta in enumerate(deltas[settled:], start=settled):
+        earlier = deltas[:count] if memory == "all_history" or not count else [_sum(deltas[:count])]
+        passed, level, gate = protect(delta, _sum([base, *earlier]), earlier)
+        correction += passed - delta
+        gates.append((level, gate))
+    return Increment(correction, gates)
+
+
+def _capped(correction: Tensor, limit: Tensor) -> Tensor:
+    """Adam moves an entry by its rate however small the delta, and so can outweigh an RL stage."""
+    size = correction.norm()
+    return correction * (limit / size) if size > limit else correction
+
+
+def _sum(deltas: Sequence[Tensor]) -> Tensor:
+    return sum(deltas[1:], deltas[0])
+
+
+# What each method adds to the plain sum of some deltas.
+_CORRECTIONS: dict[str, Callable[[Sequence[Tensor]], Tensor]] = {
+    "gcwm": lambda deltas: merge_matrix(deltas).correction,
+    "sum": lambda deltas: torch.zeros_like(deltas[0]),
+    "ties": lambda deltas: ties(deltas) - _sum(deltas),
+}

@@ -59,6 +59,15 @@ def merge_matrix(
     return MatrixMerge(correction, level, opening)
 
 
+def measure_conflict(deltas: Sequence[Tensor]) -> tuple[float, float]:
+    """The conflict and the gate that `merge_matrix` finds at its defaults."""
+    active, level = [delta for delta in deltas if delta.any()], 0.0
+    if len(active) > 1:
+        covariances = measure_geometry(active, REFERENCE).covariances
+        level = conflict(covariances, [1 / len(active)] * len(active), REFERENCE.ridge)
+    return level, gate(level, REFERENCE)
+
+
 def gate(level: float, settings: Settings) -> float:
     """The share of the whitened branch. It rises with the level of conflict."""
     if settings.gate == "none":

@@ -4,33 +4,34 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from forkwise.configs.errors import UserError
-from forkwise.merge.checkpoint import INDEX, WEIGHTS
+from forkwise.merge.checkpoint import INDEX, WEIGHTS, Checkpoint
+from forkwise.merge.roles import Architecture, read_architecture
 
 SHARD_BYTES = 2 * 2**30  # a shard is held in memory until it is written
 SMALL_BYTES = 64 * 2**20
 
-_WEIGHT_ENDINGS = (
+_LEFT_BEHIND = (
     *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json"),
     *(".gguf", ".h5", ".msgpack", ".onnx", ".ot", ".tflite"),
+    "adapter_config.json",  # with it, transformers would look for an adapter
 )
 _NAMED_TEMPLATES = "additional_chat_templates"
-
-
-def check_vacant(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists and is not an empty folder.")
 
 
 @contextmanager
 def atomic_folder(out: Path) -> Iterator[Path]:
     """A folder to fill, which becomes `out` if the block succeeds and is removed if not."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists and is not an empty folder.")
     target = out.resolve()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -72,15 +73,31 @@ def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def copy_side_files(source: Path, folder: Path) -> None:
+def copy_side_files(checkpoint: Checkpoint, folder: Path) -> None:
     """Copy what describes a model: config, tokenizer, chat templates and other small files."""
-    for path in [*source.iterdir(), *source.glob(f"{_NAMED_TEMPLATES}/*")]:
-        if not path.is_file() or path.name.endswith(_WEIGHT_ENDINGS):
-            continue
-        if path.stat().st_size <= SMALL_BYTES or path.name.startswith("tokenizer"):
-            copy = folder / path.relative_to(source)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
+    for source in checkpoint.folders:
+        for path in [*source.iterdir(), *source.glob(f"{_NAMED_TEMPLATES}/*")]:
+            if not path.is_file() or path.name.endswith(_LEFT_BEHIND):
+                continue
+            if path.stat().st_size <= SMALL_BYTES or path.name.startswith("tokenizer"):
+                copy = folder / path.relative_to(source)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
+
+
+def amend_config(folder: Path, architecture: Architecture, dtype: torch.dtype) -> None:
+    """An adapter may have added tokens or untied the head, and transformers loads in `dtype`."""
+    path = folder / "config.json"
+    stored = json.loads(path.read_bytes())
+    config, name = deepcopy(stored), str(dtype).removeprefix("torch.")
+    config |= {key: name for key in ("dtype", "torch_dtype") if key in config}
+    was = read_architecture(folder)
+    if was.token_rows != architecture.token_rows:
+        config.get("text_config", config)["vocab_size"] = architecture.token_rows
+    if was.tied and not architecture.tied:
+        config["tie_word_embeddings"] = False
+    if config != stored:
+        path.write_text(json.dumps(config, indent=2) + "\n")
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

@@ -20,6 +20,9 @@ class Role(Enum):
     EXTRA = auto()  # not a known parameter, so a checkpoint may lack it
 
 
+MATRICES = (Role.LINEAR, Role.TRANSPOSED)
+
+
 @dataclass(frozen=True)
 class Architecture:
     model_type: str

@@ -1,6 +1,6 @@
 """Tensors with one row for each token, whose rows may have been added or moved by a stage."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -14,10 +14,13 @@ Vocabulary = Mapping[str, int]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
-def read_vocabulary(folder: Path) -> Vocabulary | None:
+def read_vocabulary(folders: Sequence[Path]) -> Vocabulary | None:
+    """That of the last folder with a tokenizer."""
     # Given only a config, AutoTokenizer may build an empty tokenizer instead of failing.
-    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
+    found = [f for f in folders if any((f / name).is_file() for name in _TOKENIZER_FILES)]
+    if not found:
         return None
+    folder = found[-1]
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises bare Exception
@@ -39,9 +42,8 @@ def match_rows(
     return torch.tensor([source if source < old_rows else -1 for source in sources])
 
 
-def step_rows(old: Tensor, new: Tensor, sources: Tensor, step: float) -> Tensor:
-    """Move `step` of the way from each row's source. A row without one stays as it is in `new`."""
-    start = new.clone()
-    matched = sources >= 0
-    start[matched] = old[sources[matched]]
-    return start.lerp_(new, step)
+def pick_rows(table: Tensor, sources: Tensor, otherwise: Tensor) -> Tensor:
+    """The table's row for each source, and `otherwise`'s where there is none."""
+    rows, matched = otherwise.clone(), sources >= 0
+    rows[matched] = table[sources[matched]].to(rows.dtype)
+    return rows

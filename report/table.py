@@ -29,6 +29,22 @@ def evaluation_table(heading: str, evaluations: Mapping[str, Mapping[str, Any]])
     return table
 
 
+def retention_table(scores: Mapping[str, Mapping[str, Mapping[str, float]]]) -> Table:
+    """Every model's accuracy on every task, and its perplexity on every text."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column("after", overflow="fold")
+    columns = [(label, kind) for label, score in [*scores.values()][-1].items() for kind in score]
+    for label, kind in columns:
+        table.add_column(Text(f"{label}\n{kind}"), justify="right", overflow="fold")
+    for name, row in scores.items():
+        figures = [
+            format(row[label][kind], ".1%" if kind == "accuracy" else ".2f") if label in row else ""
+            for label, kind in columns
+        ]
+        table.add_row(Text(name), *figures)
+    return table
+
+
 def benchmark_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for title in ("forkwise", "spread", "baseline", "spread", "unit", "ratio", "goal"):

@@ -48,7 +48,8 @@ def train(job: Job, log: Log, decoder: Callable[..., Decoder] = LocalDecoder) ->
             check_finite(f"stages.{job.name}", model.parameters())
             model.save_pretrained(job.out)
             course.vocabulary.tokenizer.save_pretrained(job.out)
-            write_settings(job.out, read_settings(job.start))
+            tasks = job.config.tasks_of(job.name).values()
+            write_settings(job.out, read_settings(job.start).trained_on(tasks))
     return held
 
 
@@ -73,7 +74,8 @@ def build_trainer(job: Job, decoder: Callable[..., Decoder] = LocalDecoder) -> A
 
     used = sorted({index for step in course.steps for index in step})
     check_prompts((job.problems[index] for index in used), model, vocabulary)
-    rollouts = Rollouts(job, load_task(config.task.name, config.task.options), vocabulary, grid)
+    (task,) = config.tasks_of(job.name).values()
+    rollouts = Rollouts(job, load_task(task.name, task.options), vocabulary, grid)
     reference = None
     if stage.kl and not config.lora.rank:
         partition(reference := _load(job.start)[0], config.sharding)

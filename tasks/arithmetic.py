@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from random import Random
 
+from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
@@ -111,6 +112,7 @@ class Arithmetic:
     quantities: Sequence[int] = (1, 4)  # an inclusive range, as are `light` and `heavy`
     light: Sequence[int] = (0, 1)  # changes to a quantity
     heavy: Sequence[int] = (5, 7)
+    largest: int | None = None  # if given, no count passes it, and nothing comes in packs
     approaches_share: float = 0.2  # of the traces that may fork: those that try several approaches
     slip_share: float = 0.3  # of those: the ones in which a thread slips
 
@@ -118,6 +120,10 @@ class Arithmetic:
         check_range("quantities", self.quantities, 1, len(_THINGS))
         check_range("light", self.light, 0, _MAX_CHANGES)
         check_range("heavy", self.heavy, 0, _MAX_CHANGES)
+        if self.largest is not None and (
+            type(self.largest) is not int or not 3 <= self.largest <= 99
+        ):
+            raise UserError("task.options.largest must be a whole number from 3 to 99")
         check_share("approaches_share", self.approaches_share)
         check_share("slip_share", self.slip_share)
 
@@ -126,7 +132,7 @@ class Arithmetic:
         question, total = "", 0
         for thing in rng.sample(_THINGS, rng.randint(*self.quantities)):
             changes = rng.randint(*(self.heavy if rng.random() < heavy_share else self.light))
-            story, count = _story(thing, changes, rng)
+            story, count = _story(thing, changes, self.largest, rng)
             question += f"{person} {story}. "
             total += count
         return Problem(f"{question}How many things does {person} have in all?", str(total))
@@ -151,12 +157,15 @@ class Arithmetic:
         return is_correct(response, problem.answer)
 
 
-def _story(thing: str, changes: int, rng: Random) -> tuple[str, int]:
+def _story(thing: str, changes: int, largest: int | None, rng: Random) -> tuple[str, int]:
     """What happens to one kind of thing, and how many are left."""
-    start = count = rng.randint(_MAX_SLIP, 9)
+    start = count = rng.randint(_MAX_SLIP, largest or 9)
     events = []
     for _ in range(changes):
-        if count > _FULL or (count > _MAX_SLIP and rng.random() < 0.4):
+        if largest:
+            amount = rng.choice([n for n in range(_MAX_SLIP, largest + 1) if n != count]) - count
+            events.append(f"{rng.choice(_GAINS if amount > 0 else _LOSSES)} {abs(amount)}")
+        elif count > _FULL or (count > _MAX_SLIP and rng.random() < 0.4):
             amount = -rng.randint(1, min(9, count - _MAX_SLIP))
             events.append(f"{rng.choice(_LOSSES)} {-amount}")
         elif rng.random() < 0.25:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from forkwise.configs.errors import UserError, suggest
@@ -41,8 +40,3 @@ def load_task(name: str, options: Mapping[str, Any]) -> Task:
         return factory(**options)
     with blamed(name, "its constructor"):
         return guard(name, factory(**options))
-
-
-def stored_name(name: str) -> str:
-    """The name under which a model folder keeps a task's options: the same from any directory."""
-    return Path(name).name

@@ -47,9 +47,12 @@ def draw_problems(task: ProceduralTask, split: Split, count: int, seed: int | st
 
 
 class Problems:
-    """The problems of a run: from its files where it names any, and otherwise drawn."""
+    """The problems of a task: from its files where it names any, and otherwise drawn.
 
-    def __init__(self, task: Task, config: TaskConfig) -> None:
+    Up to `validation` rows of a training file are kept out of training.
+    """
+
+    def __init__(self, task: Task, config: TaskConfig, validation: int = 0) -> None:
         self._task = task if isinstance(task, ProceduralTask) else None
         if not config.train and self._task is None:
             raise UserError(f"the task '{config.name}' reads files: set task.train=FILE")
@@ -60,8 +63,11 @@ class Problems:
             self._test = [p for p in self._train if split_of(p.question) is Split.TEST]
             if not self._test and self._task is None:
                 raise UserError(f"{config.train}: too few problems to hold any out; set task.test")
+        self._validation: list[Problem] = []
         if config.train:
             self._train = self._without_test(self._train, config.train)
+        if config.train and validation:
+            self._hold_out(validation, config.train)
 
     def train(self, count: int, seed: str) -> list[Problem]:
         """`count` drawn problems, or all those of the training file."""
@@ -72,6 +78,25 @@ class Problems:
 
     def test(self, count: int, seed: int) -> list[Problem]:
         return self._test[:count] or self._draw(Split.TEST, count, seed)
+
+    def validation(self, count: int, seed: int) -> list[Problem]:
+        if self._train or not count:
+            return self._validation
+        drawn = self._draw(Split.VALIDATION, count, seed)
+        return drawn if self._by_hash else self._without_test(drawn, "the drawn problems")
+
+    def _hold_out(self, count: int, origin: str) -> None:
+        spare = [p for p in self._train if split_of(p.question) is Split.VALIDATION]
+        self._validation = spare[:count]
+        held_out = {problem.question for problem in self._validation}
+        self._train = [problem for problem in self._train if problem.question not in held_out]
+        if not (self._validation and self._train):
+            raise UserError(f"{origin}: too few problems to choose a merge step by; give a number")
+        _log.warning(
+            "%s: %d problems are left out of training, to choose merge steps by.",
+            origin,
+            len(held_out),
+        )
 
     def _draw(self, split: Split, count: int, seed: int | str) -> list[Problem]:
         assert self._task is not None

@@ -26,6 +26,10 @@ class Synthesis:
     forked: int
     dropped: Counter[str]  # by reason
 
+    def __add__(self, other: "Synthesis") -> "Synthesis":
+        traces, forked = self.traces + other.traces, self.forked + other.forked
+        return Synthesis(traces, forked, self.dropped + other.dropped)
+
     def __str__(self) -> str:
         dropped = "".join(f"; dropped {n} {reason}" for reason, n in self.dropped.items())
         return f"{len(self.traces)} traces, {self.forked} with a fork{dropped}"

@@ -8,6 +8,8 @@ model:
   name: Qwen/Qwen3-1.7B
 task:
   name: math
+retention:
+  prose: {text: prose}
 threads: {max_width: 4, max_tokens: 512}
 stages:
   sft:

@@ -20,3 +20,4 @@ stages:
     learning_rate: 3e-4
     warmup_steps: 10
     decay_share: 0.5
+merge: {method: gcwm}  # its stages share one task, so there is nothing to protect

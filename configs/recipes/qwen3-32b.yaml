@@ -8,6 +8,8 @@ model:
   name: Qwen/Qwen3-32B
 task:
   name: math
+retention:
+  prose: {text: prose}
 threads: {max_width: 8, max_tokens: 8192, join: full}  # imported traces mark no results
 stages:
   sft:

@@ -1,31 +1,34 @@
-# SmolLM2-135M-Instruct on GSM8K, sized for a CPU. It shows that a pretrained model and real files
-# go through every stage; a model this small solves few of the problems.
-#
-#   forkwise run smollm2 task.train=train.jsonl task.test=test.jsonl
-#
-# Both files are in github.com/openai/grade-school-math, under grade_school_math/data.
+# SmolLM2-135M-Instruct learns to spawn on sums in plain English, and keeps most of what it knew.
+# It is sized for 2 CPU cores. Its sequential twin is the same command with threads.max_width=1.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 task:
-  name: math
-threads: {max_width: 4, max_tokens: 200}
+  name: arithmetic
+  # With larger counts, this much SFT leaves the model slipping about once in each trace.
+  options: {quantities: [2, 4], heavy: [5, 6], largest: 7, approaches_share: 0}
+retention:
+  prose: {text: prose}
+threads: {max_width: 4, max_depth: 1, max_tokens: 300}
 stages:
-  sft:
+  sft:  # half of the traces are sequential, and the others have a random width and grouping
     kind: sft
-    steps: 120
+    steps: 160
     batch_size: 4
-    learning_rate: 3e-4
+    learning_rate: 2e-4
     warmup_steps: 5
-    decay_share: 0.5
-    # Most GSM8K solutions are one chain of steps. Lean toward those that fork.
-    spawn_share: 1
-    keep_sequential: 0.1
+    decay_share: 0.6
+    spawn_share: 0.5
   grpo:
     kind: grpo
-    steps: 4
+    steps: 30
     prompts: 4
     rollouts: 4
     micro_tokens: 1024
-    temperature: 0.7
-    learning_rate: 2e-6
-eval: {problems: 64, batch_size: 32}
+    learning_rate: 1e-5
+    warmup_steps: 2
+    decay_share: 0.3
+    kl: 0.02
+merge:
+  step: auto
+  auto: {steps: [0.5, 0.6, 0.7, 0.75, 0.8, 0.9, 1]}
+eval: {problems: 300, batch_size: 32}

@@ -36,3 +36,4 @@ stages:
     warmup_steps: 10
     decay_share: 0.3
     kl: 0.1
+merge: {method: gcwm}  # its stages share one task, so there is nothing to protect

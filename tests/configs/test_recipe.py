@@ -66,7 +66,7 @@ def test_a_bad_setting_is_named(override, message):
         ("- a", "mine.yaml"),
         ("", "stages"),
         ("stages: [sft]", "stages"),
-        ("stages: {../up: {kind: sft}}", "name a stage with letters"),
+        ("stages: {../up: {kind: sft}}", "write a name with letters"),
         ("seed: 1\nseed: 2", "duplicate key"),
     ],
 )
@@ -83,8 +83,8 @@ def test_muon_is_refused_under_sharding():
 
 def test_the_reference_lists_every_key():
     reference = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
-    config = asdict(load_config("quickstart"))
-    keys = {re.sub(r"^stages\.\w+\.", "", key) for key, _ in flatten(config)}
+    config = asdict(load_config("quickstart", ["retention.x.text=prose"]))
+    keys = {re.sub(r"^(stages|retention)\.\w+\.", "", key) for key, _ in flatten(config)}
     assert [key for key in keys if f"`{key}`" not in reference] == []
 
 

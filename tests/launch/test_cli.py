@@ -47,7 +47,8 @@ main()
         ("bench --model ./absent", "./absent"),
         ("bench engine.dtype=half", "engine.dtype"),
         ("calibrate tiny threads.max_width=0", "threads.max_width"),
-        ("merge . absent --out new", "absent"),
+        ("merge ./absent . --out new", "absent"),
+        ("merge . . --out new --step nan", "--step must be a finite number"),
         ("merge . . --out new --method mean", "mean"),
     ],
 )
@@ -158,7 +159,7 @@ def test_json_output_is_alone_on_standard_output(smoke):
 
 def test_merge_applies_a_share_of_a_stage(smoke, tmp_path, forkwise):
     base, stage, out = smoke / "initial", smoke / "stages/sft/model", tmp_path / "out"
-    assert forkwise("merge", base, stage, "--out", out, "--step", 0.5).code == 0
+    assert forkwise("merge", base, stage, "--out", out, "--step", 0.5, "--method", "sum").code == 0
     before, after, merged = (
         load_file(folder / "model.safetensors") for folder in (base, stage, out)
     )

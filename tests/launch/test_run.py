@@ -187,7 +187,7 @@ def test_a_checkpoint_without_tags_goes_through_every_stage_on_files(tmp_path, f
     (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = [f"model.name={tmp_path / 'gpt2'}", f"task.train={tmp_path / 'train.jsonl'}"]
 
-    result = forkwise("run", "smollm2", f"run.dir={tmp_path / 'run'}", *settings, *SHORT)
+    result = forkwise("run", "gsm8k", f"run.dir={tmp_path / 'run'}", *settings, *SHORT)
 
     assert result.code == 0, result.err
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "model")

@@ -8,6 +8,13 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from forkwise.merge.checkpoint import open_checkpoint
+from forkwise.merge.continual import Method
+from forkwise.merge.output import atomic_folder
+from forkwise.merge.sources import Update, open_updates
+from forkwise.merge.stages import write_merge
+from forkwise.merge.tensors import Plan
+
 WORDS = [f"w{number}" for number in range(20)]
 
 
@@ -65,3 +72,19 @@ def reload(folder):
     assert not info["mismatched_keys"]
     assert model(torch.tensor([[2, 3, 4]])).logits.isfinite().all()
     return model
+
+
+def merge(base, others, out, *, method="gcwm", experts=False, dtype=None, progress=None, **plan):
+    """As the command does it. Returns the conflict report."""
+    method = Method(method) if isinstance(method, str) else method
+    with atomic_folder(out) as folder:
+        updates = open_updates(base, others, in_sequence=not experts)
+        return write_merge(Plan(updates, method=method, **plan), folder, dtype, progress)
+
+
+def merge_last(history, out, *, method="gcwm", **plan):
+    """As a run does it, from each stage's start and end."""
+    method = Method(method) if isinstance(method, str) else method
+    updates = [Update(b.name, open_checkpoint(a), open_checkpoint(b)) for a, b in history]
+    out.mkdir()
+    return write_merge(Plan(updates, len(updates) - 1, method, **plan), out)

@@ -1,7 +1,6 @@
 """What is read, what is written and what is refused."""
 
 import json
-import math
 
 import pytest
 import torch
@@ -9,8 +8,17 @@ from torch.testing import assert_close
 
 from forkwise.configs.errors import UserError
 from forkwise.merge import output
-from forkwise.merge.stages import Update, merge_sequence, merge_stage
-from tests.merge.models import WORDS, reload, rewrite, save, save_chain, stored, tiny, trained
+from tests.merge.models import (
+    WORDS,
+    merge,
+    reload,
+    rewrite,
+    save,
+    save_chain,
+    stored,
+    tiny,
+    trained,
+)
 
 
 @pytest.fixture
@@ -21,7 +29,7 @@ def pair(tmp_path):
 def refused(base, stages, match, step=1.0):
     before = set(base.parent.iterdir())
     with pytest.raises(UserError, match=match):
-        merge_sequence(base, stages, base.parent / "out", step=step)
+        merge(base, stages, base.parent / "out", step=step)
     assert set(base.parent.iterdir()) == before
 
 
@@ -30,7 +38,7 @@ def test_shards_in_and_out(tmp_path, monkeypatch):
     model = trained(tiny(), 1)
     base = save(tiny(), tmp_path / "base", max_shard_size=3000)
     stage = save(model, tmp_path / "stage", max_shard_size=7000)
-    merge_sequence(base, [stage], tmp_path / "out", step=1)
+    merge(base, [stage], tmp_path / "out", step=1)
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 2
     assert_close(reload(tmp_path / "out").state_dict(), model.state_dict())
 
@@ -49,7 +57,7 @@ def test_side_files_come_from_the_last_stage(tmp_path, monkeypatch):
     (base / "notes.txt").write_text("")
 
     out = tmp_path / "deep" / "out"
-    merge_sequence(base, [stage], out, step=1)
+    merge(base, [stage], out, step=1)
     assert {path.relative_to(out) for path in out.rglob("*") if path.is_file()} == wanted
     for name in (name for name in wanted if name.suffix != ".safetensors"):
         assert (out / name).read_bytes() == (stage / name).read_bytes()
@@ -60,12 +68,12 @@ def test_side_files_come_from_the_last_stage(tmp_path, monkeypatch):
 def test_out_may_be_an_empty_folder_and_nothing_else(tmp_path, pair):
     base, stage = pair
     (tmp_path / "out").mkdir()
-    merge_sequence(base, [stage], tmp_path / "out", step=1)
+    merge(base, [stage], tmp_path / "out", step=1)
     refused(base, [stage], "out already exists")
     with pytest.raises(UserError, match="already exists"):
-        merge_sequence(base, [stage], base / "config.json", step=1)
+        merge(base, [stage], base / "config.json", step=1)
     with pytest.raises(UserError, match="Cannot create"):
-        merge_sequence(base, [stage], base / "config.json" / "out", step=1)
+        merge(base, [stage], base / "config.json" / "out", step=1)
 
 
 def test_an_interrupted_merge_leaves_nothing(tmp_path, pair):
@@ -75,15 +83,8 @@ def test_an_interrupted_merge_leaves_nothing(tmp_path, pair):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        merge_stage([Update(*pair)], tmp_path / "out", step=1, progress=interrupt)
+        merge(pair[0], pair[1:], tmp_path / "out", progress=interrupt)
     assert set(tmp_path.iterdir()) == set(pair)
-
-
-@pytest.mark.parametrize("value", [-0.1, math.nan, math.inf])
-def test_bad_numbers(tmp_path, pair, value):
-    refused(pair[0], pair[1:], "step must be", step=value)
-    with pytest.raises(UserError, match="max_correction must be"):
-        merge_stage([Update(*pair)], tmp_path / "out", step=1, max_correction=value)
 
 
 def test_missing_stages(tmp_path, pair):
@@ -141,12 +142,15 @@ def test_unrelated_checkpoints(tmp_path, first, second, match):
     refused(save(tiny(**first), tmp_path / "a"), [save(tiny(**second), tmp_path / "b")], match)
 
 
-@pytest.mark.parametrize("key", ["layers.0.mlp.up_proj.weight", "norm.weight"])
+@pytest.mark.parametrize(
+    "key", ["layers.0.mlp.up_proj.weight", "norm.weight", "embed_tokens.weight"]
+)
 @pytest.mark.parametrize("position", [0, 1, 2])
-def test_nan_is_traced_to_its_tensor_and_folder(tmp_path, key, position):
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_nan_is_traced_to_its_tensor_and_folder(tmp_path, key, position, value):
     folders = save_chain(tiny(), tmp_path)
     tensors = {name: tensor.clone() for name, tensor in stored(folders[position]).items()}
-    tensors[f"model.{key}"][0] = torch.nan
+    tensors[f"model.{key}"].view(-1)[3] = value
     rewrite(folders[position], tensors)
     refused(folders[0], folders[1:], f"{key} in .*{folders[position].name} holds NaN")
 

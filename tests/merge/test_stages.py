@@ -1,15 +1,28 @@
 """The arithmetic of whole merges, against the same sums done on state dicts."""
 
 from itertools import pairwise
-from statistics import fmean
+from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from forkwise.configs.schema import MergeMethod
+from forkwise.merge.conflicts import summarize
+from forkwise.merge.continual import Method
 from forkwise.merge.gcwm import merge_matrix
-from forkwise.merge.stages import Update, merge_sequence, merge_stage
-from tests.merge.models import reload, rewrite, save, save_chain, stored, tiny, trained
+from tests.merge.models import (
+    merge,
+    merge_last,
+    reload,
+    rewrite,
+    save,
+    save_chain,
+    stored,
+    tiny,
+    trained,
+)
 
 
 def gcwm(deltas):
@@ -21,40 +34,40 @@ def close(actual, expected):
 
 
 def updates(folders):
-    return [Update(start, end) for start, end in pairwise(folders)]
+    return list(pairwise(folders))
 
 
 @pytest.mark.parametrize("step", [0.0, 0.3, 1.0])
 def test_first_stage_is_interpolation(tmp_path, step):
     base, sft = save_chain(tiny(), tmp_path, [0.02])
-    report = merge_stage([Update(base, sft)], tmp_path / "out", step=step)
+    report = merge_last([(base, sft)], tmp_path / "out", step=step)
     old, new, out = stored(base), stored(sft), reload(tmp_path / "out").state_dict()
     close(out, {name: old[name] + step * (new[name] - old[name]) for name in old})
     if step in (0, 1):
         assert_close(out, new if step else old, atol=0, rtol=0)
-    assert (report.matrices, report.conflict, report.correction) == (7, 0, 0)
+    assert [(row.conflict, row.correction) for row in report] == [(0, 0)] * 7
 
 
 def test_sequence_merges_per_stage_deltas(tmp_path):
     base, *stages = save_chain(tiny(attention_bias=True), tmp_path)
     calls = []
-    report = merge_sequence(
+    report = merge(
         base, stages, tmp_path / "out", step=0.5, progress=lambda *call: calls.append(call)
     )
     states, out = [stored(folder) for folder in (base, *stages)], stored(tmp_path / "out")
-    results, plain = [], []
+    rows = {(row.matrix, Path(row.stage).name): row for row in report}
+    assert len(rows) == 14
     for name in states[0]:
         deltas = [end[name] - start[name] for start, end in pairwise(states)]
         is_matrix = name.endswith("proj.weight")
         close(out[name], states[0][name] + 0.5 * (gcwm(deltas) if is_matrix else sum(deltas)))
         if is_matrix:
-            results.append(merge_matrix(deltas))
-            plain.append(sum(deltas).flatten())
-
-    added = torch.cat([result.correction.flatten() for result in results])
-    assert report.correction == pytest.approx(float(added.norm() / torch.cat(plain).norm()), 1e-4)
-    assert report.conflict == pytest.approx(fmean(result.conflict for result in results))
-    assert report.gate == pytest.approx(fmean(result.gate for result in results))
+            row, result = rows[name, "stage2"], merge_matrix(deltas)
+            norms = [float(m.norm()) for m in (deltas[1], states[0][name], result.correction)]
+            expected = [result.conflict, result.gate, *norms]
+            found = [row.conflict, row.gate, row.update, row.weight, row.correction]
+            assert found == pytest.approx(expected)
+            assert rows[name, "stage1"].conflict == 0
     assert calls == [(done + 1, len(out)) for done in range(len(out))]
 
 
@@ -62,11 +75,11 @@ def test_each_stage_adds_the_change_in_the_merged_delta(tmp_path):
     running, history = save(tiny(), tmp_path / "base"), []
     for number, step in enumerate([0.5, 0.8, 0.6], start=1):
         end = save(trained(reload(running), number), tmp_path / f"stage{number}")
-        history.append(Update(running, end))
+        history.append((running, end))
         running = tmp_path / f"merged{number}"
-        merge_stage(history, running, step=step)
+        merge_last(history, running, step=step)
 
-    states = [(stored(update.start), stored(update.end)) for update in history]
+    states = [(stored(start), stored(end)) for start, end in history]
     for name, tensor in stored(running).items():
         deltas = [end[name] - start[name] for start, end in states]
         change = gcwm(deltas) - gcwm(deltas[:-1]) if "proj" in name else deltas[-1]
@@ -77,11 +90,13 @@ def test_cap_shortens_the_correction_of_a_small_update(tmp_path):
     folders = save_chain(tiny(), tmp_path, [0.02, 2e-5])
     caps = {"free": None, "capped": 0.25, "loose": 1e3}
     reports = {
-        name: merge_stage(updates(folders), tmp_path / name, step=1, max_correction=cap)
+        name: summarize(
+            merge_last(updates(folders), tmp_path / name, method=Method("gcwm", max_correction=cap))
+        )
         for name, cap in caps.items()
     }
-    assert reports["free"].correction > 0.5
-    assert reports["capped"].correction == pytest.approx(0.25, 1e-4)
+    assert reports["free"]["correction"] > 0.5
+    assert reports["capped"]["correction"] == pytest.approx(0.25, 1e-4)
     assert reports["loose"] == reports["free"]
 
     start, end, free, capped = map(stored, (*folders[1:], tmp_path / "free", tmp_path / "capped"))
@@ -93,9 +108,9 @@ def test_cap_shortens_the_correction_of_a_small_update(tmp_path):
 
 def test_a_stage_that_changed_nothing_changes_nothing(tmp_path):
     folders = save_chain(tiny(), tmp_path, [0.02, 0.02, 0.0])
-    report = merge_stage(updates(folders), tmp_path / "out", step=0.7)
+    report = merge_last(updates(folders), tmp_path / "out", step=0.7)
     assert_close(stored(tmp_path / "out"), stored(folders[-1]), atol=0, rtol=0)
-    assert report.correction == 0
+    assert summarize(report)["correction"] == 0
 
 
 def test_gpt2_with_a_base_stored_as_on_the_hub(tmp_path):
@@ -104,7 +119,7 @@ def test_gpt2_with_a_base_stored_as_on_the_hub(tmp_path):
     bare = {name.removeprefix("transformer."): tensor for name, tensor in states[0].items()}
     rewrite(base, bare | {"h.0.attn.bias": torch.ones(1, 1, 8, 8).tril()})
 
-    assert merge_sequence(base, stages, tmp_path / "out", step=0.5).matrices == 4
+    assert len(merge(base, stages, tmp_path / "out", step=0.5)) == 2 * 4
     out = reload(tmp_path / "out").state_dict()
     for name in states[0]:
         deltas = [end[name] - start[name] for start, end in pairwise(states)]
@@ -112,7 +127,7 @@ def test_gpt2_with_a_base_stored_as_on_the_hub(tmp_path):
         change = gcwm([delta.T.contiguous() for delta in deltas]).T if is_matrix else sum(deltas)
         close(out[name], states[0][name] + 0.5 * change)
 
-    merge_sequence(stages[0], [base], tmp_path / "back", step=1)
+    merge(stages[0], [base], tmp_path / "back", step=1)
     assert_close(stored(tmp_path / "back"), stored(base), atol=0, rtol=0)
 
 
@@ -127,7 +142,7 @@ def test_gpt2_with_a_base_stored_as_on_the_hub(tmp_path):
 )
 def test_other_architectures(tmp_path, model_type, options, matrices):
     base, *stages = save_chain(tiny(model_type, **options), tmp_path)
-    assert merge_sequence(base, stages, tmp_path / "out", step=1).matrices == matrices
+    assert len(merge(base, stages, tmp_path / "out", step=1)) == 2 * matrices
     reload(tmp_path / "out")
 
 
@@ -135,7 +150,55 @@ def test_half_precision_is_rounded_once_to_the_last_dtype(tmp_path):
     model = tiny()
     base = save(model, tmp_path / "base")
     stage = save(trained(model, 1, 1e-3).bfloat16(), tmp_path / "stage")
-    merge_sequence(base, [stage], tmp_path / "out", step=0.5)
+    merge(base, [stage], tmp_path / "out", step=0.5)
     old, new = stored(base), stored(stage)
     expected = {name: ((old[name] + new[name].float()) / 2).bfloat16() for name in old}
     assert_close(stored(tmp_path / "out"), expected, atol=0, rtol=0)
+
+
+def test_a_small_update_is_not_lost_to_half_precision(tmp_path, caplog):
+    model = tiny().bfloat16()
+    base, stage = save(model, tmp_path / "base"), save(trained(model, 1, 5e-5), tmp_path / "stage")
+    old, new = ({k: v.float() for k, v in stored(folder).items()} for folder in (base, stage))
+    expected = {name: torch.lerp(old[name], new[name], 0.4) for name in old}
+
+    merge(base, [stage], tmp_path / "out", step=0.4)
+    assert_close(reload(tmp_path / "out").state_dict(), expected, atol=0, rtol=0)
+    assert "Writing float32" in caplog.text
+
+    for name, options in {"whole": {}, "asked": {"step": 0.4, "dtype": torch.bfloat16}}.items():
+        merge(base, [stage], tmp_path / name, **options)
+        assert reload(tmp_path / name).dtype == torch.bfloat16
+
+
+def test_experts_are_each_measured_from_the_base(tmp_path):
+    model = tiny()
+    base = save(model, tmp_path / "base")
+    experts = [save(trained(model, seed), tmp_path / str(seed)) for seed in (1, 2, 3)]
+    merge(base, experts, tmp_path / "out", experts=True, step=0.2)
+    for name, start in stored(base).items():
+        deltas = [stored(expert)[name] - start for expert in experts]
+        change = gcwm(deltas) if "proj" in name else sum(deltas)
+        close(stored(tmp_path / "out")[name], start + 0.2 * change)
+
+
+def test_the_anchor_stands_for_all_earlier_stages(tmp_path):
+    folders = save_chain(tiny(), tmp_path, [0.02] * 3)
+    method, states = Method("gcwm", "current_anchor"), [stored(folder) for folder in folders]
+    merge(folders[0], folders[1:], tmp_path / "all", method=method, step=0.5)
+    merge_last(updates(folders), tmp_path / "last", method=method, step=0.5)
+    for name in (name for name in states[0] if "proj" in name):
+        first, second, third = (end[name] - start[name] for start, end in pairwise(states))
+        anchor = gcwm([first, second])
+        merged = gcwm([anchor, third])
+        close(stored(tmp_path / "all")[name], states[0][name] + 0.5 * merged)
+        close(stored(tmp_path / "last")[name], states[2][name] + 0.5 * (merged - anchor))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", get_args(MergeMethod))
+def test_a_gpu_merges_as_the_cpu_does(tmp_path, method):
+    base, *stages = save_chain(tiny(), tmp_path)
+    for device in ("cpu", "cuda"):
+        merge(base, stages, tmp_path / device, method=method, device=device)
+    assert_close(stored(tmp_path / "cuda"), stored(tmp_path / "cpu"), atol=1e-4, rtol=0)

@@ -3,8 +3,19 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoTokenizer
 
-from forkwise.merge.stages import Update, merge_sequence, merge_stage
-from tests.merge.models import WORDS, reload, rewrite, save, stored, tiny, trained
+from forkwise.configs.errors import UserError
+from forkwise.merge import tensors
+from tests.merge.models import (
+    WORDS,
+    merge,
+    merge_last,
+    reload,
+    rewrite,
+    save,
+    stored,
+    tiny,
+    trained,
+)
 
 NEW = ["<a>", "<b>", "<c>", "<d>"]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -16,7 +27,7 @@ def test_new_tokens_are_whole_and_padding_survives(tmp_path, model_type, before,
     model = tiny(model_type, vocab_size=before, intermediate_size=40)
     base = save(model, tmp_path / "base", WORDS)
     stage = save(trained(model, 1, rows=after), tmp_path / "stage", WORDS + NEW)
-    merge_sequence(base, [stage], tmp_path / "out", step=0.5)
+    merge(base, [stage], tmp_path / "out", step=0.5)
 
     old, new, out = stored(base), stored(stage), stored(tmp_path / "out")
     tables = [name for name in new if len(new[name]) == after]
@@ -34,7 +45,7 @@ def test_rows_follow_their_token(tmp_path):
     model = tiny()
     base = save(model, tmp_path / "base", WORDS)
     stage = save(trained(model, 1), tmp_path / "stage", WORDS[::-1])
-    merge_sequence(base, [stage], tmp_path / "out", step=0.5)
+    merge(base, [stage], tmp_path / "out", step=0.5)
     expected = (stored(base)[HEAD].flip(0) + stored(stage)[HEAD]) / 2
     assert_close(stored(tmp_path / "out")[HEAD], expected)
 
@@ -45,7 +56,7 @@ def test_a_token_added_by_an_earlier_stage_of_a_sequence_is_whole(tmp_path):
     stages = [
         save(m, tmp_path / f"{i}", WORDS + NEW) for i, m in enumerate([first, trained(first, 2)])
     ]
-    merge_sequence(save(model, tmp_path / "base", WORDS), stages, tmp_path / "out", step=0.2)
+    merge(save(model, tmp_path / "base", WORDS), stages, tmp_path / "out", step=0.2)
     assert torch.equal(stored(tmp_path / "out")[HEAD][20:], stored(stages[1])[HEAD][20:])
 
 
@@ -54,7 +65,7 @@ def test_named_tokens_are_whole(tmp_path, base_words):
     model = tiny()
     base = save(model, tmp_path / "base", base_words)
     stage = save(trained(model, 1), tmp_path / "stage", WORDS)
-    merge_stage([Update(base, stage)], tmp_path / "out", step=0, whole_tokens=["w3", "absent"])
+    merge_last([(base, stage)], tmp_path / "out", step=0, whole_tokens=["w3", "absent"])
     for name in (EMBEDDING, HEAD):
         expected = stored(base)[name].clone()
         expected[3] = stored(stage)[name][3]
@@ -69,7 +80,7 @@ def test_tied_head(tmp_path, stores_head):
     if stores_head:
         tensors = stored(tmp_path / stores_head)
         rewrite(tmp_path / stores_head, tensors | {HEAD: tensors[EMBEDDING]})
-    merge_sequence(base, [stage], tmp_path / "out", step=0.5)
+    merge(base, [stage], tmp_path / "out", step=0.5)
 
     out = reload(tmp_path / "out")
     assert out.lm_head.weight is out.model.embed_tokens.weight
@@ -79,6 +90,28 @@ def test_tied_head(tmp_path, stores_head):
 def test_a_head_untied_by_the_stage_starts_from_the_embeddings(tmp_path):
     base = save(tiny(tie_word_embeddings=True), tmp_path / "base")
     stage = save(trained(tiny(), 1), tmp_path / "stage")
-    merge_sequence(base, [stage], tmp_path / "out", step=0.5)
+    merge(base, [stage], tmp_path / "out", step=0.5)
     expected = (stored(base)[EMBEDDING] + stored(stage)[HEAD]) / 2
     assert_close(reload(tmp_path / "out").lm_head.weight, expected)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_expert_that_added_tokens_gives_the_tokenizer(tmp_path, monkeypatch, order):
+    monkeypatch.setattr(tensors, "_CHUNK", 7 * 16)
+    model = tiny()
+    base = save(model, tmp_path / "base", WORDS)
+    wider = save(trained(model, 1, rows=24), tmp_path / "wider", WORDS + NEW)
+    turned = save(trained(model, 2), tmp_path / "turned", WORDS[::-1])
+    merge(base, [wider, turned][::order], tmp_path / "out", experts=True, step=0.5)
+    old, expected = stored(base)[HEAD], stored(wider)[HEAD].clone()
+    expected[:20] = old + (expected[:20] - old + stored(turned)[HEAD].flip(0) - old) / 2
+    assert_close(reload(tmp_path / "out").lm_head.weight, expected)
+
+
+def test_experts_that_added_different_tokens_are_refused(tmp_path):
+    model = tiny()
+    experts = [
+        save(trained(model, 1, rows=21), tmp_path / f"{n}", [*WORDS, NEW[n]]) for n in (0, 1)
+    ]
+    with pytest.raises(UserError, match="has the token '<a>'"):
+        merge(save(model, tmp_path / "base", WORDS), experts, tmp_path / "out", experts=True)

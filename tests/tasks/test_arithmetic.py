@@ -118,8 +118,22 @@ def test_a_question_from_elsewhere_has_no_trace(question):
 
 @pytest.mark.parametrize(
     "options",
-    [{"quantities": [0, 2]}, {"heavy": 6}, {"approaches_share": 1.5}, {"slip_share": "half"}],
+    [
+        {"quantities": [0, 2]},
+        {"heavy": 6},
+        {"largest": 2},
+        {"approaches_share": 1.5},
+        {"slip_share": "half"},
+    ],
 )
 def test_a_bad_option_is_named(options):
     with pytest.raises(UserError, match=f"task.options.{next(iter(options))}"):
         Arithmetic(**options)
+
+
+def test_no_count_passes_the_largest():
+    counts = set()
+    for problem, root in traces(Arithmetic((1, 1), largest=5, approaches_share=0), Threads()):
+        assert is_solved(Arithmetic(), root, problem)
+        counts |= {int(equation[3]) for equation in EQUATION.findall(problem.text)}
+    assert counts == {2, 3, 4, 5}

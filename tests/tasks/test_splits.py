@@ -74,3 +74,15 @@ def test_a_procedural_task_draws_test_problems_only_if_its_file_holds_none(
     problems = Problems(Powers(), TaskConfig(train=str(tmp_path / "train.jsonl")))
     assert (len(problems.train(1, "")), len(problems.test(100, 0))) == (40, tested)
     assert questions(problems.test(100, 0)).isdisjoint(questions(problems.train(1, "")))
+
+
+def test_validation_problems_leave_a_training_file_only_when_they_are_needed(tmp_path):
+    config = TaskConfig("math", train=problem_file(tmp_path / "train.jsonl", range(200)))
+    whole, problems = Problems(Maths(), config), Problems(Maths(), config, validation=5)
+    parts = problems.train(0, ""), problems.validation(5, 0)
+    assert (len(parts[1]), whole.validation(0, 0)) == (5, [])
+    assert sorted([*questions(parts[0]), *questions(parts[1])]) == sorted(
+        questions(whole.train(0, ""))
+    )
+    with pytest.raises(UserError, match="too few problems to choose a merge step"):
+        Problems(Powers(), TaskConfig(train=problem_file(tmp_path / "one.jsonl", [0])), 5)

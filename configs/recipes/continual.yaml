@@ -1,0 +1,39 @@
+# A tiny model learns a little of three tasks together, and then each in turn. The run prints every
+# task's accuracy after every stage.
+model:
+  scratch: {layers: 3, width: 96, heads: 4, mlp: 192}
+tasks:
+  powers:
+    name: powers
+    options: {terms: [1, 3], heavy: [3, 6]}
+  search:
+    name: search
+    options: {walks: [2, 3], deep_share: 0}
+  arithmetic:
+    name: arithmetic
+    options: {quantities: [1, 2], heavy: [2, 3], largest: 7}
+threads: {max_depth: 0, max_tokens: 120}
+stages:
+  base:  # stands for pretraining
+    kind: sft
+    tasks: [powers, search, arithmetic]
+    steps: 500
+    optimizer: muon
+    learning_rate: 4e-3
+    warmup_steps: 50
+    decay_share: 0.3
+    merge_step: 1
+  first: &specialist
+    kind: sft
+    tasks: [powers]
+    steps: 150
+    learning_rate: 1.5e-3
+    warmup_steps: 10
+    decay_share: 0.5
+  second: {<<: *specialist, tasks: [search]}
+  third: {<<: *specialist, tasks: [arithmetic]}
+merge:
+  step: auto
+  # Every task counts alike, the stage's own among them.
+  auto: {steps: [0.2, 0.4, 0.6, 0.8, 1, 1.2], keep: 0, accuracy_drop: 1}
+eval: {problems: 300, batch_size: 150}

@@ -1,0 +1,29 @@
+"""Plain text that a model's perplexity is measured on."""
+
+import re
+from pathlib import Path
+
+from forkwise.configs.errors import UserError
+from forkwise.data.rows import read_rows, read_text
+
+# Model-written paragraphs on everyday subjects, so that a recipe needs no file.
+_PACKAGED = {"prose": Path(__file__).with_name("prose.txt")}
+
+
+def read_passages(name: str) -> list[str]:
+    """The paragraphs of a text file, or the `text` column of a file of rows."""
+    path = _PACKAGED.get(name, Path(name))
+    if path.suffix.lower() in (".txt", ".md"):
+        found = re.split(r"\n\s*\n", read_text(path))
+    elif path.suffix.lower() not in (".jsonl", ".parquet"):
+        raise UserError(f"{path}: a text is `prose`, or a .txt, .md, .jsonl or .parquet file")
+    else:
+        found = []
+        for source, row in read_rows(path):
+            if not isinstance(row.get("text"), str):
+                raise UserError(f"{source}: no text in a column named text")
+            found.append(row["text"])
+    passages = [passage.strip() for passage in found if passage.strip()]
+    if len(set(passages)) < 2:
+        raise UserError(f"{path}: two or more passages are needed: rows, or parted by empty lines")
+    return passages

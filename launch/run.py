@@ -1,0 +1,39 @@
+"""What every piece of a run's work needs."""
+
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from forkwise.configs.schema import Config
+from forkwise.data.checkpoints import Paused
+from forkwise.engine.reasoner import Reasoner
+from forkwise.launch.inputs import Inputs
+from forkwise.launch.run_folder import RunFolder
+from forkwise.launch.tracking import Tracker
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    inputs: Inputs
+    folder: RunFolder
+    tracker: Tracker
+
+    def model(self, name: str) -> Path:
+        return self.folder.stage(name) / "model"
+
+    def reasoner(self, model: Path) -> Reasoner:
+        settings = [f"engine.{key}={value}" for key, value in asdict(self.config.engine).items()]
+        return Reasoner(model, *settings, seed=self.config.seed)
+
+    def begin(self) -> float:
+        """The time at which a piece of work starts, unless the run was asked to stop."""
+        if self.folder.stop.exists():
+            raise Paused
+        return time.monotonic()
+
+    def record(self, name: str, kind: str, began: float, **details: Any) -> None:
+        model = self.model(name).relative_to(self.folder.root).as_posix()
+        seconds = round(time.monotonic() - began, 1)
+        self.folder.record(name, kind=kind, model=model, eval=None, seconds=seconds, **details)

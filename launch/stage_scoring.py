@@ -1,0 +1,77 @@
+"""A run's scores on test data: of each stage's own tasks, and of what it should not forget."""
+
+import math
+import shutil
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from forkwise.data.files import flush
+from forkwise.data.problems import write_rows
+from forkwise.launch.console import progress_bar
+from forkwise.launch.run import Run
+from forkwise.report.evaluation import Row, evaluate, summarize
+from forkwise.tasks.held_out import ProblemSet
+
+Scores = dict[str, dict[str, float]]  # by label: an accuracy or a perplexity
+
+
+def score_initial(run: Run) -> None:
+    stored = run.folder.initial()
+    labels = [label for label in run.config.retention if label not in stored["retention"]]
+    if labels:
+        scores, _ = _score(run, "initial", run.folder.initial_model, labels)
+        digests = {label: run.inputs.held_out[label].digest() for label in labels}
+        run.folder.record_initial(retention=scores, data=digests)
+        run.tracker.log_evaluation("initial", -1, {}, scores)
+
+
+def score_stage(run: Run, name: str, stage: str) -> None:
+    """`name` is the training stage `stage`, or its merge. Only what is missing is measured."""
+    finished = run.folder.finished()
+    stored, own = finished[name], run.inputs.own[stage]
+    rollouts = run.folder.stage(name) / "rollouts.jsonl"
+    known = stored.get("retention", {})
+    missing = [label for label in run.inputs.held_out if label not in known]
+    fields: dict[str, Any] = {}
+    if stored["eval"] is not None and not missing:
+        return
+    if _changed_nothing(stored):
+        shutil.copyfile(run.folder.stage(stage) / rollouts.name, rollouts)
+        fields = {key: finished[stage][key] for key in ("eval", "retention")}
+    elif stored["eval"] is None:
+        scores, rows = _score(run, name, run.model(name), run.inputs.held_out)
+        own_rows = [row for label in own for row in rows[label]]
+        write_rows(rollouts, own_rows)
+        fields = {"eval": summarize(own_rows), "retention": scores}
+    else:
+        fields = {"retention": known | _score(run, name, run.model(name), missing)[0]}
+    flush(rollouts)
+    index = list(finished).index(name)
+    run.tracker.log_evaluation(name, index, fields.get("eval", {}), fields["retention"])
+    run.folder.record(name, **fields)
+
+
+def _changed_nothing(stored: Mapping[str, Any]) -> bool:
+    merge = stored.get("merge", {})
+    return (merge.get("step"), merge.get("correction")) == (1, 0)
+
+
+def _score(
+    run: Run, name: str, model: Path, labels: Collection[str]
+) -> tuple[Scores, dict[str, list[Row]]]:
+    run.begin()
+    reasoner, scores, rows = run.reasoner(model), {}, {}
+    for label in labels:
+        held_out = run.inputs.held_out[label]
+        if not isinstance(held_out, ProblemSet):
+            scores[label] = {"perplexity": math.exp(reasoner.text_loss(held_out.test))}
+            continue
+        with progress_bar(f"eval {name}" + f" on {label}" * (len(labels) > 1)) as update:
+            size = run.config.eval.batch_size
+            rows[label] = evaluate(
+                reasoner, held_out.task, held_out.test, batch_size=size, progress=update
+            )
+        scores[label] = {"accuracy": fmean(row["correct"] for row in rows[label])}
+    return scores, rows

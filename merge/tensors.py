@@ -1,0 +1,158 @@
+"""The merged value of each tensor of a checkpoint, by its role.
+
+The paper measures every delta from one base. Here each is measured from the checkpoint that its
+stage started from, because otherwise a later delta would count the earlier stages again.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from forkwise.configs.errors import UserError
+from forkwise.merge.checkpoint import Checkpoint, check_related
+from forkwise.merge.conflicts import Conflict
+from forkwise.merge.continual import Method, merge_increment
+from forkwise.merge.roles import MATRICES, Role
+from forkwise.merge.sources import Update
+from forkwise.merge.tokens import match_rows, pick_rows, read_vocabulary
+
+_CHUNK = 2**22  # entries of a table of tokens that are held in float32 at once
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The result is `updates[settled].start`, plus `step` times what the method adds to it."""
+
+    updates: Sequence[Update]
+    settled: int = 0  # how many of them that model holds already
+    method: Method | None = None  # with none, the plain sum and no report
+    step: float = 1.0
+    whole_tokens: Collection[str] = ()  # whose rows keep their whole update, as new tokens' do
+    device: str = "cpu"
+
+
+class Merger:
+    """Checks the inputs when it is made, so that a mismatch is found before the slow part."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._vocabulary = cache(lambda checkpoint: read_vocabulary(checkpoint.folders))
+        new = plan.updates[plan.settled :]
+        self._running = new[0].start
+        # The new deltas of a sequence sum to its last checkpoint less the running model.
+        continued = {update.start for update in new}
+        ends = [update.end for update in new if update.end not in continued]
+        self.template = max(reversed(ends), key=self._completeness)  # gives names and side files
+        self._experts = [end for end in ends if end is not self.template]
+        self._all = list(dict.fromkeys(c for u in plan.updates for c in (u.start, u.end)))
+        for checkpoint in self._all:
+            check_related(checkpoint, self.template)
+        for expert in self._experts:
+            self._check_tokens(expert)
+        entries = self.template.entries
+        self.matrices = [key for key, entry in entries.items() if entry.role in MATRICES]
+        if not self.matrices:
+            raise UserError(f"{self.template.name} holds no linear layers.")
+        self._sources = {
+            (key, checkpoint): self._rows_behind(key, checkpoint)
+            for key, entry in entries.items()
+            if entry.role is Role.TOKENS
+            for checkpoint in (self._running, *self._experts)
+        }
+
+    def merge(self, key: str, dtype: torch.dtype | None) -> tuple[Tensor, list[Conflict]]:
+        """With no `dtype`, in the template's."""
+        entry = self.template.entries[key]
+        shared = entry.dtype.is_floating_point and all(c.find(key) for c in self._all)
+        if entry.role is Role.EXTRA and not shared:
+            return entry.load(), []
+        dtype = dtype or entry.dtype
+        conflicts: list[Conflict] = []
+        if entry.role is Role.TOKENS:
+            return self._table(key, dtype), []
+        values = {checkpoint: checkpoint.read(key) for checkpoint in self._all}
+        old, new = values[self._running].float(), values[self.template].float()
+        for expert in self._experts:
+            new = new + (values[expert] - old)
+        merged = torch.lerp(old, new, self._plan.step)  # exact at steps of 0 and 1
+        if entry.role in MATRICES and self._plan.method:
+            del old, new
+            correction, conflicts = self._correction(key, values, self._plan.method)
+            merged.add_(correction, alpha=self._plan.step)
+        return self._cast(key, merged, dtype), conflicts
+
+    def _correction(
+        self, key: str, values: dict[Checkpoint, Tensor], method: Method
+    ) -> tuple[Tensor, list[Conflict]]:
+        plan, entry = self._plan, self.template.entries[key]
+
+        def turned(matrix: Tensor) -> Tensor:
+            return matrix.T if entry.role is Role.TRANSPOSED else matrix
+
+        def read(checkpoint: Checkpoint) -> Tensor:
+            return turned(values[checkpoint]).to(plan.device, torch.float32).contiguous()
+
+        base = read(plan.updates[0].start)
+        deltas = [read(update.end) - read(update.start) for update in plan.updates]
+        result = merge_increment(base, deltas, plan.settled, method)
+        weight, added = float(base.norm()), float(result.correction.norm())
+        new = zip(plan.updates[plan.settled :], deltas[plan.settled :], result.gates, strict=True)
+        conflicts = [
+            Conflict(entry.name, update.name, level, gate, float(delta.norm()), weight, added)
+            for update, delta, (level, gate) in new
+        ]
+        return turned(result.correction).cpu(), conflicts
+
+    def _table(self, key: str, dtype: torch.dtype) -> Tensor:
+        """In chunks of rows, since these are a model's largest tensors."""
+        used = (self._running, self.template, *self._experts)
+        for checkpoint in self._all:
+            if checkpoint not in used:
+                checkpoint.read(key)  # a NaN is refused wherever it is
+        values = {checkpoint: checkpoint.read(key) for checkpoint in used}
+        merged = torch.empty(values[self.template].shape, dtype=dtype)
+        height = max(_CHUNK // merged[0].numel(), 1)
+        for rows in (slice(at, at + height) for at in range(0, len(merged), height)):
+            last, known = (
+                values[self.template][rows].float(),
+                self._sources[key, self._running][rows],
+            )
+            old, new = pick_rows(values[self._running], known, last), last.clone()
+            for expert in self._experts:
+                sources = self._sources[key, expert][rows].where(known >= 0, -1)
+                new += pick_rows(values[expert], sources, old) - old
+            merged[rows] = self._cast(key, old.lerp_(new, self._plan.step), dtype)
+        return merged
+
+    def _cast(self, key: str, merged: Tensor, dtype: torch.dtype) -> Tensor:
+        if not (merged := merged.to(dtype)).isfinite().all():
+            raise UserError(f"{key} overflows {dtype} at a step of {self._plan.step}.")
+        return merged
+
+    def _completeness(self, checkpoint: Checkpoint) -> tuple[int, bool]:
+        return len(self._vocabulary(checkpoint) or ()), not checkpoint.architecture.tied
+
+    def _check_tokens(self, expert: Checkpoint) -> None:
+        kept = self._vocabulary(self.template) or {}
+        if lost := sorted((self._vocabulary(expert) or {}).keys() - kept.keys()):
+            raise UserError(
+                f"{expert.name} has the token {lost[0]!r}, which {self.template.name} lacks. "
+                "One of the experts must have the tokens of them all."
+            )
+
+    def _rows_behind(self, key: str, earlier: Checkpoint) -> Tensor:
+        """For each of the template's rows, the earlier checkpoint's row for its token, or -1."""
+        old, new = self._vocabulary(earlier), self._vocabulary(self.template)
+        entry = self.template.entries[key]
+        old_rows, new_rows = earlier.entry(key).shape[0], entry.shape[0]
+        if old_rows != new_rows and (old is None or new is None):
+            bare = earlier if old is None else self.template
+            raise UserError(
+                f"{entry.name} goes from {old_rows} rows to {new_rows}, "
+                f"and {bare.name} has no tokenizer to match them by."
+            )
+        whole = self._plan.whole_tokens
+        return match_rows(old or new or {}, new or old or {}, old_rows, new_rows, whole)

@@ -1,0 +1,90 @@
+"""A merge's conflict report as one SVG picture: layers across, kinds of matrix down."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
+from statistics import fmean
+from typing import Any
+
+Row = Mapping[str, Any]
+
+_CELL, _LINE, _GAP, _LETTER = 14, 20, 28, 7  # pixels
+_PANEL = 16 * _CELL  # at least, for its title
+_PALE, _DEEP = (241, 245, 249), (153, 27, 27)
+_NUMBER = re.compile(r"(?<![^.])\d+\.")
+
+
+def heat_map(rows: Sequence[Row]) -> str:
+    """Three panels for each stage. Experts of one layer share a cell, which shows their mean."""
+    cells: dict[str, dict[tuple[str, int], list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        cells[row["stage"]][_place(row["matrix"])].append(row)
+    places = {place for stage in cells.values() for place in stage}
+    kinds, layers = sorted({kind for kind, _ in places}), max(layer for _, layer in places) + 1
+    left = _LETTER * max(map(len, kinds)) + _GAP
+    panel, band = max(layers * _CELL, _PANEL) + _GAP, len(kinds) * _CELL + 3 * _LINE + _GAP
+
+    shapes = []
+    for number, (stage, found) in enumerate(cells.items()):
+        top = number * band + 2 * _LINE + _CELL
+        shapes.append(_text(_CELL, top - _LINE - 8, stage, 'font-weight="bold"'))
+        for at, kind in enumerate(kinds, start=1):
+            shapes.append(_text(left - 6, top + at * _CELL - 3, kind, 'text-anchor="end"'))
+        for column, (title, values) in enumerate(_panels(found)):
+            shapes += _panel(left + column * panel, top, title, values, kinds, layers)
+    width, height = left + 3 * panel, len(cells) * band
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12">\n'
+        '<rect width="100%" height="100%" fill="white"/>\n' + "\n".join(shapes) + "\n</svg>\n"
+    )
+
+
+def _place(matrix: str) -> tuple[str, int]:
+    """`model.layers.3.mlp.up_proj.weight` is the `mlp.up_proj` of layer 3."""
+    layer = _NUMBER.search(matrix)
+    kind = _NUMBER.sub("", matrix[layer.end() :] if layer else matrix).removesuffix(".weight")
+    return kind, int(layer[0][:-1]) if layer else 0
+
+
+def _panels(
+    cells: Mapping[tuple[str, int], Sequence[Row]],
+) -> Iterator[tuple[str, dict[tuple[str, int], float]]]:
+    for key in ("conflict", "gate"):
+        known = {place: rows for place, rows in cells.items() if rows[0][key] is not None}
+        yield key, {place: fmean(row[key] for row in rows) for place, rows in known.items()}
+    sizes = {
+        place: fmean(row["update"] / row["weight"] if row["weight"] else 0 for row in rows)
+        for place, rows in cells.items()
+    }
+    yield "update / weight", sizes
+
+
+def _panel(
+    left: int,
+    top: int,
+    title: str,
+    values: Mapping[tuple[str, int], float],
+    kinds: Sequence[str],
+    layers: int,
+) -> Iterator[str]:
+    if not values:
+        yield _text(left, top - 6, f"no {title}")
+        return
+    low, high = min(values.values()), max(values.values())
+    yield _text(left, top - 6, f"{title}: {low:.2g} (pale) to {high:.2g}")
+    for (kind, layer), value in values.items():
+        share = (value - low) / (high - low) if high > low else 0
+        colour = ",".join(f"{a + share * (b - a):.0f}" for a, b in zip(_PALE, _DEEP, strict=True))
+        yield (
+            f'<rect x="{left + layer * _CELL}" y="{top + kinds.index(kind) * _CELL}" '
+            f'width="{_CELL - 1}" height="{_CELL - 1}" fill="rgb({colour})">'
+            f"<title>{escape(kind)}, layer {layer}: {value:.3g}</title></rect>"
+        )
+    for layer in range(0, layers, 5):
+        yield _text(left + layer * _CELL + 2, top + (len(kinds) + 1) * _CELL, str(layer))
+
+
+def _text(x: int, y: int, text: str, attributes: str = "") -> str:
+    return f'<text x="{x}" y="{y}" {attributes}>{escape(text)}</text>'
