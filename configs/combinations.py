@@ -3,7 +3,7 @@
 import re
 
 from forkwise.configs.errors import UserError, suggest
-from forkwise.configs.schema import Config, GrpoStage, Retention
+from forkwise.configs.schema import Config, GrpoStage, Retention, TaskConfig
 from forkwise.configs.values import is_step
 
 
@@ -22,6 +22,8 @@ def check_combinations(config: Config) -> None:
         raise UserError("lora.rank needs a trained model to adapt: set model.name")
     if not (steps := config.merge.auto.steps) or not all(map(is_step, steps)):
         raise UserError("merge.auto.steps must list one or more numbers of at least 0")
+    if "initial" in config.stages:
+        raise UserError("stages.initial: the first model has that name; choose another")
     _check_tasks(config)
     check_sharding(config)
 
@@ -29,13 +31,21 @@ def check_combinations(config: Config) -> None:
 def _check_tasks(config: Config) -> None:
     for name, stage in config.stages.items():
         for label in stage.tasks:
-            if label not in config.tasks:
+            if not isinstance(label, str) or label not in config.tasks:
                 hint = suggest(str(label), config.tasks) if config.tasks else "There are none."
                 raise UserError(f"stages.{name}.tasks: '{label}' is no key of `tasks`. {hint}")
         if len(set(stage.tasks)) > 1 and getattr(stage, "traces", None) != "task":
             raise UserError(f"stages.{name}.tasks: only SFT on the tasks' own traces takes several")
-    own = config.task.stored_name()
-    if own in config.tasks and not all(stage.tasks for stage in config.stages.values()):
+    named = {label for stage in config.stages.values() for label in stage.tasks}
+    if unused := [label for label in config.tasks if label not in named]:
+        raise UserError(
+            f"tasks.{unused[0]}: no stage lists it in its `tasks`. To score it alone, "
+            "name it under `retention`"
+        )
+    own, all_named = config.task.stored_name(), all(s.tasks for s in config.stages.values())
+    if all_named and config.task != TaskConfig():
+        raise UserError("task: every stage lists its own `tasks`, so this one would not be used")
+    if own in config.tasks and not all_named:
         raise UserError(f"tasks.{own}: the scores of `task` go under that name; choose another")
     for label, kept in config.retention.items():
         if label in config.all_tasks():

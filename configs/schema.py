@@ -277,6 +277,10 @@ class Config:
         own: float | str | None = self.stages[stage].merge_step
         return self.merge.step if own is None else own
 
+    def validation_size(self) -> int:
+        """Only a step of `auto` needs validation data."""
+        return self.merge.auto.problems if AUTO in map(self.step_of, self.stages) else 0
+
     def uses_deepspeed(self) -> bool:
         """Whether stages train in processes of their own. vLLM takes over the one that it is in."""
         asked = self.sharding.zero > 0 or self.sharding.deepspeed is not None

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from functools import cache, lru_cache
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -10,6 +9,7 @@ from typing import Any
 
 from forkwise.configs.schema import Config, SftStage
 from forkwise.data.trace import Status, Tag
+from forkwise.engine.precision import release_device
 from forkwise.engine.reasoner import Reasoner
 from forkwise.launch.console import console
 from forkwise.launch.inputs import Inputs
@@ -43,8 +43,9 @@ class StepSearch:
         self, config: Config, stage: str, inputs: Inputs, load: Callable[[Model], Reasoner]
     ) -> None:
         self._config, self._stage, self._inputs = config, stage, inputs
-        self._load = lru_cache(maxsize=1)(load)
-        self._rows = cache(self._answer)
+        self._open = load
+        self._loaded: dict[Model, Reasoner] = {}  # one at most
+        self._answers: dict[tuple[Model, str, bool], list[Row]] = {}
         rng, rules = Random(f"{config.seed}/{stage}/validation"), config.threads
         self._traces = []
         if isinstance(settings := config.stages[stage], SftStage):
@@ -105,16 +106,25 @@ class StepSearch:
             console.print(f"{self._stage} at a step of {model:g}: {name} {value:.4g}")
         return value
 
-    def _answer(self, model: Model, label: str, sampled: bool) -> list[Row]:
+    def _rows(self, model: Model, label: str, sampled: bool) -> list[Row]:
         held_out = self._inputs.held_out[label]
         assert isinstance(held_out, ProblemSet)
-        return evaluate(
-            self._load(model),
-            held_out.task,
-            held_out.validation,
-            batch_size=self._config.eval.batch_size,
-            temperature=float(sampled),
-        )
+        if (key := (model, label, sampled)) not in self._answers:
+            self._answers[key] = evaluate(
+                self._load(model),
+                held_out.task,
+                held_out.validation,
+                batch_size=self._config.eval.batch_size,
+                temperature=float(sampled),
+            )
+        return self._answers[key]
+
+    def _load(self, model: Model) -> Reasoner:
+        if model not in self._loaded:
+            self._loaded.clear()
+            release_device()
+            self._loaded[model] = self._open(model)
+        return self._loaded[model]
 
 
 _OF_A_ROW: dict[str, Callable[[Row], float]] = {

@@ -9,10 +9,10 @@ from pathlib import Path
 from random import Random
 
 from forkwise.configs.errors import UserError
-from forkwise.configs.schema import AUTO, Config, GrpoStage, SftStage
+from forkwise.configs.schema import Config, GrpoStage, SftStage
 from forkwise.data.problems import Problem, read_problems
 from forkwise.launch.console import console, progress_bar
-from forkwise.tasks.held_out import HeldOut, ProblemSet, digest_of, retention_set
+from forkwise.tasks.held_out import HeldOut, ProblemSet, digest_of, keep_apart, retention_set
 from forkwise.tasks.registry import load_task
 from forkwise.tasks.splits import Problems
 from forkwise.tasks.synthesis import Synthesis, synthesize, thin
@@ -42,11 +42,10 @@ class _Source:
 
 
 def check_inputs(config: Config) -> tuple[dict[str, _Source], dict[str, HeldOut]]:
-    """The quick part of `gather_inputs`: the tasks and the retention sets, by label."""
+    """The quick part of `gather_inputs`: the tasks, and all that is scored, by label."""
     if config.model.name is not None:
         check_model_name(config.model.name)
-    chooses = any(config.step_of(stage) == AUTO for stage in config.stages)
-    test, validation = config.eval.problems, config.merge.auto.problems if chooses else 0
+    test, validation = config.eval.problems, config.validation_size()
     sources, retention = {}, {}
     for label, settings in config.all_tasks().items():
         with _under(f"tasks.{label}" if label in config.tasks else None):
@@ -59,7 +58,11 @@ def check_inputs(config: Config) -> tuple[dict[str, _Source], dict[str, HeldOut]
     for label, kept in config.retention.items():
         with _under(f"retention.{label}"):
             retention[label] = retention_set(kept, test, validation, config.seed)
-    return sources, retention
+    sets = {label: source.held_out for label, source in sources.items()}
+    held: dict[str, HeldOut] = {**sets, **retention}
+    if validation:
+        keep_apart(held)
+    return sources, held
 
 
 def sample_texts(config: Config) -> list[str]:
@@ -74,7 +77,7 @@ def sample_texts(config: Config) -> list[str]:
 
 def gather_inputs(config: Config, finished: Mapping[str, Path]) -> Inputs:
     """`finished` has the trace file of each stage that is finished or has a checkpoint."""
-    sources, retention = check_inputs(config)
+    sources, held_out = check_inputs(config)
     own, train, syntheses = {}, {}, {}
     for name, stage in config.stages.items():
         seed = f"{config.seed}/{name}"
@@ -98,8 +101,7 @@ def gather_inputs(config: Config, finished: Mapping[str, Path]) -> Inputs:
         ]
         syntheses[name] = sum(parts, Synthesis([], 0, Counter()))
         train[name] = accept(name, syntheses[name])
-    tasks = {label: source.held_out for label, source in sources.items()}
-    return Inputs({**tasks, **retention}, own, train, syntheses)
+    return Inputs(held_out, own, train, syntheses)
 
 
 def accept(stage: str, synthesis: Synthesis) -> list[Problem]:

@@ -30,6 +30,9 @@ def merge(
     method: MergeMethod = Merge.method,
     step: Annotated[float, Option(min=0, help="The share of the merged update to apply.")] = 1.0,
     experts: Annotated[bool, Option("--experts", help="Each was trained from the base.")] = False,
+    adapters: Annotated[
+        Literal["stacked", "continued"] | None, Option(help="How an adapter follows another.")
+    ] = None,
     memory: Memory = Merge.memory,
     max_correction: Annotated[float | None, Option(min=0, help="A cap for gcwm.")] = None,
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
@@ -55,7 +58,8 @@ def merge(
         raise UserError("--device cuda: torch sees no GPU")
     how = Method(method, memory, max_correction)
     with atomic_folder(out) as folder:
-        updates = open_updates(base, stages, in_sequence=not experts)
+        stacked = adapters == "stacked" if adapters else None
+        updates = open_updates(base, stages, not experts, stacked)
         place = best_device().type if device == "auto" else device
         plan = Plan(updates, method=how, step=step, device=place)
         with progress_bar("merge") as update:

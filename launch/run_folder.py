@@ -1,7 +1,7 @@
 """The folder that holds everything a run writes."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -203,7 +203,13 @@ def _changed_settings(folder: RunFolder, config: Config) -> list[str]:
     earlier = read_config(str(folder.config))
     before, now = (dict(flatten(asdict(c))) for c in (earlier, config))
     changed = (key for key in before | now if before.get(key) != now.get(key))
-    return [key for key in changed if _was_used(key, finished, earlier)]
+    labels = {label for name in trained for label in earlier.stages[name].tasks}
+    labels.update(*folder.scores().values())
+    used = [key for key in changed if _was_used(key, finished, labels)]
+    from_files = any(task.train for name in trained for task in earlier.tasks_of(name).values())
+    if from_files and earlier.validation_size() != config.validation_size():
+        used.append("the problems that a step of auto holds out of the training file")
+    return used
 
 
 def _changed_problems(folder: RunFolder, inputs: Inputs) -> list[str]:
@@ -220,11 +226,11 @@ def _changed_problems(folder: RunFolder, inputs: Inputs) -> list[str]:
     ]
 
 
-def _was_used(key: str, finished: Mapping[str, Any], earlier: Config) -> bool:
-    """A new task or retention set is scored on the finished stages too."""
+def _was_used(key: str, finished: Mapping[str, Any], labels: Collection[str]) -> bool:
+    """`labels` are of the tasks and retention sets that were trained or scored on."""
     match key.split("."):
-        case ["tasks" | "retention" as section, *inside]:
-            return bool(inside) and inside[0] in getattr(earlier, section)
+        case ["tasks" | "retention", *inside]:
+            return bool(inside) and inside[0] in labels
         case ["merge", *_]:
             return any(stage["kind"] == "merge" for stage in finished.values())
         case ["stages", _, "micro_tokens"]:

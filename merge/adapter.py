@@ -38,9 +38,6 @@ class Adapter:
     folder: Path
     config: Mapping[str, Any]
 
-    def base_name(self) -> str | None:
-        return self.config.get("base_model_name_or_path")
-
 
 def open_adapter(folder: Path, name: str) -> Adapter:
     try:

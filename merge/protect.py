@@ -40,7 +40,10 @@ def protect(
 
 def _overlap(unit: Tensor, state: Tensor) -> float:
     """How much of a delta lies along the state's rows: 1 if it is random. Both have norm 1."""
-    return float((unit @ state.T).square().sum()) * state.shape[1]
+    rows, width = state.shape
+    if rows * len(unit) < width**2:  # whichever product is the smaller
+        return float((unit @ state.T).norm()) ** 2 * width
+    return float((unit @ (state.T @ state) * unit).sum()) * width
 
 
 def _damped(delta: Tensor, state: Tensor, conflict: float) -> Tensor:

@@ -25,35 +25,37 @@ class Update:
     end: Checkpoint
 
 
-def open_updates(base: str | Path, others: Sequence[str | Path], in_sequence: bool) -> list[Update]:
+def open_updates(
+    base: str | Path, others: Sequence[str | Path], in_sequence: bool, stacked: bool | None = None
+) -> list[Update]:
     """Each is a model folder, a LoRA adapter's folder, or a Hub id.
 
-    Adapters that name one base share it. That is the listed checkpoint of that name, or else the
-    one that the first of them follows.
+    An adapter that follows another is either `stacked` on it, or that same adapter trained on.
+    Their files do not tell which: PEFT names the first base in both cases.
     """
     if not others:
         raise UserError("There is no stage to merge.")
     opened: list[Checkpoint] = []
-    known: dict[str | None, Checkpoint] = {}
+    under_last: Checkpoint | None = None  # if the last was an adapter
     for name in map(str, [base, *others]):
         folder = _folder(name)
         if not (folder / CONFIG).is_file():
             opened.append(open_checkpoint(folder, name))
-        elif not opened:
+            under_last = None
+            continue
+        if not opened:
             raise UserError(f"{name} is an adapter. List the model that it adapts first.")
-        else:
-            adapter = open_adapter(folder, name)
-            follows = opened[-1 if in_sequence else 0]
-            named = adapter.base_name()
-            under = known.setdefault(_identity(named), follows) if named else follows
-            opened.append(adapted(under, adapter))
-        known[_identity(name)] = opened[-1]
+        if in_sequence and under_last and stacked is None:
+            raise UserError(
+                f"The adapter {name} follows another. Give --adapters stacked if it was trained "
+                "on top of that one, --adapters continued if it is that one trained further, "
+                "or --experts if both were trained from the base."
+            )
+        if stacked or not under_last:
+            under_last = opened[-1 if in_sequence else 0]
+        opened.append(adapted(under_last, open_adapter(folder, name)))
     pairs = pairwise(opened) if in_sequence else [(opened[0], end) for end in opened[1:]]
     return [Update(end.name, start, end) for start, end in pairs]
-
-
-def _identity(name: str) -> str:
-    return str(Path(name).resolve())
 
 
 def _folder(name: str) -> Path:

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Retention
@@ -62,6 +62,21 @@ def retention_set(config: Retention, test: int, validation: int, seed: int) -> H
         draw_problems(task, Split.TEST, test, seed),
         draw_problems(task, Split.VALIDATION, validation, seed),
     )
+
+
+def keep_apart(sets: Mapping[str, HeldOut]) -> None:
+    """Take out of each set's validation data whatever another set is tested on."""
+
+    def text(item: Problem | str) -> str:
+        return item if isinstance(item, str) else item.question
+
+    for label, held_out in sets.items():
+        others = (other for other in sets.values() if other is not held_out)
+        tested = {text(item) for other in others for item in other.test}
+        validation: list[Any] = held_out.validation
+        validation[:] = [item for item in validation if text(item) not in tested]
+        if not validation:
+            raise UserError(f"{label}: other sets are tested on all that could choose a merge step")
 
 
 def digest_of(problems: Sequence[Problem]) -> str:

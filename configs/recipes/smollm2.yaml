@@ -5,18 +5,18 @@ model:
 task:
   name: arithmetic
   # With larger counts, this much SFT leaves the model slipping about once in each trace.
-  options: {quantities: [2, 4], heavy: [5, 6], largest: 7, approaches_share: 0}
+  options: {quantities: [2, 4], heavy: [5, 6], largest: 5, approaches_share: 0}
 retention:
   prose: {text: prose}
 threads: {max_width: 4, max_depth: 1, max_tokens: 300}
 stages:
   sft:  # half of the traces are sequential, and the others have a random width and grouping
     kind: sft
-    steps: 160
+    steps: 200
     batch_size: 4
-    learning_rate: 2e-4
-    warmup_steps: 5
-    decay_share: 0.6
+    learning_rate: 6e-4
+    warmup_steps: 10
+    decay_share: 0.7
     spawn_share: 0.5
   grpo:
     kind: grpo
@@ -31,4 +31,4 @@ stages:
 merge:
   step: auto
   auto: {steps: [0.5, 0.6, 0.7, 0.75, 0.8, 0.9, 1]}
-eval: {problems: 300, batch_size: 32}
+eval: {problems: 250, batch_size: 32}

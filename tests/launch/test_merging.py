@@ -11,7 +11,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from forkwise.configs.recipe import load_config
 from forkwise.data.trace import RUNTIME_TAGS
+from forkwise.launch.inputs import check_inputs
 from forkwise.report.heatmap import heat_map
 from tests.launch.conftest import read_rows, read_stages
 
@@ -78,7 +80,9 @@ def test_auto_takes_the_step_that_retains_most_and_keeps_the_gain(further, tmp_p
     step, limits = merge["step"], merge["auto"]["limits"]
     assert 0.3 < step < 1
     assert tried[step]["loss"] <= limits["loss"]
-    for row in (row for row in tried.values() if row["loss/old"] < tried[step]["loss/old"] - 0.005):
+    better = [row for row in tried.values() if row["loss/old"] < tried[step]["loss/old"] - 0.005]
+    assert better
+    for row in better:
         assert row["loss"] > limits["loss"] or row["forks"] < limits["forks"]
     merged = further.folder / "stages/sft-merged/model"
     assert math.exp(tried[step]["loss/old"]) == pytest.approx(
@@ -110,6 +114,23 @@ def test_a_retention_set_that_is_added_later_is_scored_on_the_finished_stages(fu
     assert "other settings: merge.method" in changed.err
 
 
+def test_a_set_that_could_not_be_scored_can_be_taken_back(further, tmp_path):
+    (tmp_path / "long.jsonl").write_text(
+        "\n".join(json.dumps({"question": f"{n} " * 500, "answer": n}) for n in range(2))
+    )
+    assert further().code == 0
+    assert "needs a context" in further(f"retention.long.problems={tmp_path / 'long.jsonl'}").err
+    assert further().code == 0
+
+
+def test_no_test_problem_of_one_set_is_validation_data_of_another(tmp_path):
+    rows = [json.dumps({"question": f"{n}?", "answer": n}) for n in range(10)]
+    (file := tmp_path / "test.jsonl").write_text("\n".join(rows))
+    settings = [f"task.test={file}", f"retention.same.problems={file}", "merge.step=auto"]
+    _, held_out = check_inputs(load_config("smoke", [*settings, "eval.problems=5"]))
+    assert [problem.answer for problem in held_out["same"].validation] == ["6", "8"]
+
+
 def test_every_task_is_scored_after_every_stage(tmp_path, forkwise):
     stages = [f"stages.{name}.steps=3" for name in ("first", "second", "third")]
     small = ["model.scratch={layers: 1, width: 32, heads: 2, mlp: 64}", "threads.max_tokens=30"]
@@ -134,6 +155,8 @@ def test_every_task_is_scored_after_every_stage(tmp_path, forkwise):
     for task in tasks:
         (alone,) = forkwise("eval", tmp_path / "model", task, "--json", "--limit", 6).rows()
         assert found[-1]["retention"][task] == {"accuracy": alone["accuracy"]}
+    assert len({score["accuracy"] for score in found[-1]["retention"].values()}) > 1
+    assert "would not be used" in forkwise("run", "continual", "task.name=search").err
 
 
 @pytest.mark.parametrize(
@@ -152,6 +175,9 @@ def test_every_task_is_scored_after_every_stage(tmp_path, forkwise):
         ("retention.a.task=math", "retention.a: name a text, a file of problems"),
         ("retention.a={task: powers, options: {modulus: 1}}", "retention.a.options.modulus"),
         ("retention.a=prose", "retention.a is a section"),
+        ("tasks.sums.name=arithmetic", "tasks.sums: no stage lists it"),
+        ("stages.sft.tasks=[[a]]", "is no key of `tasks`"),
+        ("stages.initial.kind=sft", "stages.initial"),
         ("retention=prose", "retention: a recipe maps names"),
     ],
 )

@@ -74,11 +74,22 @@ def reload(folder):
     return model
 
 
-def merge(base, others, out, *, method="gcwm", experts=False, dtype=None, progress=None, **plan):
+def merge(
+    base,
+    others,
+    out,
+    *,
+    method="gcwm",
+    experts=False,
+    stacked=None,
+    dtype=None,
+    progress=None,
+    **plan,
+):
     """As the command does it. Returns the conflict report."""
     method = Method(method) if isinstance(method, str) else method
     with atomic_folder(out) as folder:
-        updates = open_updates(base, others, in_sequence=not experts)
+        updates = open_updates(base, others, not experts, stacked)
         return write_merge(Plan(updates, method=method, **plan), folder, dtype, progress)
 
 

@@ -81,22 +81,22 @@ def test_an_adapter_that_added_tokens(tmp_path, shape):
     assert reload(tmp_path / "out").config.tie_word_embeddings == bool(shape)
 
 
-@pytest.mark.parametrize("named", ["the folder", "its name elsewhere"])
-def test_an_adapter_that_was_trained_on_is_not_counted_twice(tmp_path, named):
+@pytest.mark.parametrize("stacked", [True, False])
+def test_an_adapter_that_follows_another_needs_to_be_told_how(tmp_path, stacked):
     model = tiny()
     base, loras = save(model, tmp_path / "base"), [tmp_path / "sft", tmp_path / "rl"]
-    for seed, lora in enumerate(loras):
-        last = adapter(model, lora, base if named == "the folder" else "org/model", seed)
-    merge(base, loras, tmp_path / "out", method="sum")
+    folded = adapter(model, loras[0], base).merge_and_unload()
+    last = adapter(folded if stacked else model, loras[1], base, seed=1)
+    with pytest.raises(UserError, match="--adapters stacked"):
+        merge(base, loras, tmp_path / "out")
+    merge(base, loras, tmp_path / "out", method="sum", stacked=stacked)
     same_output(tmp_path / "out", last)
 
 
-def test_an_adapter_on_a_folded_one_follows_it(tmp_path):
-    model = tiny()
-    base = save(model, tmp_path / "base")
-    folded = adapter(model, tmp_path / "sft", base).merge_and_unload()
-    last = adapter(folded, tmp_path / "rl", "folded-elsewhere", seed=1)
-    merge(base, [tmp_path / "sft", tmp_path / "rl"], tmp_path / "out", method="sum")
+def test_an_adapter_after_a_full_stage_sits_on_it(tmp_path):
+    base, sft = save(tiny(), tmp_path / "base"), trained(tiny(), 1)
+    last = adapter(sft, tmp_path / "rl", base)
+    merge(base, [save(sft, tmp_path / "sft"), tmp_path / "rl"], tmp_path / "out", method="sum")
     same_output(tmp_path / "out", last)
 
 

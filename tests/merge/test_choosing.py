@@ -24,6 +24,8 @@ def test_the_choice_is_that_of_brute_force(seed):
     elif half := [step for step in STEPS if table[step]["loss"] >= 0.4]:
         best = max(half, key=lambda step: table[step]["accuracy"])
         assert (choice.step, choice.missed) == (best, "accuracy")
+    else:
+        assert (choice.step, choice.missed) == (max(STEPS, key=lambda s: table[s]["loss"]), "loss")
 
 
 def test_dear_measures_are_taken_only_where_they_decide():
