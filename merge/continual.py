@@ -56,13 +56,20 @@ def merge_increment(
     return Increment(correction, gates)
 
 
+def running_state(
+    base: Tensor, earlier: Sequence[Tensor], memory: Memory
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """The weight that `gcwm-protect` protects, and the earlier deltas that it remembers."""
+    anchored = memory == "current_anchor" and earlier
+    return _sum([base, *earlier]), [_sum(earlier)] if anchored else earlier
+
+
 def _protected(base: Tensor, deltas: Sequence[Tensor], settled: int, memory: Memory) -> Increment:
     """Each delta in turn passes a gate that the base and the deltas before it set."""
     correction = torch.zeros_like(base)
     gates: list[Gate] = []
     for count, delta in enumerate(deltas[settled:], start=settled):
-        earlier = deltas[:count] if memory == "all_history" or not count else [_sum(deltas[:count])]
-        passed, level, gate = protect(delta, _sum([base, *earlier]), earlier)
+        passed, level, gate = protect(delta, *running_state(base, deltas[:count], memory))
         correction += passed - delta
         gates.append((level, gate))
     return Increment(correction, gates)

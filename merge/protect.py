@@ -19,14 +19,11 @@ def protect(
     Nothing depends on the scale of the matrices, so a small update fares no worse than a large one.
     """
     size = float(delta.norm())
-    # An update can disturb an earlier one only in proportion to its size. GRPO works in the very
-    # directions of the SFT before it, and must not be kept out of them.
-    shares = [(weight, 1.0), *((m, size / max(size, float(m.norm()))) for m in earlier if size)]
-    shares = [(matrix, share) for matrix, share in shares if matrix.any()]
-    if not (size and shares):
+    members = [weight, *earlier]
+    scales = _scales(size, [float(matrix.norm()) for matrix in members])
+    state = [scale * matrix for scale, matrix in zip(scales, members, strict=True) if scale]
+    if not state:
         return delta, 0.0, 1.0
-    total = sum(share for _, share in shares)
-    state = [matrix * (math.sqrt(share / total) / matrix.norm()) for matrix, share in shares]
 
     unit = delta / size
     sides = [torch.cat(state), torch.cat([matrix.T for matrix in state])]  # inputs, and outputs
@@ -36,6 +33,40 @@ def protect(
     passed = _damped(_damped(unit, sides[0], conflict).T, sides[1], conflict).T
     gate = float((passed * unit).sum())
     return passed * (size / max(gate, 1.0)), conflict, min(gate, 1.0)
+
+
+def protect_inputs(
+    delta: Tensor, weight: Tensor, earlier: Sequence[Tensor]
+) -> tuple[Tensor, float, float]:
+    """`protect` on the input side alone, given `M'M` of each matrix `M`.
+
+    What passes is the delta times the matrix that this returns.
+    """
+    members, size = [weight, *earlier], float(delta.trace())
+    scales = _scales(math.sqrt(size), [math.sqrt(gram.trace()) for gram in members])
+    passing = torch.eye(len(delta), device=delta.device)
+    if not any(scales):
+        return passing, 0.0, 1.0
+    state = sum(len(delta) * scale**2 * gram for scale, gram in zip(scales, members, strict=True))
+    overlap = float((delta * state).sum()) / size
+    conflict = overlap / (1 + overlap)
+    passing = torch.linalg.inv(passing + conflict * state)
+    passing /= passing.diagonal().mean()
+    gate = float((delta * passing).sum()) / size
+    return passing / max(gate, 1.0), conflict, min(gate, 1.0)
+
+
+def _scales(size: float, norms: Sequence[float]) -> list[float]:
+    """The factors that bring the weight and the earlier deltas to a norm of 1 together.
+
+    An update can disturb an earlier one only in proportion to its size. GRPO works in the very
+    directions of the SFT before it, and must not be kept out of them.
+    """
+    if not (size and any(norms)):
+        return [0.0] * len(norms)
+    shares = [float(norms[0] > 0), *(min(size / norm, 1) if norm else 0 for norm in norms[1:])]
+    pairs = zip(shares, norms, strict=True)
+    return [math.sqrt(share / sum(shares)) / norm if norm else 0.0 for share, norm in pairs]
 
 
 def _overlap(unit: Tensor, state: Tensor) -> float:

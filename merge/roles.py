@@ -30,6 +30,7 @@ class Architecture:
     roles: Mapping[str, Role]  # by name without the prefix
     tied: tuple[str, ...]  # names of the one tensor that is both embedding and head, if any
     token_rows: int
+    head: str  # the name of its weight
 
     def role(self, key: str, shape: Sequence[int]) -> Role:
         if key in self.roles:
@@ -58,7 +59,9 @@ def read_architecture(folder: Path) -> Architecture:
             if parameter is table:
                 table_names.append(key)
     tied = tuple(table_names) if len(table_names) > 1 else ()
-    return Architecture(model.config.model_type, prefix, roles, tied, len(table))
+    (head_path,) = (path for path, module in model.named_modules() if module is head)
+    head_name = f"{head_path}.weight".removeprefix(prefix)
+    return Architecture(model.config.model_type, prefix, roles, tied, len(table), head_name)
 
 
 def _role(module: nn.Module, parameter: nn.Parameter) -> Role:

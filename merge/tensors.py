@@ -17,9 +17,8 @@ from forkwise.merge.conflicts import Conflict
 from forkwise.merge.continual import Method, merge_increment
 from forkwise.merge.roles import MATRICES, Role
 from forkwise.merge.sources import Update
-from forkwise.merge.tokens import match_rows, pick_rows, read_vocabulary
-
-_CHUNK = 2**22  # entries of a table of tokens that are held in float32 at once
+from forkwise.merge.tables import Table, head_gates
+from forkwise.merge.tokens import match_rows, read_vocabulary
 
 
 @dataclass(frozen=True)
@@ -57,10 +56,9 @@ class Merger:
         if not self.matrices:
             raise UserError(f"{self.template.name} holds no linear layers.")
         self._sources = {
-            (key, checkpoint): self._rows_behind(key, checkpoint)
+            key: {checkpoint: self._rows_behind(key, checkpoint) for checkpoint in self._all}
             for key, entry in entries.items()
             if entry.role is Role.TOKENS
-            for checkpoint in (self._running, *self._experts)
         }
 
     def merge(self, key: str, dtype: torch.dtype | None) -> tuple[Tensor, list[Conflict]]:
@@ -72,7 +70,7 @@ class Merger:
         dtype = dtype or entry.dtype
         conflicts: list[Conflict] = []
         if entry.role is Role.TOKENS:
-            return self._table(key, dtype), []
+            return self._table(key, dtype)
         values = {checkpoint: checkpoint.read(key) for checkpoint in self._all}
         old, new = values[self._running].float(), values[self.template].float()
         for expert in self._experts:
@@ -106,26 +104,35 @@ class Merger:
         ]
         return turned(result.correction).cpu(), conflicts
 
-    def _table(self, key: str, dtype: torch.dtype) -> Tensor:
-        """In chunks of rows, since these are a model's largest tensors."""
-        used = (self._running, self.template, *self._experts)
-        for checkpoint in self._all:
-            if checkpoint not in used:
-                checkpoint.read(key)  # a NaN is refused wherever it is
-        values = {checkpoint: checkpoint.read(key) for checkpoint in used}
-        merged = torch.empty(values[self.template].shape, dtype=dtype)
-        height = max(_CHUNK // merged[0].numel(), 1)
-        for rows in (slice(at, at + height) for at in range(0, len(merged), height)):
-            last, known = (
-                values[self.template][rows].float(),
-                self._sources[key, self._running][rows],
-            )
-            old, new = pick_rows(values[self._running], known, last), last.clone()
+    def _table(self, key: str, dtype: torch.dtype) -> tuple[Tensor, list[Conflict]]:
+        plan, entry, method = self._plan, self.template.entries[key], self._plan.method
+        values = {checkpoint: checkpoint.read(key) for checkpoint in self._all}
+        table, gates = Table(values, self._sources[key], self.template), []
+        is_head = self.template.find(self.template.architecture.head) is entry
+        if is_head and method and method.name == "gcwm-protect":
+            gates = [*head_gates(table, plan.updates, plan.settled, method.memory, plan.device)]
+        merged, squares = torch.empty(entry.shape, dtype=dtype), torch.zeros(2 + len(gates))
+        for rows in table.chunks():
+            old, new = table.read(self._running, rows), table.last(rows)
             for expert in self._experts:
-                sources = self._sources[key, expert][rows].where(known >= 0, -1)
-                new += pick_rows(values[expert], sources, old) - old
-            merged[rows] = self._cast(key, old.lerp_(new, self._plan.step), dtype)
-        return merged
+                new += table.delta(self._running, expert, rows)
+            if gates:
+                deltas = [table.delta(gate.update.start, gate.update.end, rows) for gate in gates]
+                added = torch.stack(
+                    [d @ gate.change for d, gate in zip(deltas, gates, strict=True)]
+                ).sum(0)
+                added[table.sources[self._running][rows] < 0] = 0
+                base = table.read(plan.updates[0].start, rows)
+                squares += torch.stack([m.square().sum() for m in (base, added, *deltas)])
+                new += added
+            merged[rows] = self._cast(key, old.lerp_(new, plan.step), dtype)
+        weight, correction, *sizes = squares.sqrt().tolist()
+        return merged, [
+            Conflict(
+                entry.name, gate.update.name, gate.conflict, gate.gate, size, weight, correction
+            )
+            for gate, size in zip(gates, sizes, strict=True)
+        ]
 
     def _cast(self, key: str, merged: Tensor, dtype: torch.dtype) -> Tensor:
         if not (merged := merged.to(dtype)).isfinite().all():

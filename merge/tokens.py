@@ -40,10 +40,3 @@ def match_rows(
         if row < new_rows:
             sources[row] = -1 if token in whole else old.get(token, -1)
     return torch.tensor([source if source < old_rows else -1 for source in sources])
-
-
-def pick_rows(table: Tensor, sources: Tensor, otherwise: Tensor) -> Tensor:
-    """The table's row for each source, and `otherwise`'s where there is none."""
-    rows, matched = otherwise.clone(), sources >= 0
-    rows[matched] = table[sources[matched]].to(rows.dtype)
-    return rows

@@ -35,5 +35,5 @@ stages:
 merge:
   step: auto
   # Every task counts alike, the stage's own among them.
-  auto: {steps: [0.2, 0.4, 0.6, 0.8, 1, 1.2], keep: 0, accuracy_drop: 1}
+  auto: {steps: [0.2, 0.4, 0.6, 0.8, 1], problems: 150, keep: 0, accuracy_drop: 1}
 eval: {problems: 300, batch_size: 150}

@@ -197,7 +197,7 @@ def test_the_command_writes_a_conflict_report(smoke, tmp_path, forkwise):
         [float((sft - base).norm()), float((grpo - sft).norm())]
     )
     picture = ElementTree.parse(tmp_path / "out/conflicts.svg")
-    assert len(picture.findall(".//{*}title")) == 3 * len(report["rows"]) == 3 * 2 * 14
+    assert len(picture.findall(".//{*}title")) == 3 * len(report["rows"]) == 3 * 2 * 15
 
 
 def test_a_runs_conflicts_reach_wandb_as_a_table(smoke):

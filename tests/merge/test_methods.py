@@ -19,7 +19,7 @@ def matrix(seed, shape, rank=None):
     return left @ right.T / rank**0.5
 
 
-def as_documented(delta, weight, earlier):
+def as_documented(delta, weight, earlier, inputs_only=False):
     """In float64, with whole covariances and plain inverses."""
     delta, members = delta.double(), [m.double() for m in (weight, *earlier)]
     shares = [1, *(min(1, delta.norm() / m.norm()) for m in members[1:])]
@@ -32,6 +32,8 @@ def as_documented(delta, weight, earlier):
 
     inputs, outputs = covariance(lambda m: m), covariance(lambda m: m.T)
     overlap = ((delta @ inputs + outputs @ delta) * delta).sum() / delta.norm() ** 2 / 2
+    if inputs_only:
+        overlap, outputs = (delta @ inputs * delta).sum() / delta.norm() ** 2, 0 * outputs
     conflict = overlap / (1 + overlap)
     right, left = ((torch.eye(len(c)) + conflict * c).inverse() for c in (inputs, outputs))
     passed = left @ delta @ right / left.diag().mean() / right.diag().mean()
