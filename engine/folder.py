@@ -1,23 +1,37 @@
 """Loading a model folder, which is a plain transformers checkpoint."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from forkwise.configs.errors import UserError
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.support import check_architecture
 
 
+def load_model_config(name: str | Path) -> PreTrainedConfig:
+    with _reading(name):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    check_architecture(config)
+    return config
+
+
 def load_model(name: str | Path) -> tuple[PreTrainedModel, ModelVocabulary]:
     """A folder or Hub id, in float32 on the CPU, with its own attention."""
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        check_architecture(config)
+    config = load_model_config(name)
+    with _reading(name):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
@@ -29,10 +43,6 @@ def load_model(name: str | Path) -> tuple[PreTrainedModel, ModelVocabulary]:
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    except UserError:
-        raise
-    except (OSError, ValueError, SafetensorError) as error:
-        raise UserError(f"cannot load the model '{name}': {shorten(str(error), 300)}") from error
     model, loading = loaded
     # transformers would fill these with random numbers.
     if unread := sorted(
@@ -46,3 +56,11 @@ def load_model(name: str | Path) -> tuple[PreTrainedModel, ModelVocabulary]:
         raise UserError(f"cannot load the model '{name}': its tokenizer has no end token")
     stops = model.generation_config.eos_token_id or []
     return model, ModelVocabulary(tokenizer, [stops] if isinstance(stops, int) else stops)
+
+
+@contextmanager
+def _reading(name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(f"cannot load the model '{name}': {shorten(str(error), 300)}") from error

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from itertools import product
 from pathlib import Path
-from textwrap import shorten
 from typing import Any
 
 import torch
@@ -18,8 +17,8 @@ from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Config, Sharding
 from forkwise.configs.shapes import HUB_SHAPES
 from forkwise.configs.splits import check_split, split_axis
+from forkwise.engine.folder import load_model_config
 from forkwise.engine.precision import compute_dtype
-from forkwise.engine.support import check_architecture
 from forkwise.launch.inputs import check_model_name, sample_texts
 from forkwise.launch.plan import Device, Plan, plan_stage
 from forkwise.launch.sizes import Sizes, sizes_of
@@ -42,12 +41,7 @@ def model_config(config: Config) -> Any:
     if name in HUB_SHAPES and not Path(name).exists():
         return AutoConfig.for_model(**HUB_SHAPES[name])
     check_model_name(name)
-    try:
-        found = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot load the model '{name}': {shorten(str(error), 300)}") from error
-    check_architecture(found)
-    return found
+    return load_model_config(name)
 
 
 def this_device(config: Config) -> Device:

@@ -45,7 +45,7 @@ def _place(matrix: str) -> tuple[str, int]:
     """`model.layers.3.mlp.up_proj.weight` is the `mlp.up_proj` of layer 3."""
     layer = _NUMBER.search(matrix)
     kind = _NUMBER.sub("", matrix[layer.end() :] if layer else matrix).removesuffix(".weight")
-    return kind, int(layer[0][:-1]) if layer else 0
+    return (kind, int(layer[0][:-1])) if layer else (f"({kind})", 0)
 
 
 def _panels(
@@ -72,10 +72,10 @@ def _panel(
     if not values:
         yield _text(left, top - 6, f"no {title}")
         return
-    low, high = min(values.values()), max(values.values())
-    yield _text(left, top - 6, f"{title}: {low:.2g} (pale) to {high:.2g}")
+    pale, deep = sorted([min(values.values()), max(values.values())], reverse=title == "gate")
+    yield _text(left, top - 6, f"{title}: {pale:.2g} (pale) to {deep:.2g}")
     for (kind, layer), value in values.items():
-        share = (value - low) / (high - low) if high > low else 0
+        share = (value - pale) / (deep - pale) if deep != pale else 0
         colour = ",".join(f"{a + share * (b - a):.0f}" for a, b in zip(_PALE, _DEEP, strict=True))
         yield (
             f'<rect x="{left + layer * _CELL}" y="{top + kinds.index(kind) * _CELL}" '

@@ -14,9 +14,9 @@ stages:
     kind: sft
     steps: 200
     batch_size: 4
-    learning_rate: 6e-4
-    warmup_steps: 10
-    decay_share: 0.7
+    learning_rate: 1e-4
+    warmup_steps: 5
+    decay_share: 0.6
     spawn_share: 0.5
   grpo:
     kind: grpo

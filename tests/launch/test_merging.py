@@ -211,7 +211,7 @@ def test_names_stay_text_in_the_heat_map():
     name = '<script>"&'
     row = {"matrix": name, "stage": name, "conflict": 0, "gate": None, "update": 0, "weight": 0}
     texts = ElementTree.fromstring(heat_map([row])).findall("{*}text")
-    assert [text.text for text in texts].count(name) == 2
+    assert sum(name in text.text for text in texts) == 2
 
 
 def test_a_hub_id_is_read_from_the_hubs_cache(smoke, tmp_path, forkwise, monkeypatch):
