@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from forkwise.data.trace import sampled_spans
-from forkwise.launch import pipeline
+from forkwise.launch import stage_training
 from tests.launch.conftest import read_rows, read_stages, stop_at
 from tests.tasks.teacher_server import TeacherServer, failure
 
@@ -50,8 +50,10 @@ def test_self_training_trains_on_the_very_ids_that_it_sampled(
     smoke, tmp_path, forkwise, monkeypatch
 ):
     folder = shutil.copytree(smoke, tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
-    jobs, train = [], pipeline.train_on_ranks
-    monkeypatch.setattr(pipeline, "train_on_ranks", lambda j, *r: jobs.append(j) or train(j, *r))
+    jobs, train = [], stage_training.train_on_ranks
+    monkeypatch.setattr(
+        stage_training, "train_on_ranks", lambda j, *r: jobs.append(j) or train(j, *r)
+    )
     stage = "stages.own={kind: sft, traces: self, steps: 2, prompts: 40, samples: 8}"
     result = forkwise("run", "smoke", f"run.dir={folder}", "wandb.mode=disabled", stage)
 
