@@ -4,7 +4,7 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 task:
   name: arithmetic
-  # With larger counts, this much SFT leaves the model slipping about once in each trace.
+  # With the default counts, this much SFT leaves the model slipping about once in each trace.
   options: {quantities: [2, 4], heavy: [5, 6], largest: 5, approaches_share: 0}
 retention:
   prose: {text: prose}
