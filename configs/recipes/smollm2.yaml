@@ -1,10 +1,10 @@
-# SmolLM2-135M-Instruct learns to spawn on sums in plain English, and keeps most of what it knew.
+# SmolLM2-135M-Instruct on sums in plain English. It is not tuned yet: see docs/results.md.
 # It is sized for 2 CPU cores. Its sequential twin is the same command with threads.max_width=1.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 task:
   name: arithmetic
-  # With the default counts, this much SFT leaves the model slipping about once in each trace.
+  # With the default counts, a short SFT leaves the model slipping about once in each trace.
   options: {quantities: [2, 4], heavy: [5, 6], largest: 5, approaches_share: 0}
 retention:
   prose: {text: prose}
