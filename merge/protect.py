@@ -26,11 +26,11 @@ def protect(
         return delta, 0.0, 1.0
 
     unit = delta / size
-    sides = [torch.cat(state), torch.cat([matrix.T for matrix in state])]  # inputs, and outputs
+    inputs, outputs = _Side(state), _Side([matrix.T for matrix in state])
     del state
-    overlap = (_overlap(unit, sides[0]) + _overlap(unit.T, sides[1])) / 2
+    overlap = (inputs.overlap(unit) + outputs.overlap(unit.T)) / 2
     conflict = overlap / (1 + overlap)
-    passed = _damped(_damped(unit, sides[0], conflict).T, sides[1], conflict).T
+    passed = outputs.damp(inputs.damp(unit, conflict).T, conflict).T
     gate = float((passed * unit).sum())
     return passed * (size / max(gate, 1.0)), conflict, min(gate, 1.0)
 
@@ -69,24 +69,31 @@ def _scales(size: float, norms: Sequence[float]) -> list[float]:
     return [math.sqrt(share / sum(shares)) / norm if norm else 0.0 for share, norm in pairs]
 
 
-def _overlap(unit: Tensor, state: Tensor) -> float:
-    """How much of a delta lies along the state's rows: 1 if it is random. Both have norm 1."""
-    rows, width = state.shape
-    if rows * len(unit) < width**2:  # whichever product is the smaller
-        return float((unit @ state.T).norm()) ** 2 * width
-    return float((unit @ (state.T @ state) * unit).sum()) * width
+class _Side:
+    """The running state's inputs or outputs: the rows of `members`, which have norm 1 together."""
 
+    def __init__(self, members: Sequence[Tensor]) -> None:
+        self._state = state = torch.cat(list(members))
+        self._width = state.shape[1]
+        self._wide = len(state) < self._width
+        self._gram = state @ state.T if self._wide else state.T @ state  # the smaller of the two
 
-def _damped(delta: Tensor, state: Tensor, conflict: float) -> Tensor:
-    """`delta (I + conflict C)^-1`, with C the state's covariance at a mean eigenvalue of 1.
+    def overlap(self, unit: Tensor) -> float:
+        """How much of a delta of norm 1 lies along the rows: 1 if it is random."""
+        if self._wide:
+            return float((unit @ self._state.T).norm()) ** 2 * self._width
+        return float((unit @ self._gram * unit).sum()) * self._width
 
-    It is scaled so that a random delta keeps its size along itself.
-    """
-    rows, width = state.shape
-    gram = (state @ state.T if rows < width else state.T @ state).mul_(conflict * width)
-    gram.diagonal().add_(1)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
-    passing = (float(inverse.trace()) + width - len(inverse)) / width
-    if rows >= width:
-        return delta @ inverse / passing
-    return (delta - delta @ state.T @ inverse @ state * (conflict * width)) / passing  # Woodbury
+    def damp(self, delta: Tensor, conflict: float) -> Tensor:
+        """`delta (I + conflict C)^-1`, with C the rows' covariance at a mean eigenvalue of 1.
+
+        It is scaled so that a random delta keeps its size along itself.
+        """
+        state, strength = self._state, conflict * self._width
+        shifted = self._gram * strength
+        shifted.diagonal().add_(1)
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(shifted))
+        passing = (float(inverse.trace()) + self._width - len(inverse)) / self._width
+        if not self._wide:
+            return delta @ inverse / passing
+        return (delta - delta @ state.T @ inverse @ state * strength) / passing  # Woodbury
