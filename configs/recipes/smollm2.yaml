@@ -5,30 +5,31 @@ model:
 task:
   name: arithmetic
   # With the default counts, a short SFT leaves the model slipping about once in each trace.
-  options: {quantities: [2, 4], heavy: [5, 6], largest: 5, approaches_share: 0}
+  options: {quantities: [2, 4], heavy: [4, 4], largest: 5, approaches_share: 0}
 retention:
   prose: {text: prose}
 threads: {max_width: 4, max_depth: 1, max_tokens: 300}
 stages:
-  sft:  # half of the traces are sequential, and the others have a random width and grouping
+  sft:  # 40% of the traces are sequential, and the others have a random width and grouping
     kind: sft
-    steps: 200
+    steps: 280
     batch_size: 4
-    learning_rate: 1e-4
+    learning_rate: 1.5e-4
     warmup_steps: 5
     decay_share: 0.6
-    spawn_share: 0.5
+    spawn_share: 0.6
   grpo:
     kind: grpo
-    steps: 30
+    steps: 20
     prompts: 4
     rollouts: 4
     micro_tokens: 1024
     learning_rate: 1e-5
     warmup_steps: 2
     decay_share: 0.3
+    temperature: 0.7
     kl: 0.02
 merge:
   step: auto
-  auto: {steps: [0.5, 0.6, 0.7, 0.75, 0.8, 0.9, 1]}
-eval: {problems: 250, batch_size: 32}
+  auto: {steps: [0.55, 0.65, 0.75, 0.85, 1], problems: 64, accuracy_drop: 0.02}
+eval: {problems: 200}
