@@ -8,6 +8,7 @@ from torch import Tensor
 
 from forkwise.configs.schema import Memory
 from forkwise.merge.checkpoint import Checkpoint
+from forkwise.merge.conflicts import Conflict
 from forkwise.merge.continual import running_state
 from forkwise.merge.protect import protect_inputs
 from forkwise.merge.sources import Update
@@ -44,28 +45,47 @@ class Table:
         return change
 
 
-@dataclass(frozen=True)
-class HeadGate:
-    """`gcwm-protect` adds `delta @ change` to a stage's delta in the head."""
+class GatedHead:
+    """What `gcwm-protect` adds to the head's new deltas, which are those from `settled` on."""
 
-    update: Update
-    change: Tensor  # (d_in, d_in)
-    conflict: float
-    gate: float
+    def __init__(
+        self, table: Table, updates: Sequence[Update], settled: int, memory: Memory, device: str
+    ) -> None:
+        self._table, self._base, self._new = table, updates[0].start, updates[settled:]
+        counts = range(settled + 1, len(updates) + 1)
+        self._gates = [_gate(table, updates[:count], memory, device) for count in counts]
+        self._squares = torch.zeros(2 + len(self._new))  # of the base, the correction, each delta
+
+    def correction(self, rows: slice) -> Tensor:
+        table = self._table
+        deltas = [table.delta(update.start, update.end, rows) for update in self._new]
+        pairs = zip(deltas, self._gates, strict=True)
+        added = torch.stack([delta @ change for delta, (change, _, _) in pairs]).sum(0)
+        added[table.sources[self._new[0].start][rows] < 0] = 0
+        members = (table.read(self._base, rows), added, *deltas)
+        self._squares += torch.stack([member.square().sum() for member in members])
+        return added
+
+    def conflicts(self, name: str) -> list[Conflict]:
+        """Once every row has had its correction."""
+        weight, correction, *sizes = self._squares.sqrt().tolist()
+        return [
+            Conflict(name, update.name, level, gate, size, weight, correction)
+            for update, (_, level, gate), size in zip(self._new, self._gates, sizes, strict=True)
+        ]
 
 
-def head_gates(
-    table: Table, updates: Sequence[Update], settled: int, memory: Memory, device: str
-) -> Iterator[HeadGate]:
-    for count, update in enumerate(updates[settled:], start=settled):
-        total: Tensor | int = 0
-        for rows in table.chunks():
-            base = table.read(updates[0].start, rows)
-            deltas = [table.delta(each.start, each.end, rows) for each in updates[: count + 1]]
-            weight, earlier = running_state(base, deltas[:count], memory)
-            members = torch.stack([deltas[count], weight, *earlier]).to(device)
-            total = total + members.mT @ members
-        assert isinstance(total, Tensor)
-        passing, conflict, gate = protect_inputs(total[0], total[1], list(total[2:]))
-        passing.diagonal().sub_(1)
-        yield HeadGate(update, passing.cpu(), conflict, gate)
+def _gate(
+    table: Table, updates: Sequence[Update], memory: Memory, device: str
+) -> tuple[Tensor, float, float]:
+    """Of the last update: the (d_in, d_in) factor of its correction, its conflict and its gate."""
+    total: Tensor | int = 0
+    for rows in table.chunks():
+        *before, delta = (table.delta(update.start, update.end, rows) for update in updates)
+        weight, earlier = running_state(table.read(updates[0].start, rows), before, memory)
+        members = torch.stack([delta, weight, *earlier]).to(device)
+        total = total + members.mT @ members
+    assert isinstance(total, Tensor)
+    passing, level, gate = protect_inputs(total[0], total[1], list(total[2:]))
+    passing.diagonal().sub_(1)
+    return passing.cpu(), level, gate

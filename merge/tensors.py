@@ -17,7 +17,7 @@ from forkwise.merge.conflicts import Conflict
 from forkwise.merge.continual import Method, merge_increment
 from forkwise.merge.roles import MATRICES, Role
 from forkwise.merge.sources import Update
-from forkwise.merge.tables import Table, head_gates
+from forkwise.merge.tables import GatedHead, Table
 from forkwise.merge.tokens import match_rows, read_vocabulary
 
 
@@ -107,32 +107,19 @@ class Merger:
     def _table(self, key: str, dtype: torch.dtype) -> tuple[Tensor, list[Conflict]]:
         plan, entry, method = self._plan, self.template.entries[key], self._plan.method
         values = {checkpoint: checkpoint.read(key) for checkpoint in self._all}
-        table, gates = Table(values, self._sources[key], self.template), []
+        table, head = Table(values, self._sources[key], self.template), None
         is_head = self.template.find(self.template.architecture.head) is entry
         if is_head and method and method.name == "gcwm-protect":
-            gates = [*head_gates(table, plan.updates, plan.settled, method.memory, plan.device)]
-        merged, squares = torch.empty(entry.shape, dtype=dtype), torch.zeros(2 + len(gates))
+            head = GatedHead(table, plan.updates, plan.settled, method.memory, plan.device)
+        merged = torch.empty(entry.shape, dtype=dtype)
         for rows in table.chunks():
             old, new = table.read(self._running, rows), table.last(rows)
             for expert in self._experts:
                 new += table.delta(self._running, expert, rows)
-            if gates:
-                deltas = [table.delta(gate.update.start, gate.update.end, rows) for gate in gates]
-                added = torch.stack(
-                    [d @ gate.change for d, gate in zip(deltas, gates, strict=True)]
-                ).sum(0)
-                added[table.sources[self._running][rows] < 0] = 0
-                base = table.read(plan.updates[0].start, rows)
-                squares += torch.stack([m.square().sum() for m in (base, added, *deltas)])
-                new += added
+            if head:
+                new += head.correction(rows)
             merged[rows] = self._cast(key, old.lerp_(new, plan.step), dtype)
-        weight, correction, *sizes = squares.sqrt().tolist()
-        return merged, [
-            Conflict(
-                entry.name, gate.update.name, gate.conflict, gate.gate, size, weight, correction
-            )
-            for gate, size in zip(gates, sizes, strict=True)
-        ]
+        return merged, head.conflicts(entry.name) if head else []
 
     def _cast(self, key: str, merged: Tensor, dtype: torch.dtype) -> Tensor:
         if not (merged := merged.to(dtype)).isfinite().all():
