@@ -31,5 +31,5 @@ stages:
     kl: 0.02
 merge:
   step: auto
-  auto: {steps: [0.55, 0.65, 0.75, 0.85, 1], problems: 64, accuracy_drop: 0.02}
+  auto: {steps: [0.7, 0.8, 0.9, 1], problems: 64, accuracy_drop: 0.02}
 eval: {problems: 200}
