@@ -1,4 +1,4 @@
-# SmolLM2-135M-Instruct on sums in plain English. It is not tuned yet: see docs/results.md.
+# SmolLM2-135M-Instruct on sums in plain English. Its figures are in docs/results.md.
 # It is sized for 2 CPU cores. Its sequential twin is the same command with threads.max_width=1.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -20,7 +20,7 @@ stages:
     spawn_share: 0.6
   grpo:
     kind: grpo
-    steps: 20
+    steps: 40  # after 20, the merged model's spawn rate is still rising
     prompts: 4
     rollouts: 4
     micro_tokens: 1024
