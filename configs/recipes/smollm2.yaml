@@ -20,7 +20,7 @@ stages:
     spawn_share: 0.6
   grpo:
     kind: grpo
-    steps: 40  # after 20, the merged model's spawn rate is still rising
+    steps: 20
     prompts: 4
     rollouts: 4
     micro_tokens: 1024
@@ -30,6 +30,6 @@ stages:
     temperature: 0.7
     kl: 0.02
 merge:
-  step: auto
-  auto: {steps: [0.7, 0.8, 0.9, 1], problems: 64, accuracy_drop: 0.02}
+  step: auto  # the gate damps GRPO's update too, which a step above 1 can make up for
+  auto: {steps: [0.7, 0.8, 0.9, 1, 1.25, 1.5], problems: 64, accuracy_drop: 0.02}
 eval: {problems: 200}
