@@ -8,9 +8,8 @@ DIR is that of `compare_merges.py smollm2`. TEXT is a further file to measure pe
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from random import Random
 from statistics import fmean
 
 from check_learning import Row, read_rows, report
@@ -18,9 +17,12 @@ from compare_merges import METHODS
 
 from forkwise import Reasoner
 from forkwise.data.passages import read_passages
+from forkwise.engine.losses import text_loss
 from forkwise.launch.run_folder import RunFolder
+from forkwise.report import intervals
+from forkwise.report.rendering import with_interval
 
-RESAMPLES, TIMED = 10_000, 40
+TIMED = 40
 
 
 def rollouts(run: Path, stage: str = "grpo-merged") -> list[Row]:
@@ -35,19 +37,8 @@ def compare(title: str, ours: Sequence[Row], theirs: Sequence[Row]) -> None:
     """With 95% intervals from a paired bootstrap over the problems."""
     assert [row["question"] for row in ours] == [row["question"] for row in theirs]
 
-    def interval(key: str, combine: Callable[[float, float], float]) -> str:
-        pairs, rng = [(a[key], b[key]) for a, b in zip(ours, theirs, strict=True)], Random(0)
-
-        def figure(sample: Sequence[tuple[float, float]]) -> float:
-            return combine(*map(fmean, zip(*sample, strict=True)))
-
-        drawn = sorted(figure(rng.choices(pairs, k=len(pairs))) for _ in range(RESAMPLES))
-        return (
-            f"{figure(pairs):.2f} ({drawn[RESAMPLES // 40]:.2f} to {drawn[-RESAMPLES // 40]:.2f})"
-        )
-
-    points = interval("correct", lambda a, b: 100 * (a - b))
-    shorter = interval("critical_path", lambda a, b: b / a)
+    gain = intervals.compare(ours, theirs)
+    points, shorter = with_interval(gain["accuracy"], scale=100), with_interval(gain["speed_up"])
     print(f"{title}: {points} points of accuracy, a path {shorter} times shorter")
 
 
@@ -74,7 +65,7 @@ def main(folder: Path, text: str | None) -> int:
     losses = {"prose": prose}
     if text:
         models = {way: folder / way / "model" for way in ways} | {"initial": run / "initial"}
-        losses[text] = {w: Reasoner(m).text_loss(read_passages(text)) for w, m in models.items()}
+        losses[text] = {w: text_loss(Reasoner(m), read_passages(text)) for w, m in models.items()}
 
     def won_back(way: str, loss: dict[str, float]) -> float:
         return (loss["none"] - loss[way]) / (loss["none"] - loss["initial"])

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from forkwise.bench import rollout
-from forkwise.bench.llama_server import Complete, serving, write_gguf
+from forkwise.bench.llama_server import Complete, serving
 from forkwise.bench.subject import Subject
 from forkwise.bench.timing import Result, check_count, check_same, clock, in_turn, result
 from forkwise.bench.workload import calls, rollouts
 from forkwise.configs.errors import UserError
 from forkwise.data.layout import pack
 from forkwise.data.trace import Fork, Ids, Span, Thread, Trace
+from forkwise.engine.gguf_file import write_gguf
 from forkwise.engine.scoring import collate
 
 # The fastest that were found: see docs/performance.md.
@@ -36,15 +37,15 @@ def measure(subject: Subject) -> Result:
         raise UserError("the benchmark 'llama' runs on a CPU, in float32")
     traces = rollouts(subject)
     with tempfile.TemporaryDirectory() as scratch:
-        write_gguf(subject.weights, weights := Path(scratch, "model.gguf"))
-        with serving(weights, *_FLAGS) as complete:
-            _check_weights(complete, subject, calls(traces)[-1].context)
+        write_gguf(subject.weights, subject.vocabulary, weights := Path(scratch, "model.gguf"))
+        with serving(weights, *_FLAGS) as server:
+            _check_weights(server.complete, subject, calls(traces)[-1].context)
 
         def baseline() -> tuple[float, Tensor]:
             """A server that had run before would have every prompt in its cache."""
-            with serving(weights, *_FLAGS) as complete, ThreadPoolExecutor(len(traces)) as pool:
+            with serving(weights, *_FLAGS) as server, ThreadPoolExecutor(len(traces)) as pool:
                 start = clock()
-                sampled = pool.map(lambda trace: _run(complete, trace.prompt, trace.root), traces)
+                sampled = pool.map(lambda t: _run(server.complete, t.prompt, t.root), traces)
                 tokens = torch.tensor([token for ids in sampled for token in ids])
                 return clock() - start, tokens
 

@@ -1,4 +1,4 @@
-"""llama.cpp's server on the loopback interface, with a Llama model's weights in float32."""
+"""llama.cpp's server on the loopback interface."""
 
 import json
 import secrets
@@ -9,12 +9,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.request import ProxyHandler, Request, build_opener
 
-import gguf
 import torch
-from transformers import PreTrainedModel
 
 from forkwise.configs.errors import UserError
 
@@ -24,39 +22,14 @@ _SECONDS = 600  # to start, or to answer
 Complete = Callable[..., Any]  # takes and returns the fields of /completion
 
 
-def write_gguf(model: PreTrainedModel, path: Path) -> None:
-    """Its tokens are numbers, since the server is given ids."""
-    config = model.config
-    if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
-        raise UserError("the benchmark 'llama' needs a Llama model with unscaled positions")
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list([f"{row}," for row in range(config.vocab_size)])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        tensor = parameter.detach()
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, and not halves
-            halves = tensor.unflatten(0, (-1, 2, config.head_dim // 2))
-            tensor = halves.transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(str(names.get_name(name, (".weight", ".bias"))), tensor.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+class Running(NamedTuple):
+    url: str
+    key: str
+    complete: Complete
 
 
 @contextmanager
-def serving(weights: Path, *flags: object) -> Iterator[Complete]:
+def serving(weights: Path, *flags: object) -> Iterator[Running]:
     with socket.socket() as probe:
         probe.bind((_HOST, 0))
         port = probe.getsockname()[1]
@@ -86,6 +59,6 @@ def serving(weights: Path, *flags: object) -> Iterator[Complete]:
             else:
                 log.seek(0)
                 raise UserError(f"llama-server did not start:\n{''.join(log.readlines()[-5:])}")
-            yield complete
+            yield Running(f"http://{_HOST}:{port}/v1", key, complete)
         finally:
             server.kill()

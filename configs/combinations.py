@@ -16,6 +16,8 @@ def check_combinations(config: Config) -> None:
         raise UserError("teacher.url and stages.<name>.traces=teacher go together: set both")
     if (config.vllm.mode == "server") != bool(config.vllm.url):
         raise UserError("vllm.url and vllm.mode=server go together: set both")
+    if re.search("[@?]", config.vllm.url or ""):
+        raise UserError("vllm.url takes no user name, password or query: the run would store it")
     if config.vllm.mode != "none" and config.threads.join == "cache":
         raise UserError("threads.join=cache stitches keys together, which vLLM cannot do")
     if config.lora.rank and config.model.name is None:

@@ -27,7 +27,7 @@ Section = TypeVar("Section")
 
 _FREE_FORM = re.compile(r"(task|(tasks|retention)\.\w+)\.options")
 _PATHS = re.compile(
-    r"run\.dir|model\.name|launch\.hostfile|sharding\.deepspeed"
+    r"run\.dir|model\.name|launch\.hostfile|sharding\.deepspeed|reward\.function"
     r"|(task|tasks\.\w+)\.(name|train|test)|retention\.\w+\.(text|problems|task)"
 )
 _NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)

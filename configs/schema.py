@@ -47,11 +47,23 @@ class Model:
 
 
 @dataclass
+class Columns:
+    """Names of a file's columns, where the usual ones do not apply."""
+
+    question: str | None = None
+    answer: str | None = None
+    solution: str | None = None
+    text: str | None = None
+    difficulty: str | None = None
+
+
+@dataclass
 class TaskConfig:
     name: str = "powers"
     options: dict[str, Any] = field(default_factory=dict)
     train: str | None = None
     test: str | None = None
+    columns: Columns = field(default_factory=Columns)
 
     def stored_name(self) -> str:
         """The name under which a model folder keeps the options: the same from any directory."""
@@ -66,6 +78,7 @@ class Retention:
     problems: str | None = None  # a file; with none, the task draws them
     task: str = "math"
     options: dict[str, Any] = field(default_factory=dict)
+    columns: Columns = field(default_factory=Columns)
 
 
 @dataclass
@@ -96,12 +109,25 @@ class Engine:
 
 
 @dataclass
+class Server:
+    """An OpenAI-compatible completions server that decodes in place of this machine."""
+
+    url: str | None = None
+    model: str | None = None  # its name there; with none, the only one that is served
+    key_variable: str | None = None
+    concurrency: int = _within(64, 1, 1000)
+    retries: int = _within(3, 0)
+    timeout: float = _within(120.0, 0.01)  # seconds with no token
+
+
+@dataclass
 class Usage:
     """The settings that a trained model's user may change."""
 
     threads: Threads = field(default_factory=Threads)
     latency: Latency = field(default_factory=Latency)
     engine: Engine = field(default_factory=Engine)
+    server: Server = field(default_factory=Server)
 
 
 @dataclass
@@ -122,6 +148,7 @@ class Teacher:
 class Reward:
     latency_weight: float = _within(1.0, 0)
     token_weight: float = _within(0.0, 0)
+    function: str | None = None  # the user's own, as file.py:name or module:name
 
 
 @dataclass
@@ -239,6 +266,15 @@ class Wandb:
     mode: Literal["offline", "online", "disabled"] = "offline"
     project: str = "forkwise"
     entity: str | None = None
+    artifacts: bool = False  # every stage's model
+
+
+@dataclass
+class Export:
+    repo: str | None = None  # on the Hub; a run that names one uploads its final model
+    public: bool = False
+    gguf: bool = False
+    license: str | None = None  # with none, the base model's
 
 
 @dataclass
@@ -263,6 +299,7 @@ class Config:
     lora: Lora = field(default_factory=Lora)
     vllm: Vllm = field(default_factory=Vllm)
     wandb: Wandb = field(default_factory=Wandb)
+    export: Export = field(default_factory=Export)
 
     def tasks_of(self, stage: str) -> dict[str, TaskConfig]:
         """By the label that their scores go under."""

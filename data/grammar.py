@@ -51,6 +51,10 @@ class Draft:
             return list(_CLOSING) if self._depth >= self._rules.max_depth else []
         return [Tag.TASK] if len(self._tasks) >= self._rules.max_width else []
 
+    def open_tasks(self) -> int | None:
+        """How many tasks the block that is being written has, if there is one."""
+        return None if self._tasks is None else len(self._tasks)
+
     def extend(self, ids: Ids, logprobs: Sequence[float] = ()) -> Next:
         """Add sampled tokens, of which only the last may be a tag or an end token.
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from forkwise.configs.errors import UserError
-from forkwise.data.rows import read_rows, read_text
+from forkwise.data.rows import SUFFIXES, is_dataset, read_rows, read_text
 
 # Model-written paragraphs on everyday subjects, so that a recipe needs no file.
 _PACKAGED = {"prose": Path(__file__).with_name("prose.txt")}
@@ -15,11 +15,11 @@ def read_passages(name: str) -> list[str]:
     path = _PACKAGED.get(name, Path(name))
     if path.suffix.lower() in (".txt", ".md"):
         found = re.split(r"\n\s*\n", read_text(path))
-    elif path.suffix.lower() not in (".jsonl", ".parquet"):
-        raise UserError(f"{path}: a text is `prose`, or a .txt, .md, .jsonl or .parquet file")
+    elif path.suffix.lower() not in SUFFIXES and not is_dataset(name):
+        raise UserError(f"{path}: a text is `prose`, a .txt or .md file, or a file of rows")
     else:
         found = []
-        for source, row in read_rows(path):
+        for source, row in read_rows(name, ["text"]):
             if not isinstance(row.get("text"), str):
                 raise UserError(f"{source}: no text in a column named text")
             found.append(row["text"])

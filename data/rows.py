@@ -1,28 +1,39 @@
-"""The rows of a JSON Lines or Parquet file, each with its place in the file."""
+"""The rows of a file or of a Hub dataset, each with its place."""
 
-import json
-from collections.abc import Iterator
-from decimal import Decimal
+import re
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from forkwise.configs.errors import UserError
+from forkwise.data.json_rows import json_rows
+from forkwise.data.table_rows import column_name, table_rows
 
-_Rows = Iterator[tuple[str, dict[str, Any]]]
+_JSON, _TABLE, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".txt"), ".parquet"
+SUFFIXES = (*_JSON, *_TABLE, _PARQUET)
+_DATASET = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))??(?::([\w.]+(?:\[[-\d%:]*\])?))?")
+
+_Pairs = Iterable[tuple[str, Any]]
 
 
-def read_rows(path: Path) -> _Rows:
-    """Column names come in lower case."""
-    if not path.is_file():
-        raise UserError(f"{path}: no such file")
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        rows = _json_lines(path)
-    elif path.suffix.lower() == ".parquet":
-        rows = _parquet(path)
-    else:
-        raise UserError(f"{path}: rows are read from JSON Lines (.jsonl) or Parquet files only")
-    for source, row in rows:
-        yield source, {name.strip().lower(): value for name, value in row.items()}
+def is_dataset(source: str | Path) -> bool:
+    """Whether it is `owner/name[:config][:split]`, and not a mistyped file or a task's class."""
+    if not isinstance(source, str) or not (found := _DATASET.fullmatch(source)):
+        return False
+    path = Path(found[1])
+    return not path.parent.exists() and path.suffix.lower() not in (*SUFFIXES, ".py")
+
+
+def read_rows(source: str | Path, known: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Column names come in lower case, with `_` for a space. `known` are those that matter."""
+    for place, pairs in _pairs(source, known):
+        row: dict[str, Any] = {}
+        for title, value in pairs:
+            first = row.setdefault(name := column_name(title), value)
+            if first is not value and first != value and name in known:
+                raise UserError(f"{place}: two columns are named {name}, and they differ")
+        yield place, row
 
 
 def read_text(path: Path) -> str:
@@ -32,36 +43,54 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path}: not UTF-8 text; save it as UTF-8") from None
 
 
-def _json_lines(path: Path) -> _Rows:
-    # Not splitlines(): JSON strings may hold U+2028 and its kin.
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            source = f"{path}, line {number}"
-            yield source, _json_object(line, source)
+def _pairs(source: str | Path, known: Collection[str]) -> Iterator[tuple[str, _Pairs]]:
+    path, name = Path(source), str(source)
+    if is_dataset(source):
+        return _numbered(name, _dataset(name))
+    if not path.is_file():
+        raise UserError(
+            f"{path}: {'a folder; name a file in it' if path.is_dir() else 'no such file'}"
+        )
+    if (kind := path.suffix.lower()) in _JSON:
+        return ((place, row.items()) for place, row in json_rows(read_text(path), name, known))
+    if kind in _TABLE:
+        return table_rows(read_text(path), name, known)
+    if kind == _PARQUET:
+        return _numbered(name, _parquet(path))
+    raise UserError(f"{path}: save the rows as .jsonl, .json, .csv, .tsv or .parquet")
 
 
-def _json_object(line: str, source: str) -> dict[str, Any]:
-    try:
-        row = json.loads(line, parse_float=Decimal)
-        json.dumps(row, ensure_ascii=False, default=str).encode()
-    except UnicodeEncodeError:
-        raise UserError(f"{source}: an escape stands for half of a Unicode character") from None
-    except (ValueError, ArithmeticError, RecursionError) as error:
-        reason = getattr(error, "msg", "too large or too deeply nested")
-        raise UserError(f"{source}: not one JSON object on one line ({reason})") from None
-    if not isinstance(row, dict):
-        raise UserError(f"{source}: expected a JSON object with a question and an answer")
-    return row
+def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[tuple[str, _Pairs]]:
+    return ((f"{name}, row {number}", row.items()) for number, row in enumerate(rows, 1))
 
 
-def _parquet(path: Path) -> _Rows:
+def _parquet(path: Path) -> list[dict[str, Any]]:
     from pyarrow import ArrowException, parquet
 
     try:
         with parquet.ParquetFile(path, page_checksum_verification=True) as file:
-            rows = file.read().to_pylist()
+            return list(file.read().to_pylist())
     except (ArrowException, OSError, ValueError, OverflowError) as error:
         reason = " ".join(str(error).split())
         raise UserError(f"{path}: not a readable Parquet file ({reason})") from None
-    for number, row in enumerate(rows, 1):
-        yield f"{path}, row {number}", row
+
+
+def _dataset(source: str) -> list[dict[str, Any]]:
+    import datasets
+
+    found = _DATASET.fullmatch(source)
+    assert found
+    name, config, split = found.groups()
+    try:
+        loaded = datasets.load_dataset(name, config, split=split)
+    except Exception as error:  # it fails in many ways, with no common base class
+        raise UserError(
+            f"{source} is no file, and the Hub does not give it as a dataset "
+            f"(owner/name:split, or owner/name:config:split): {shorten(str(error), 300)}"
+        ) from error
+    if split is None:
+        if len(loaded) > 1:
+            choices = " or ".join(f"{source}:{each}" for each in loaded)
+            raise UserError(f"{source} has several splits: name {choices}")
+        (loaded,) = loaded.values()
+    return list(loaded.to_list())

@@ -8,8 +8,10 @@ Headers, joins and the end token are derived, so they are not written. White spa
 Length does not, since that would depend on the tokenizer and on the number of workers.
 """
 
+import re
 from collections.abc import Iterator
-from itertools import groupby
+from dataclasses import replace
+from itertools import groupby, takewhile
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import MAX_DEPTH, MAX_WIDTH, Threads
@@ -22,6 +24,9 @@ MAX_CHARACTERS = 1_000_000
 MAX_THREADS = 1024
 
 ANY_SHAPE = Threads(max_width=MAX_WIDTH, max_depth=MAX_DEPTH)
+
+# Half of a character, or the start of what may turn out to need an escape.
+_UNSETTLED = re.compile(r"(?:<\\*/?[a-z]{0,9}|\ufffd{1,4})\Z")
 
 _Pieces = Iterator[tuple[str, str | None]]
 
@@ -49,7 +54,7 @@ def render(thread: Thread, vocabulary: Vocabulary) -> str:
         if isinstance(part, Fork):
             text += [Tag.THREAD + render(child, vocabulary) for child in part.children]
         elif part.sampled:
-            text += [piece if tag else escape(piece) for piece, tag in _decode(part, vocabulary)]
+            text += _spelled(part, vocabulary)
     if thread.end is End.CANCELLED:
         if text[-1:] == [Tag.END_THREAD]:  # it finished in the winner's step, and lost the tie
             text.pop()
@@ -57,11 +62,32 @@ def render(thread: Thread, vocabulary: Vocabulary) -> str:
     return "".join(text)
 
 
+def render_span(span: Span, vocabulary: Vocabulary) -> str:
+    return "".join(_spelled(span, vocabulary))
+
+
+def render_settled(thread: Thread, vocabulary: Vocabulary) -> str:
+    """Of a thread that is being written: the start of its text form that can no longer change."""
+    return _UNSETTLED.sub("", render(_up_to_first_open(thread), vocabulary))
+
+
+def _up_to_first_open(thread: Thread) -> Thread:
+    if thread.end or not thread.parts or not isinstance(fork := thread.parts[-1], Fork):
+        return thread
+    ended = tuple(takewhile(lambda child: child.end, fork.children))
+    children = (*ended, *map(_up_to_first_open, fork.children[len(ended) :][:1]))
+    return Thread((*thread.parts[:-1], replace(fork, children=children)))
+
+
 def conclusion(thread: Thread, vocabulary: Vocabulary) -> str:
     """The plain text after a thread's last join. The answer is read from here alone."""
     if not thread.parts or isinstance(last := thread.parts[-1], Fork):
         return ""
     return "".join(piece for piece, tag in _decode(last, vocabulary) if not tag)
+
+
+def _spelled(span: Span, vocabulary: Vocabulary) -> list[str]:
+    return [piece if tag else escape(piece) for piece, tag in _decode(span, vocabulary)]
 
 
 def _decode(span: Span, vocabulary: Vocabulary) -> _Pieces:

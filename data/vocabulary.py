@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 _PLACEHOLDER = "\x00placeholder\x00"
 
+Turn = tuple[str, str]  # a role, and what it says
+
 
 class Vocabulary(Protocol):
     """What the grammar and the text form need from a tokenizer."""
@@ -66,15 +68,23 @@ class ModelVocabulary:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def prompt(self, question: str) -> Ids:
-        """The question in the model's chat template, or on a line of its own."""
+        return self.conversation([("user", question)])
+
+    def conversation(self, turns: Sequence[Turn]) -> Ids:
+        """In the model's chat template, or each turn on a line of its own."""
         if not self.tokenizer.chat_template:
             start = self.tokenizer.bos_token_id
-            return (*([] if start is None else [start]), *self.encode(question + "\n"))
-        if not self._special.search(question):
-            return self._encode(self._chat(question))
-        # In pieces, so that the template's special tokens count and the question's do not.
-        before, after = self._chat(_PLACEHOLDER).split(_PLACEHOLDER)
-        return self._encode(before) + self.encode(question) + self._encode(after)
+            lines = "".join(f"{text}\n" for _, text in turns)
+            return (*([] if start is None else [start]), *self.encode(lines))
+        if not any(self._special.search(text) for _, text in turns):
+            return self._encode(self._chat(turns))
+        # In pieces, so that the template's special tokens count and the turns' do not.
+        pieces = self._chat([(role, f"\0{n}\0") for n, (role, _) in enumerate(turns)]).split("\0")
+        return tuple(
+            token
+            for at, piece in enumerate(pieces)
+            for token in (self.encode(turns[int(piece)][1]) if at % 2 else self._encode(piece))
+        )
 
     def text_start(self) -> Ids:
         """What the tokenizer puts before plain text."""
@@ -93,20 +103,18 @@ class ModelVocabulary:
             )
         )
 
-    def _chat(self, question: str, reply: str | None = None) -> str:
-        messages = [{"role": "user", "content": question}]
-        if reply is not None:
-            messages.append({"role": "assistant", "content": reply})
+    def _chat(self, turns: Sequence[Turn], asking: bool = True) -> str:
+        messages = [{"role": role, "content": text} for role, text in turns]
         return str(
             self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=reply is None
+                messages, tokenize=False, add_generation_prompt=asking
             )
         )
 
     def _end_of_turn(self) -> str:
         """Some chat templates close a reply with a token other than the tokenizer's EOS."""
         if self.tokenizer.chat_template:
-            after_reply = self._chat("?", _PLACEHOLDER).partition(_PLACEHOLDER)[2]
-            if closing := self._special.search(after_reply):
+            chat = self._chat([("user", "?"), ("assistant", _PLACEHOLDER)], asking=False)
+            if closing := self._special.search(chat.partition(_PLACEHOLDER)[2]):
                 return closing[0]
         return str(self.tokenizer.eos_token)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol
 
+from forkwise.configs.errors import UserError
 from forkwise.data.trace import Ids, Span
 
 
@@ -17,6 +18,15 @@ class Request:
     banned: Ids = ()  # for this request, beyond the tokens that are never sampled
     episode: int = 0  # when not all can be served, lower numbers go first
     seed: int = 0  # the only source of its randomness
+    temperature: float | None = None  # in place of the decoder's own
+
+
+class Failure(UserError):
+    """A request could not be served. The decoder can go on with the other episodes."""
+
+    def __init__(self, message: str, episode: int) -> None:
+        super().__init__(message)
+        self.episode = episode
 
 
 class Decoder(Protocol):
@@ -44,6 +54,9 @@ class Decoder(Protocol):
         One call is one step of the scheduler's clock. Races are decided in tokens, whatever else
         is in the batch, as long as a step gives one token to each request of an episode or to none.
         """
+
+    def peek(self, context: int) -> Span:
+        """What a context's unfinished request, if any, has sampled so far."""
 
     def close(self, context: int) -> Span:
         """Free a context. Returns what its unfinished request, if any, had sampled."""

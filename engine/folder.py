@@ -12,6 +12,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -28,11 +29,24 @@ def load_model_config(name: str | Path) -> PreTrainedConfig:
     return config
 
 
+def load_vocabulary(name: str | Path, config: PreTrainedConfig) -> ModelVocabulary:
+    with _reading(name):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if tokenizer.eos_token is None:
+        raise UserError(f"cannot load the model '{name}': its tokenizer has no end token")
+    try:
+        generation = GenerationConfig.from_pretrained(name)
+    except OSError:
+        generation = GenerationConfig.from_model_config(config)
+    stops = generation.eos_token_id or []
+    return ModelVocabulary(tokenizer, [stops] if isinstance(stops, int) else stops)
+
+
 def load_model(name: str | Path) -> tuple[PreTrainedModel, ModelVocabulary]:
     """A folder or Hub id, in float32 on the CPU, with its own attention."""
     config = load_model_config(name)
+    vocabulary = load_vocabulary(name, config)
     with _reading(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
@@ -52,10 +66,7 @@ def load_model(name: str | Path) -> tuple[PreTrainedModel, ModelVocabulary]:
             f"cannot load the model '{name}': {len(unread)} tensors are missing "
             f"or do not have the shape that its config gives, such as {unread[0]}"
         )
-    if tokenizer.eos_token is None:
-        raise UserError(f"cannot load the model '{name}': its tokenizer has no end token")
-    stops = model.generation_config.eos_token_id or []
-    return model, ModelVocabulary(tokenizer, [stops] if isinstance(stops, int) else stops)
+    return model, vocabulary
 
 
 @contextmanager

@@ -30,6 +30,7 @@ _FIRST_SLOTS_ON_A_GPU = 4096
 class _Job:
     request: Request
     rng: Random
+    temperature: float
     sampled: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
@@ -53,7 +54,7 @@ class LocalDecoder:
         on_gpu = model.device.type == "cuda"
         self.cache = Cache(engine.cache_tokens, _FIRST_SLOTS_ON_A_GPU if on_gpu else None)
         self._vocabulary = vocabulary
-        self.temperature = temperature
+        self._temperature = temperature
         self._admission = Admission(self.cache)
         self._reader = Reader(model, self.cache, graphs=engine.compile and on_gpu)
         self._contexts: dict[int, Context] = {}
@@ -76,12 +77,18 @@ class LocalDecoder:
         if request.inserted:
             self._contexts[context].extend(request.inserted)
         self._contexts[context].episode = request.episode
-        self._jobs[context] = _Job(request, Random(request.seed))
+        temperature = self._temperature if request.temperature is None else request.temperature
+        self._jobs[context] = _Job(request, Random(request.seed), temperature)
+
+    def peek(self, context: int) -> Span:
+        job = self._jobs.get(context)
+        return job.span() if job else Span((), sampled=True)
 
     def close(self, context: int) -> Span:
         self._contexts.pop(context).close(self.cache)
-        job = self._jobs.pop(context, None)
-        return job.span() if job else Span((), sampled=True)
+        span = self.peek(context)
+        self._jobs.pop(context, None)
+        return span
 
     @torch.inference_mode()
     def advance(self) -> list[tuple[int, Span]]:
@@ -89,7 +96,10 @@ class LocalDecoder:
         jobs = [self._jobs[number] for number in numbers]
         if banned := [(row, token) for row, job in enumerate(jobs) for token in job.request.banned]:
             logits[tuple(torch.tensor(banned, device=logits.device).T)] = -math.inf
-        log_probs = policy(logits, self._vocabulary, self.temperature or 1.0)
+        scales = [job.temperature or 1.0 for job in jobs]
+        if len(set(scales)) > 1:
+            logits, scales = logits / logits.new_tensor(scales)[:, None], [1.0]
+        log_probs = policy(logits, self._vocabulary, scales[0])
         chosen = self._choose(log_probs, numbers)
         # The one transfer of a step from the device.
         picks = torch.cat([chosen.double(), log_probs.gather(1, chosen).double()], 1).tolist()
@@ -129,9 +139,14 @@ class LocalDecoder:
 
     def _choose(self, log_probs: Tensor, contexts: list[int]) -> Tensor:
         """[contexts, vocabulary] -> [contexts, 1]"""
-        if not self.temperature:
+        jobs = [self._jobs[number] for number in contexts]
+        greedy = [row for row, job in enumerate(jobs) if not job.temperature]
+        if len(greedy) == len(jobs):
             return log_probs.max(1, keepdim=True).indices
         # `multinomial` draws a random number for every token of the vocabulary; this draws one.
         totals = log_probs.exp().cumsum(1, dtype=torch.float64)
-        share = totals.new_tensor([[1 - self._jobs[number].rng.random()] for number in contexts])
-        return torch.searchsorted(totals, share * totals[:, -1:]).clamp_(max=totals.shape[1] - 1)
+        share = totals.new_tensor([[1 - job.rng.random()] for job in jobs])
+        chosen = torch.searchsorted(totals, share * totals[:, -1:]).clamp_(max=totals.shape[1] - 1)
+        if greedy:
+            chosen[greedy] = log_probs[greedy].max(1, keepdim=True).indices
+        return chosen

@@ -1,30 +1,55 @@
 """A decoder on an engine that takes whole requests, as vLLM does: one for each stretch of a thread.
 
-Such an engine finishes requests in any order. So that races are still decided in tokens, each
-episode keeps a clock of its own, and moves it only when all of its requests have come back.
+Such an engine works on requests in any order. So that races are still decided in tokens, each
+episode keeps a clock of its own, and moves it only as far as all of its requests have come.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from forkwise.data.trace import Ids, Span
 from forkwise.engine.decoder import Request
+
+LOWEST_BIAS = -100  # of a token, that such engines take
+
+
+class Update(NamedTuple):
+    key: int
+    span: Span  # the tokens since the last update
+    done: bool
 
 
 class Backend(Protocol):
     def start(self, key: int, context: Ids, request: Request) -> None: ...
 
-    def finished(self) -> Iterable[tuple[int, Span]]:
-        """Make progress on the requests that were started. Returns those that ended, once."""
+    def cancel(self, key: int) -> None: ...
+
+    def poll(self) -> Iterable[Update]:
+        """Make progress on the requests that were started."""
 
 
 @dataclass
 class _Job:
     request: Request
     start: int  # on its episode's clock
-    span: Span | None = None
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    done: bool = False
+
+    def reach(self) -> int:
+        return self.start + len(self.ids)
+
+    def span(self, until: int) -> Span:
+        count = max(until - self.start, 0)
+        return Span(tuple(self.ids[:count]), sampled=True, logprobs=tuple(self.logprobs[:count]))
+
+
+@dataclass
+class _Timeline:
+    clock: int = 0
+    jobs: dict[int, _Job] = field(default_factory=dict)
 
 
 class RemoteDecoder:
@@ -32,9 +57,10 @@ class RemoteDecoder:
         self.context_length = context_length
         self._backend = backend
         self._contexts: dict[int, Ids] = {}
-        self._jobs: dict[int, _Job] = {}
-        self._unsent: dict[int, _Job] = {}
-        self._clocks: dict[int, int] = {}  # by episode
+        self._timelines: dict[int, _Timeline] = {}  # by episode
+        self._episodes: dict[int, int] = {}  # by context, while it has a request
+        self._unsent: dict[int, Request] = {}
+        self._changed: set[int] = set()  # episodes whose clock may be able to move
         self._numbers = count()
 
     def open(self, prefix: Ids) -> int:
@@ -50,38 +76,57 @@ class RemoteDecoder:
 
     def submit(self, context: int, request: Request) -> None:
         self._contexts[context] += request.inserted
-        job = _Job(request, self._clocks.setdefault(request.episode, 0))
-        self._jobs[context] = self._unsent[context] = job
+        timeline = self._timelines.setdefault(request.episode, _Timeline())
+        timeline.jobs[context] = _Job(request, timeline.clock)
+        self._episodes[context], self._unsent[context] = request.episode, request
+
+    def peek(self, context: int) -> Span:
+        """No further than a race may yet cut it, and without the token that ends it."""
+        if context not in self._episodes:
+            return Span((), sampled=True)
+        jobs = self._timelines[self._episodes[context]].jobs
+        return jobs[context].span(min(job.reach() - job.done for job in jobs.values()))
 
     def close(self, context: int) -> Span:
         del self._contexts[context]
-        self._unsent.pop(context, None)
-        job = self._jobs.pop(context, None)
-        if job is None or job.span is None:
+        if context not in self._episodes:
             return Span((), sampled=True)
-        so_far = self._clocks[job.request.episode] - job.start
-        return Span(job.span.ids[:so_far], sampled=True, logprobs=job.span.logprobs[:so_far])
+        clock = self._timelines[self._episodes[context]].clock
+        job = self._remove(context)
+        if self._unsent.pop(context, None) is None and not job.done:
+            self._backend.cancel(context)
+        return job.span(clock)
 
     def advance(self) -> list[tuple[int, Span]]:
-        for context, job in self._unsent.items():
-            self._backend.start(context, self._contexts[context], job.request)
+        for context, request in self._unsent.items():
+            self._backend.start(context, self._contexts[context], request)
         self._unsent.clear()
-        while not (ended := self._next_to_end()):
-            while not (finished := list(self._backend.finished())):
-                pass
-            for context, span in finished:
-                self._jobs[context].span = span
-        for context, span in ended:
-            del self._jobs[context]
-            self._contexts[context] += span.ids
+        if ended := self._move_clocks():
+            return ended
+        for context, span, done in self._backend.poll():
+            self._changed.add(episode := self._episodes[context])
+            job = self._timelines[episode].jobs[context]
+            job.ids += span.ids
+            job.logprobs += span.logprobs
+            job.done = done
+        return self._move_clocks()
+
+    def _move_clocks(self) -> list[tuple[int, Span]]:
+        ended = []
+        changed, self._changed = sorted(self._changed & self._timelines.keys()), set()
+        for timeline in [self._timelines[episode] for episode in changed]:
+            now = min(job.reach() for job in timeline.jobs.values())
+            for context, job in list(timeline.jobs.items()):
+                if job.done and job.reach() == now:
+                    timeline.clock = now
+                    self._contexts[context] += tuple(self._remove(context).ids)
+                    ended.append((context, job.span(now)))
         return ended
 
-    def _next_to_end(self) -> list[tuple[int, Span]]:
-        waiting = {job.request.episode for job in self._jobs.values() if job.span is None}
-        ends = [
-            (job.start + len(job.span.ids), job.request.episode, context, job.span)
-            for context, job in self._jobs.items()
-            if job.span is not None and job.request.episode not in waiting
-        ]
-        self._clocks |= {episode: end for end, episode, *_ in sorted(ends, reverse=True)}
-        return [(c, span) for end, episode, c, span in ends if end == self._clocks[episode]]
+    def _remove(self, context: int) -> _Job:
+        """A clock is of use only against other requests, so it goes with the last."""
+        self._changed.add(episode := self._episodes.pop(context))
+        job = self._timelines[episode].jobs.pop(context)
+        if not self._timelines[episode].jobs:
+            del self._timelines[episode]
+        return job

@@ -1,38 +1,17 @@
 """Runs episodes: starts children on free workers, decides races, joins, and enforces the limits."""
 
-from __future__ import annotations
-
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import count
 
-from forkwise.configs.schema import Threads
+from forkwise.configs.schema import MAX_WIDTH, Threads
 from forkwise.data.grammar import Draft, Next, Violation
-from forkwise.data.trace import End, Ids, Span, Status, Trace
+from forkwise.data.trace import End, Fork, Ids, Span, Status, Tag, Thread, Trace
 from forkwise.data.vocabulary import Vocabulary
 from forkwise.engine.decoder import Decoder, Request
-
-
-@dataclass(eq=False)
-class _Episode:
-    number: int
-    prompt: Ids
-    root: _Thread
-    running: set[_Thread] = field(default_factory=set)  # each holds a worker
-    waiting: set[_Thread] = field(default_factory=set)  # for a worker
-    status: Status | None = None
-
-
-@dataclass(eq=False)
-class _Thread:
-    draft: Draft
-    seed: int
-    parent: _Thread | None = None
-    path: tuple[int, ...] = ()  # child indices from the root, which sort in reading order
-    context: int | None = None  # none before it starts, and once it is freed
-    length: int = 0  # the next position in its context
-    clock: int = 0  # sampled tokens on the longest path to here
-    children: list[_Thread] = field(default_factory=list)
+from forkwise.engine.episode import Episode, Running, Sampling
 
 
 class Scheduler:
@@ -57,8 +36,9 @@ class Scheduler:
         self._workers = workers
         self._mask_limits = mask_limits
         self._stops = vocabulary.ends | vocabulary.tags.keys()
-        self._owners: dict[int, tuple[_Episode, _Thread]] = {}  # by context
+        self._owners: dict[int, tuple[Episode, Running]] = {}  # by context
         self._prompts: dict[Ids, int] = {}  # contexts that later episodes will start from
+        self._numbers = count()
 
     def run(
         self,
@@ -67,51 +47,57 @@ class Scheduler:
         progress: Callable[[int, int], None] | None = None,
         seeds: Sequence[int] = (),
     ) -> list[Trace]:
-        """One trace for each prompt. Equal prompts are read once.
+        """One trace for each prompt. An episode's seed is by default its number."""
+        pairs = zip(prompts, seeds or range(len(prompts)), strict=True)
+        episodes = [self.prepare(prompt, Sampling(seed)) for prompt, seed in pairs]
+        for done in self.steps(episodes, at_once):
+            if progress:
+                progress(done, len(episodes))
+        return [episode.trace() for episode in episodes]
+
+    def prepare(self, prompt: Ids, sampling: Sampling) -> Episode:
+        """Its samples follow from its seed, whatever runs beside it."""
+        root = Running(Draft(self._vocabulary, self._rules), sampling.seed)
+        return Episode(next(self._numbers), prompt, sampling, root)
+
+    def steps(self, episodes: Sequence[Episode], at_once: int | None = None) -> Iterator[int]:
+        """Yields after each step how many have ended. Equal prompts are read once.
 
         At most `at_once` episodes are under way, and the next starts as soon as one has ended.
-        An episode's samples follow from its seed, by default its number, whatever runs beside it.
         """
-        seeds = seeds or range(len(prompts))
-        episodes = [
-            _Episode(number, prompt, _Thread(Draft(self._vocabulary, self._rules), seed))
-            for number, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True))
-        ]
         last_use = {episode.prompt: episode for episode in episodes}
-        queue, live = deque(episodes), set[_Episode]()
+        queue, live = deque(episodes), set[Episode]()
         while queue or live:
             while queue and len(live) != at_once:
                 episode = queue.popleft()
-                self._start(episode, last_use[episode.prompt] is episode)
+                self.start(episode, more_of_its_prompt=last_use[episode.prompt] is not episode)
                 if episode.status is None:
                     live.add(episode)
-            if live and (ended := self._advance()):
-                live -= ended
-                if progress:
-                    progress(len(episodes) - len(queue) - len(live), len(episodes))
-        return [
-            Trace(e.prompt, e.root.draft.thread(), e.status or Status.COMPLETE) for e in episodes
-        ]
+            if live:
+                live -= self.advance()
+            yield len(episodes) - len(queue) - len(live)
 
-    def is_decided(self, parent: Draft) -> bool:
-        """Whether a fork is ready for its join."""
-        return bool(parent.winner()) or all(child.end for child in parent.children)
-
-    def _start(self, episode: _Episode, last_of_its_prompt: bool) -> None:
-        prompt = episode.prompt
+    def start(self, episode: Episode, *, more_of_its_prompt: bool = False) -> None:
+        prompt, root = episode.prompt, episode.root
+        episode.began = time.perf_counter()
         if len(prompt) >= self._decoder.context_length:
             episode.status = Status.CONTEXT_FULL
             return
         if prompt not in self._prompts:
             self._prompts[prompt] = self._decoder.open(prompt)
-        self._own(episode, episode.root, self._decoder.fork(self._prompts[prompt]), len(prompt))
-        self._submit(episode, episode.root, ())
-        if last_of_its_prompt:
+        self._own(episode, root, self._decoder.fork(self._prompts[prompt]), len(prompt))
+        fixed = episode.sampling.fixed
+        opening = tuple(self._vocabulary.ids[tag] for tag in (fixed.tag, Tag.TASK)) if fixed else ()
+        for token in opening:  # they count as sampled, since the model would have had to
+            root.draft.extend((token,))
+            root.clock += 1
+        self._submit(episode, root, opening)
+        if not more_of_its_prompt:
             self._decoder.close(self._prompts.pop(prompt))
 
-    def _advance(self) -> set[_Episode]:
+    def advance(self) -> set[Episode]:
         """One step. Returns the episodes that it ended."""
-        stopped: dict[_Episode, list[tuple[_Thread, Next | Status]]] = {}
+        stopped: dict[Episode, list[tuple[Running, Next | Status]]] = {}
         for context, span in self._decoder.advance():
             episode, thread = self._owners[context]
             stopped.setdefault(episode, []).append((thread, self._record(thread, span)))
@@ -119,7 +105,33 @@ class Scheduler:
             self._step(episode, sorted(outcomes, key=lambda entry: entry[0].path))
         return {episode for episode in stopped if episode.status}
 
-    def _record(self, thread: _Thread, span: Span) -> Next | Status:
+    def cancel(self, episode: Episode) -> None:
+        self._end(episode, episode.status or Status.TRUNCATED)
+
+    def cancel_all(self) -> None:
+        for episode in {episode for episode, _ in self._owners.values()}:
+            self.cancel(episode)
+        while self._prompts:
+            self._decoder.close(self._prompts.popitem()[1])
+
+    def threads(self) -> int:
+        """How many hold a context."""
+        return len(self._owners)
+
+    def so_far(self, thread: Running) -> Thread:
+        """With the tokens that the decoder has not yet handed over."""
+        parts = (written := thread.draft.thread()).parts
+        if thread.children and isinstance(fork := parts[-1], Fork):
+            parts = (*parts[:-1], replace(fork, children=tuple(map(self.so_far, thread.children))))
+        elif thread.context is not None and (pending := self._decoder.peek(thread.context)).ids:
+            parts = (*parts, pending)
+        return Thread(parts, written.end)
+
+    def is_decided(self, parent: Draft) -> bool:
+        """Whether a fork is ready for its join."""
+        return bool(parent.winner()) or all(child.end for child in parent.children)
+
+    def _record(self, thread: Running, span: Span) -> Next | Status:
         thread.length += len(span.ids)
         thread.clock += len(span.ids)
         try:
@@ -127,7 +139,7 @@ class Scheduler:
         except Violation as violation:
             return violation.status
 
-    def _step(self, episode: _Episode, outcomes: list[tuple[_Thread, Next | Status]]) -> None:
+    def _step(self, episode: Episode, outcomes: list[tuple[Running, Next | Status]]) -> None:
         """Act on the threads that stopped in one step. Joins go before anything is resumed."""
         for thread, outcome in outcomes:
             if isinstance(outcome, Status) or (outcome is Next.END and thread is episode.root):
@@ -144,15 +156,15 @@ class Scheduler:
             if episode.status is None and len(episode.running) != self._workers:
                 self._resume(episode, thread)
 
-    def _fork(self, episode: _Episode, parent: _Thread) -> None:
+    def _fork(self, episode: Episode, parent: Running) -> None:
         seed, clock = parent.seed, parent.clock
         parent.children = [
-            _Thread(draft, hash((seed, clock, index)), parent, (*parent.path, index), clock=clock)
+            Running(draft, hash((seed, clock, index)), parent, (*parent.path, index), clock=clock)
             for index, draft in enumerate(parent.draft.children)
         ]
         episode.waiting.update(parent.children)
 
-    def _return(self, episode: _Episode, child: _Thread) -> None:
+    def _return(self, episode: Episode, child: Running) -> None:
         parent = child.parent
         assert parent is not None
         assert parent.context is not None
@@ -176,7 +188,7 @@ class Scheduler:
         parent.children = []
         episode.waiting.add(parent)
 
-    def _resume(self, episode: _Episode, thread: _Thread) -> None:
+    def _resume(self, episode: Episode, thread: Running) -> None:
         episode.waiting.remove(thread)
         if thread.context is None:
             parent = thread.parent
@@ -187,30 +199,37 @@ class Scheduler:
             self._own(episode, thread, context, keep or parent.length)
         self._submit(episode, thread, thread.draft.inserted)
 
-    def _own(self, episode: _Episode, thread: _Thread, context: int, length: int) -> None:
+    def _own(self, episode: Episode, thread: Running, context: int, length: int) -> None:
         thread.context, thread.length = context, length
         self._owners[context] = episode, thread
 
-    def _submit(self, episode: _Episode, thread: _Thread, inserted: Ids) -> None:
+    def _submit(self, episode: Episode, thread: Running, inserted: Ids) -> None:
         thread.length += len(inserted)
-        time_left = self._rules.max_tokens - thread.clock
+        sampling = episode.sampling
+        time_left = min(self._rules.max_tokens, sampling.max_tokens) - thread.clock
         room_left = self._decoder.context_length - thread.length
         if time_left <= 0 or room_left <= 0:
             self._end(episode, Status.TRUNCATED if time_left <= 0 else Status.CONTEXT_FULL)
             return
         past = thread.draft.past_limits() if self._mask_limits else []
+        if sampling.fixed and (thread.draft.open_tasks() or MAX_WIDTH) < sampling.fixed.width:
+            past += [Tag.END_SPAWN, Tag.END_RACE]
         banned = tuple(self._vocabulary.ids[tag] for tag in past if tag in self._vocabulary.ids)
         assert thread.context is not None
         most, seed = min(time_left, room_left), hash((thread.seed, thread.clock))
-        request = Request(inserted, most, self._stops, banned, episode.number, seed)
-        self._decoder.submit(thread.context, request)
+        self._decoder.submit(
+            thread.context,
+            Request(
+                inserted, most, self._stops, banned, episode.number, seed, sampling.temperature
+            ),
+        )
         episode.running.add(thread)
 
-    def _end(self, episode: _Episode, status: Status) -> None:
-        episode.status = status
+    def _end(self, episode: Episode, status: Status) -> None:
+        episode.status, episode.seconds = status, time.perf_counter() - episode.began
         self._free(episode, episode.root)
 
-    def _free(self, episode: _Episode, thread: _Thread) -> None:
+    def _free(self, episode: Episode, thread: Running) -> None:
         """Stop a thread and its descendants, and keep what they have sampled."""
         for child in thread.children:
             self._free(episode, child)

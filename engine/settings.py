@@ -45,8 +45,12 @@ def read_settings(name: str | Path) -> Settings:
 
 
 def write_settings(folder: Path, settings: Settings) -> None:
-    stored = {"format_version": FORMAT_VERSION, **asdict(settings.usage), "tasks": settings.tasks}
-    del stored["engine"]
+    stored = {
+        "format_version": FORMAT_VERSION,
+        "threads": asdict(settings.usage.threads),
+        "latency": asdict(settings.usage.latency),
+        "tasks": settings.tasks,
+    }
     (folder / SETTINGS_FILE).write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
 
 

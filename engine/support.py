@@ -67,10 +67,10 @@ def check_fits(tokens: int, config: PreTrainedConfig, problem: Problem) -> None:
 
 
 def check_prompts(
-    problems: Iterable[Problem], model: PreTrainedModel, vocabulary: ModelVocabulary
+    problems: Iterable[Problem], config: PreTrainedConfig, vocabulary: ModelVocabulary
 ) -> None:
     for problem in problems:
-        check_fits(len(vocabulary.prompt(problem.question)) + 1, model.config, problem)
+        check_fits(len(vocabulary.prompt(problem.question)) + 1, config, problem)
 
 
 def _refusal(config: PreTrainedConfig, reason: str) -> UserError:

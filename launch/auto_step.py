@@ -8,13 +8,15 @@ from statistics import fmean
 from typing import Any
 
 from forkwise.configs.schema import Config, SftStage
+from forkwise.data.response import Row
 from forkwise.data.trace import Status, Tag
+from forkwise.engine.losses import text_loss, trace_loss
 from forkwise.engine.precision import release_device
 from forkwise.engine.reasoner import Reasoner
 from forkwise.launch.console import console
 from forkwise.launch.inputs import Inputs
 from forkwise.merge.choosing import choose_step
-from forkwise.report.evaluation import Row, evaluate
+from forkwise.report.evaluation import evaluate
 from forkwise.tasks.held_out import ProblemSet, TextSet
 from forkwise.tasks.synthesis import synthesize
 
@@ -99,9 +101,9 @@ class StepSearch:
             rows = [row for each in labels for row in self._rows(model, each, kind == "forks")]
             value = fmean(map(_OF_A_ROW[kind], rows))
         elif isinstance(texts := self._inputs.held_out.get(label), TextSet):
-            value = self._load(model).text_loss(texts.validation)
+            value = text_loss(self._load(model), texts.validation)
         else:
-            value = self._load(model).trace_loss(self._traces)
+            value = trace_loss(self._load(model), self._traces)
         if not isinstance(model, Path):
             console.print(f"{self._stage} at a step of {model:g}: {name} {value:.4g}")
         return value

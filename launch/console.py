@@ -14,6 +14,8 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from forkwise.report.live import printable
+
 # No markup: paths and questions are printed as they are.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -46,7 +48,7 @@ def progress_bar(title: str) -> Iterator[Callable[..., None]]:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        console.print(f"{record.levelname.lower()}: {record.getMessage()}")
+        console.print(f"{record.levelname.lower()}: {printable(record.getMessage())}")
 
 
 def show_warnings() -> None:

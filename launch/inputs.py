@@ -10,9 +10,11 @@ from random import Random
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Config, GrpoStage, SftStage
-from forkwise.data.problems import Problem, read_problems
+from forkwise.data.problem_files import read_problems
+from forkwise.data.problems import Problem
 from forkwise.launch.console import console, progress_bar
 from forkwise.tasks.held_out import HeldOut, ProblemSet, digest_of, keep_apart, retention_set
+from forkwise.tasks.own import load_reward
 from forkwise.tasks.registry import load_task
 from forkwise.tasks.splits import Problems
 from forkwise.tasks.synthesis import Synthesis, synthesize, thin
@@ -45,6 +47,8 @@ def check_inputs(config: Config) -> tuple[dict[str, _Source], dict[str, HeldOut]
     """The quick part of `gather_inputs`: the tasks, and all that is scored, by label."""
     if config.model.name is not None:
         check_model_name(config.model.name)
+    if config.reward.function:
+        load_reward(config.reward.function)
     test, validation = config.eval.problems, config.validation_size()
     sources, retention = {}, {}
     for label, settings in config.all_tasks().items():
@@ -135,7 +139,7 @@ def _under(key: str | None) -> Iterator[None]:
     except UserError as error:
         if key is None:
             raise
-        message = re.sub(r"\btask\.(?=options|train|test)", f"{key}.", str(error))
+        message = re.sub(r"\btask\.(?=options|train|test|columns)", f"{key}.", str(error))
         raise UserError(message if key in message else f"{key}: {message}") from None
 
 

@@ -1,5 +1,6 @@
-"""What `eval` and `inspect` need besides a model: a task, and its problems."""
+"""What the commands that use a model need besides it: settings, a task, and its problems."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,8 +8,11 @@ from typing import Any
 
 from forkwise.configs.errors import UserError, suggest
 from forkwise.configs.recipe import override
-from forkwise.configs.schema import Eval, TaskConfig, Usage
-from forkwise.data.problems import Problem, read_problems
+from forkwise.configs.schema import Columns, Eval, TaskConfig, Usage
+from forkwise.data.problem_files import read_problems
+from forkwise.data.problems import Problem
+from forkwise.data.rows import is_dataset
+from forkwise.engine.connection import Connection
 from forkwise.engine.settings import read_settings
 from forkwise.launch.console import console
 from forkwise.tasks.registry import BUILT_IN, load_task
@@ -17,42 +21,52 @@ from forkwise.tasks.task import ProceduralTask, Task, reader_of
 
 
 @dataclass
-class _Options:
+class TaskSettings:
     options: dict[str, Any] = field(default_factory=dict)
+    columns: Columns = field(default_factory=Columns)
 
 
 @dataclass
 class _Settings(Usage):
-    task: _Options = field(default_factory=_Options)
+    task: TaskSettings = field(default_factory=TaskSettings)
 
 
-def split_settings(settings: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
-    """Check each `key=value`. Returns those for the model, and the task's options."""
-    options = override(_Settings(), settings).task.options
-    return [setting for setting in settings if not setting.startswith(("task.", "task="))], options
+def model_settings(settings: Sequence[str] | None, server: str | None) -> list[str]:
+    """Each `key=value`, checked, and `--server` as one more."""
+    given = [*(settings or ()), *([f"server.url={json.dumps(server)}"] if server else [])]
+    if (usage := override(Usage(), given)).server.url is not None or server is not None:
+        Connection(usage.server, "server").read_key()
+    return given
+
+
+def split_settings(settings: Sequence[str]) -> tuple[list[str], TaskSettings]:
+    """Check each `key=value`. Returns those for the model, and the task's."""
+    task = override(_Settings(), settings).task
+    return [setting for setting in settings if not setting.startswith(("task.", "task="))], task
 
 
 def choose_problems(
     model: str,
     source: str,
     name: str | None,
-    options: Mapping[str, Any],
+    given: TaskSettings,
     limit: int | None,
     seed: int,
 ) -> tuple[Task, list[Problem]]:
-    """`source` is a task or a file. `name` is the task that reads and judges a file."""
-    if source in BUILT_IN or (":" in source and not Path(source).exists()):
+    """`source` is a task, a file or a Hub dataset. `name` is the task that reads rows."""
+    has_rows = Path(source).exists() or is_dataset(source)
+    if source in BUILT_IN or (":" in source and not has_rows):
         if name not in (None, source):
             raise UserError(f"--task is for files; '{source}' judges its own problems")
-        task = _task_for_model(model, source, options)
+        task = _task_for_model(model, source, given.options)
         if not isinstance(task, ProceduralTask):
             raise UserError(f"the task '{source}' has no problems of its own: give a file")
         problems = draw_problems(task, Split.TEST, limit or Eval.problems, seed)
-    elif Path(source).exists():
-        if name is None and not Path(model).is_dir():
-            read_problems(Path(source))  # a bad row is named before the Hub is asked for anything
-        task = _task_for_model(model, name, options)
-        problems = read_problems(Path(source), reader_of(task))[:limit]
+    elif has_rows:
+        if name is None and not Path(model).is_dir():  # name a bad row before asking the Hub
+            read_problems(source, None, given.columns)
+        task = _task_for_model(model, name, given.options)
+        problems = read_problems(source, reader_of(task), given.columns)[:limit]
     else:
         raise UserError(f"'{source}' is neither a file nor a task. {suggest(source, BUILT_IN)}")
     task.is_correct("", problems[0])  # a checker that cannot run should say so now

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig
 
 from forkwise.configs.schema import Config, Usage
-from forkwise.data.files import appearing, remove
+from forkwise.data.files import appearing, remove, replace_text
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.folder import load_model
 from forkwise.engine.settings import Settings, read_settings, write_settings
@@ -25,6 +25,7 @@ from forkwise.launch.stage_merging import merge_stage
 from forkwise.launch.stage_scoring import score_initial, score_stage
 from forkwise.launch.stage_training import train_stage
 from forkwise.launch.tracking import tracking
+from forkwise.report.page import report_page
 from forkwise.rl.setup import add_tags, new_model, new_tokenizer
 from forkwise.rl.sharding import name_accelerator
 from forkwise.tasks.held_out import ProblemSet
@@ -56,6 +57,9 @@ def run_pipeline(
                 merge_stage(run, name, history)
             score_stage(run, merge_name(name), name)
             running = run.model(merge_name(name))
+        record = folder.as_record()
+        replace_text(folder.report, page := report_page(record))
+        tracker.log_pipeline(record, page)
     with appearing(folder.model) as partial:
         shutil.copytree(running, partial, dirs_exist_ok=True)
 
@@ -77,7 +81,7 @@ def _write_initial_model(config: Config, inputs: Inputs, folder: RunFolder) -> N
     for held_out in inputs.held_out.values():
         if isinstance(held_out, ProblemSet):
             checked += [*held_out.test, *held_out.validation]
-    check_prompts(checked, model, ModelVocabulary(tokenizer))
+    check_prompts(checked, model.config, ModelVocabulary(tokenizer))
     settings = Settings(Usage(config.threads, config.latency), tasks)
     first = config.tasks_of(next(iter(config.stages))).values()
     with appearing(folder.initial_model) as partial:

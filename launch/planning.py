@@ -61,7 +61,7 @@ def gpu(config: Config, gibibytes: float | None) -> Device:
     return Device(memory, 4 if config.engine.dtype == "float32" else 2)
 
 
-def report(config: Config, model: Any, device: Device) -> dict[str, Any]:
+def whole_plan(config: Config, model: Any, device: Device) -> dict[str, Any]:
     """What `plan --json` prints."""
     check_split(model, config.sharding.tensor)
     sizes = sizes_of(model)
@@ -84,10 +84,9 @@ def report(config: Config, model: Any, device: Device) -> dict[str, Any]:
     }
 
 
-def check_plan(config: Config, model: Any, device: Device | None) -> None:
+def check_plan(config: Config, model: Any, device: Device) -> None:
     """Refuses a split that cannot be made, and warns if the run is not likely to fit."""
     check_split(model, config.sharding.tensor)
-    device = device or gpu(config, None)
     summary = _summary(config, sizes_of(model), device)
     if not summary["fits"]:
         _log.warning(

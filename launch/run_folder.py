@@ -1,31 +1,19 @@
 """The folder that holds everything a run writes."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from forkwise.configs.errors import UserError
-from forkwise.configs.recipe import flatten, read_config, to_yaml
-from forkwise.configs.schema import Config
+from forkwise.configs.recipe import read_config
 from forkwise.data.checkpoints import latest, read_progress
-from forkwise.data.files import partial_of, replace_text
-from forkwise.data.problems import Problem, write_rows
-from forkwise.launch.inputs import Inputs
+from forkwise.data.files import replace_text
+from forkwise.data.problem_files import write_rows
+from forkwise.data.problems import Problem
+from forkwise.report.record import RunRecord, StageRecord
 
 FORMAT_VERSION = 1
-
-# A run may go on under other values of these: they do not change what it trains on or how.
-# A begun stage keeps the traces that its teacher wrote.
-_HARMLESS = (
-    *("run.", "wandb.", "launch.", "slurm.", "sharding.", "vllm."),
-    *("teacher.", "engine.", "eval.batch_size"),
-)
-_LOCK = ".lock"
 
 
 class RunFolder:
@@ -36,12 +24,17 @@ class RunFolder:
         self.metrics = root / "metrics.jsonl"
         self.model = root / "model"
         self.initial_model = root / "initial"
+        self.report = root / "report.html"
+        self.export = root / "export"
         self.slurm = root / "slurm"
         self.stop = root / "stop"
         self._summary = root / "summary.json"
 
     def stage(self, name: str) -> Path:
         return self.root / "stages" / name
+
+    def rollouts(self, stage: str) -> Path:
+        return self.stage(stage) / "rollouts.jsonl"
 
     def checkpoints(self, stage: str) -> Path:
         return self.stage(stage) / "checkpoints"
@@ -62,7 +55,7 @@ class RunFolder:
         write_rows(self.trace_file(stage), rows)
 
     def trace_texts(self, stage: str) -> list[str]:
-        return [json.loads(row)["text"] for row in self.trace_file(stage).read_bytes().splitlines()]
+        return [row["text"] for row in _rows(self.trace_file(stage))]
 
     def finished(self) -> dict[str, dict[str, Any]]:
         """The summary's stages by name. A stage is listed once its model is whole.
@@ -81,6 +74,34 @@ class RunFolder:
         return {
             name: model["retention"] for name, model in models.items() if model.get("retention")
         }
+
+    def as_record(self) -> RunRecord:
+        """As far as the run has come."""
+        if not self.config.is_file():
+            hint = (
+                " Name the folder above it." if (self.root / ".." / "config.yaml").exists() else ""
+            )
+            raise UserError(f"{self.root} is not a run folder: it has no config.yaml.{hint}")
+        metrics = _rows(self.metrics) if self.metrics.exists() else []
+        stages = [
+            StageRecord(
+                stage,
+                _rows(self.rollouts(name)),
+                [row for row in metrics if row["stage"] == name],
+                self._conflicts(name),
+            )
+            for name, stage in self.finished().items()
+            if stage["eval"]
+        ]
+        if not stages:
+            raise UserError(f"{self.root}: no stage has been evaluated yet")
+        return RunRecord(
+            self.root.resolve().name, read_config(str(self.config)), stages, self.scores()
+        )
+
+    def _conflicts(self, stage: str) -> list[dict[str, Any]]:
+        path = self.stage(stage) / "conflicts.json"
+        return list(_parsed(path, path.read_bytes())["rows"]) if path.exists() else []
 
     def record(self, name: str, **fields: Any) -> None:
         initial, stages = self._read()
@@ -129,114 +150,13 @@ def merge_name(stage: str) -> str:
     return f"{stage}-merged"
 
 
-def check_run(config: Config) -> dict[str, Path]:
-    """Refuse a folder before any trace is paid for. Returns the trace files of begun stages."""
-    folder = RunFolder(Path(config.run.dir))
-    _check_place(folder, config)
-    _refuse(folder, _changed_settings(folder, config))
-    return {name: path for name in folder.begun() if (path := folder.trace_file(name)).exists()}
+def _rows(path: Path) -> list[dict[str, Any]]:
+    """Without a last line that a run is still writing."""
+    return [_parsed(path, line) for line in path.read_bytes().split(b"\n")[:-1]]
 
 
-@contextmanager
-def open_run(config: Config, inputs: Inputs) -> Iterator[RunFolder]:
-    """After `check_run`: make the folder or take it up again, and write its config and traces."""
-    folder = RunFolder(Path(config.run.dir))
-    folder.root.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder.root / _LOCK, timeout=0)
+def _parsed(path: Path, text: bytes) -> Any:
     try:
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"run.dir: another run is using {folder.root}") from None
-    try:
-        _refuse(folder, _changed_settings(folder, config) or _changed_problems(folder, inputs))
-        folder.stop.unlink(missing_ok=True)
-        folder.traces.mkdir(exist_ok=True)
-        replace_text(folder.config, to_yaml(config))
-        for name, synthesis in inputs.syntheses.items():
-            folder.write_traces(name, synthesis.traces)
-        yield folder
-    finally:
-        lock.release()
-
-
-def _check_place(folder: RunFolder, config: Config) -> None:
-    """A run must not write over anything that it did not make."""
-    is_run = folder.config.exists() and folder.traces.is_dir()  # a config alone could be a recipe
-    early = {folder.root / _LOCK, folder.slurm, folder.stop, partial_of(folder.config)}
-    if not any(folder.traces.glob("*")) and folder.traces.is_dir():
-        early.add(folder.traces)
-    if not is_run and set(folder.root.glob("*")) - early:
-        raise UserError(f"run.dir: {folder.root} holds other files, and is not a run folder")
-    files = [file for task in config.all_tasks().values() for file in (task.train, task.test)]
-    files += [file for kept in config.retention.values() for file in (kept.text, kept.problems)]
-    for source in (*files, config.model.name):
-        if (
-            source
-            and Path(source).exists()
-            and folder.root.resolve() in Path(source).resolve().parents
-        ):
-            raise UserError(f"{source} is inside run.dir, where this run writes; choose another")
-
-
-def _refuse(folder: RunFolder, changed: list[str]) -> None:
-    name, last = next(reversed(folder.begun().items())) if changed else ("", {})
-    if last.get("kind") == "unfinished" and all(k.startswith(f"stages.{name}.") for k in changed):
-        raise UserError(
-            f"{name} has a checkpoint that was trained with other settings: {', '.join(changed)}. "
-            f"To start that stage again, delete {folder.checkpoints(name)}"
-        )
-    if changed:
-        raise UserError(
-            f"{folder.root} holds stages that were run with other settings: "
-            f"{', '.join(changed)}. Choose another run.dir, or delete that folder."
-        )
-
-
-def _changed_settings(folder: RunFolder, config: Config) -> list[str]:
-    """What would have made the finished stages and the checkpoint come out otherwise."""
-    finished = folder.begun()
-    if not finished:
-        return []
-    trained = [name for name, stage in finished.items() if stage["kind"] != "merge"]
-    if trained != list(config.stages)[: len(trained)]:
-        return ["the order of stages"]
-    earlier = read_config(str(folder.config))
-    before, now = (dict(flatten(asdict(c))) for c in (earlier, config))
-    changed = (key for key in before | now if before.get(key) != now.get(key))
-    labels = {label for name in trained for label in earlier.stages[name].tasks}
-    labels.update(*folder.scores().values())
-    used = [key for key in changed if _was_used(key, finished, labels)]
-    from_files = any(task.train for name in trained for task in earlier.tasks_of(name).values())
-    if from_files and earlier.validation_size() != config.validation_size():
-        used.append("the problems that a step of auto holds out of the training file")
-    return used
-
-
-def _changed_problems(folder: RunFolder, inputs: Inputs) -> list[str]:
-    begun = folder.begun()
-    scored = folder.initial()["data"] if begun else {}
-    return [
-        f"the problems of {name}"
-        for name, stage in begun.items()
-        if stage["kind"] != "merge" and stage["data"] != inputs.digest(name)
-    ] + [
-        f"the data of retention.{label}"
-        for label, held_out in inputs.held_out.items()
-        if label in scored and scored[label] != held_out.digest()
-    ]
-
-
-def _was_used(key: str, finished: Mapping[str, Any], labels: Collection[str]) -> bool:
-    """`labels` are of the tasks and retention sets that were trained or scored on."""
-    match key.split("."):
-        case ["tasks" | "retention", *inside]:
-            return bool(inside) and inside[0] in labels
-        case ["merge", *_]:
-            return any(stage["kind"] == "merge" for stage in finished.values())
-        case ["stages", _, "micro_tokens"]:
-            return False
-        case ["stages", name, "merge_step"]:
-            return merge_name(name) in finished
-        case ["stages", name, _]:
-            return name in finished
-    return not key.startswith(_HARMLESS)
+        return json.loads(text)
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}") from error

@@ -14,9 +14,10 @@ from forkwise.configs.schema import Config
 from forkwise.data.checkpoints import Paused
 from forkwise.launch.arguments import Overrides, Recipe
 from forkwise.launch.console import console
+from forkwise.launch.exporting import check_export, export_run
 from forkwise.launch.inputs import check_inputs, gather_inputs
 from forkwise.launch.launcher import take_launcher
-from forkwise.launch.run_folder import check_run, open_run
+from forkwise.launch.run_checks import check_run, open_run
 from forkwise.launch.slurm import submit, write_script
 from forkwise.launch.ssh import run_on_hosts
 from forkwise.report.table import evaluation_table, retention_table
@@ -59,11 +60,12 @@ def run(
 
 def _queue(config: Config, sbatch: bool) -> None:
     """What would fail after hours in the queue fails now."""
-    from forkwise.launch.planning import check_plan, model_config
+    from forkwise.launch.planning import check_plan, gpu, model_config
 
     check_run(config)
     check_inputs(config)
-    check_plan(config, model_config(config), None)
+    check_plan(config, model_config(config), gpu(config, None))
+    check_export(config)
     script = write_script(config)
     print(script, flush=True)
     if sbatch:
@@ -71,7 +73,9 @@ def _queue(config: Config, sbatch: bool) -> None:
 
 
 def _lead(config: Config, cluster: Cluster | None) -> None:
-    inputs = gather_inputs(config, check_run(config))
+    begun = check_run(config)
+    check_export(config)
+    inputs = gather_inputs(config, begun)
     with open_run(config, inputs) as folder:
         from forkwise.launch.pipeline import run_pipeline
 
@@ -83,4 +87,6 @@ def _lead(config: Config, cluster: Cluster | None) -> None:
     rich.print(evaluation_table("stage", {n: s["eval"] for n, s in folder.finished().items()}))
     if len(inputs.held_out) > 1:
         rich.print(retention_table(folder.scores()))
-    print(f"The final model is in {folder.model}")
+    print(f"The final model is in {folder.model}, and the report is {folder.report}")
+    if config.export.repo or config.export.gguf:
+        export_run(folder, config.export)

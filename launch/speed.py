@@ -98,7 +98,7 @@ def _entries(names: list[str]) -> list[str]:
     if "llama" in names and not shutil.which("llama-server"):
         raise UserError("the benchmark 'llama' needs llama.cpp's llama-server on the PATH")
     if "llama" in names and not find_spec("gguf"):
-        raise UserError("the benchmark 'llama' needs the package gguf: pip install gguf")
+        raise UserError("the benchmark 'llama' needs gguf, which the extra forkwise[gguf] installs")
     return list(dict.fromkeys(names)) or [name for name in ENTRIES if name != "llama"]
 
 

@@ -64,6 +64,6 @@ def merge_stage(run: Run, stage: str, history: Sequence[tuple[str, Path, Path]])
 
     write_report(folder, method, step, conflicts)
     flush(*folder.glob("conflicts.*"))
-    run.tracker.log_table(f"conflicts/{stage}", [asdict(conflict) for conflict in conflicts])
+    run.tracker.log_conflicts(stage, [asdict(conflict) for conflict in conflicts])
     found = {"method": method.name, "step": step, **summarize(conflicts), **details}
     run.record(name, "merge", began, merge=found)

@@ -8,10 +8,12 @@ from statistics import fmean
 from typing import Any
 
 from forkwise.data.files import flush
-from forkwise.data.problems import write_rows
+from forkwise.data.response import Row
+from forkwise.engine.losses import text_loss
 from forkwise.launch.console import progress_bar
 from forkwise.launch.run import Run
-from forkwise.report.evaluation import Row, evaluate, summarize
+from forkwise.report.evaluation import evaluate, write_rollouts
+from forkwise.report.figures import summarize
 from forkwise.tasks.held_out import ProblemSet
 
 Scores = dict[str, dict[str, float]]  # by label: an accuracy or a perplexity
@@ -24,32 +26,33 @@ def score_initial(run: Run) -> None:
         scores, _ = _score(run, "initial", run.folder.initial_model, labels)
         digests = {label: run.inputs.held_out[label].digest() for label in labels}
         run.folder.record_initial(retention=scores, data=digests)
-        run.tracker.log_evaluation("initial", -1, {}, scores)
 
 
 def score_stage(run: Run, name: str, stage: str) -> None:
     """`name` is the training stage `stage`, or its merge. Only what is missing is measured."""
     finished = run.folder.finished()
     stored, own = finished[name], run.inputs.own[stage]
-    rollouts = run.folder.stage(name) / "rollouts.jsonl"
+    rollouts = run.folder.rollouts(name)
     known = stored.get("retention", {})
     missing = [label for label in run.inputs.held_out if label not in known]
     fields: dict[str, Any] = {}
     if stored["eval"] is not None and not missing:
         return
     if _changed_nothing(stored):
-        shutil.copyfile(run.folder.stage(stage) / rollouts.name, rollouts)
-        fields = {key: finished[stage][key] for key in ("eval", "retention")}
+        shutil.copyfile(run.folder.rollouts(stage), rollouts)
+        fields = {key: finished[stage][key] for key in ("eval", "retention", "answer_seconds")}
     elif stored["eval"] is None:
         scores, rows = _score(run, name, run.model(name), run.inputs.held_out)
         own_rows = [row for label in own for row in rows[label]]
-        write_rows(rollouts, own_rows)
-        fields = {"eval": summarize(own_rows), "retention": scores}
+        write_rollouts(rollouts, own_rows)
+        seconds = fmean(row["seconds"] for row in own_rows)
+        fields = {"eval": summarize(own_rows), "retention": scores, "answer_seconds": seconds}
     else:
         fields = {"retention": known | _score(run, name, run.model(name), missing)[0]}
     flush(rollouts)
-    index = list(finished).index(name)
-    run.tracker.log_evaluation(name, index, fields.get("eval", {}), fields["retention"])
+    if "eval" in fields:
+        run.tracker.log_evaluation(stage, name, fields["eval"])
+        run.tracker.log_model(stage, name, run.model(name), fields["eval"])
     run.folder.record(name, **fields)
 
 
@@ -66,7 +69,7 @@ def _score(
     for label in labels:
         held_out = run.inputs.held_out[label]
         if not isinstance(held_out, ProblemSet):
-            scores[label] = {"perplexity": math.exp(reasoner.text_loss(held_out.test))}
+            scores[label] = {"perplexity": math.exp(text_loss(reasoner, held_out.test))}
             continue
         with progress_bar(f"eval {name}" + f" on {label}" * (len(labels) > 1)) as update:
             size = run.config.eval.batch_size

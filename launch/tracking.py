@@ -1,27 +1,33 @@
-"""Metrics go to `metrics.jsonl`, and to W&B as one more sink."""
+"""Metrics go to `metrics.jsonl`, and to W&B as one more sink.
+
+On W&B a pipeline is a group: a run for each stage with its merge, and a last one over all.
+"""
 
 import json
 import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from forkwise.configs.recipe import flatten
 from forkwise.configs.schema import Config
-from forkwise.data.files import replace_text
-from forkwise.launch.run_folder import FORMAT_VERSION, RunFolder
+from forkwise.data.response import Row
+from forkwise.launch.run_folder import FORMAT_VERSION, RunFolder, merge_name
+from forkwise.launch.wandb_group import Group
+from forkwise.report.page import varied
+from forkwise.report.record import RunRecord
 
-_PATIENCE = 30  # seconds
+_SAMPLES = 16  # of each model
+_SAMPLE_COLUMNS = ("question", "answer", "text", "correct", "critical_path", "total_tokens")
 
 _log = logging.getLogger(__name__)
 
 
 class Tracker:
-    def __init__(self, folder: RunFolder, wandb_run: Any | None) -> None:
-        self._path = folder.metrics
-        self._wandb = wandb_run
+    def __init__(self, config: Config, folder: RunFolder, group: Group) -> None:
+        self._config, self._folder, self._group = config, folder, group
 
     def log_step(
         self,
@@ -38,81 +44,98 @@ class Tracker:
         """
         metrics = {**metrics, **{f"alarm/{name}": 1 for name in alarms}}
         row = {"format_version": FORMAT_VERSION, "stage": stage, "step": step, **metrics}
-        with self._path.open("a", encoding="utf-8") as file:
+        with self._folder.metrics.open("a", encoding="utf-8") as file:
             print(json.dumps(row), file=file)
         if again:
             return
-        for name, message in alarms.items():
+        for message in alarms.values():
             _log.warning("%s, step %d: %s", stage, step, message)
-            title = f"{name} in {stage}"[:63]  # W&B's limit
-            self.send("alert", title, f"Step {step}: {message}", "WARN")
-        self.send("log", {f"{stage}/{k}": v for k, v in {"step": step, **metrics}.items()})
 
-    def log_evaluation(
-        self, stage: str, index: int, result: Mapping[str, Any], retention: Mapping[str, Any]
-    ) -> None:
-        figures = {k: v for k, v in result.items() if isinstance(v, float)}
-        row = {"step": index, "stage": stage, **figures, **dict(flatten(retention))}
-        self.send("log", {f"stage-eval/{key}": value for key, value in row.items()})
+        def send(run: Any) -> None:
+            for name, message in alarms.items():
+                title = f"{name} in {stage}"[:63]  # W&B's limit
+                run.alert(title, f"Step {step}: {message}", "WARN")
+            run.log({f"{stage}/{key}": value for key, value in {"step": step, **metrics}.items()})
 
-    def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        if self._wandb:
-            from wandb import Table
+        self._group.send(stage, send)
 
-            self.send("log", {name: Table([*rows[0]], [[*row.values()] for row in rows])})
+    def log_evaluation(self, stage: str, name: str, result: Row) -> None:
+        """`name` is the stage, or its merge."""
+        section = "eval" if name == stage else "eval-merged"
+        row = {f"{section}/{key}": value for key, value in _figures(result).items()}
+        self._group.send(stage, lambda run: run.log(row))
 
-    def send(self, method: str, *arguments: Any, **options: Any) -> None:
-        """Nothing that goes wrong in W&B stops training."""
-        try:
-            if self._wandb:
-                getattr(self._wandb, method)(*arguments, **options)
-        except Exception as error:
-            _log.warning("W&B failed (%s). Metrics still go to %s.", error, self._path)
-            self._wandb = None
+    def log_conflicts(self, stage: str, rows: Sequence[Row]) -> None:
+        self._group.send(stage, lambda run: run.log({f"conflicts/{stage}": _table(rows)}))
+
+    def log_model(self, stage: str, name: str, model: Path, result: Row) -> None:
+        if not self._config.wandb.artifacts:
+            return
+        names = [each for trained in self._config.stages for each in (trained, merge_name(trained))]
+        before = names[: names.index(name)]
+        parents = [self._artifact(each) for each in before[-1 if name == stage else -2 :]]
+        metadata = {"parents": parents, "base_model": self._config.model.name, **_figures(result)}
+
+        def send(run: Any) -> None:
+            import wandb
+
+            if name == stage and parents and not run.offline:  # offline, W&B records no inputs
+                try:
+                    run.use_artifact(f"{parents[0]}:latest")
+                except wandb.Error as error:
+                    _log.warning("W&B does not have the model before %s (%s).", stage, error)
+            artifact = wandb.Artifact(self._artifact(name), "model", metadata=metadata)
+            artifact.add_dir(str(model), policy="immutable", skip_cache=True)
+            run.log_artifact(artifact)
+
+        self._group.send(stage, send)
+
+    def log_pipeline(self, record: RunRecord, page: str) -> None:
+        evaluations = {stage.name: _figures(stage.summary["eval"]) for stage in record.stages}
+        samples = [
+            {"stage": stage.name} | {key: stage.rollouts[at][key] for key in _SAMPLE_COLUMNS}
+            for stage in record.stages
+            for at in varied(stage.rollouts, _SAMPLES)
+        ]
+
+        def send(run: Any) -> None:
+            from wandb import Html
+
+            for step, (name, scores) in enumerate(
+                record.scores.items(), -("initial" in record.scores)
+            ):
+                row = {
+                    "step": step,
+                    "stage": name,
+                    **evaluations.get(name, {}),
+                    **dict(flatten(scores)),
+                }
+                run.log({f"stage-eval/{key}": value for key, value in row.items()})
+            report = Html(page, inject=False, data_is_not_path=True)
+            run.log({"samples": _table(samples), "report": report})
+
+        self._group.conclude(send, json.dumps([evaluations, record.scores]))
+
+    def _artifact(self, name: str) -> str:
+        return re.sub(r"[^\w.-]", "_", f"{self._group.name}-{name}", flags=re.ASCII)[-128:]
 
 
 @contextmanager
 def tracking(config: Config, folder: RunFolder) -> Iterator[Tracker]:
     folder.drop_unfinished_metrics()
-    run = None
+    group, code = Group(config, folder), 1
     try:
-        if config.wandb.mode != "disabled":
-            run = _start_wandb(config, folder)
-    except Exception as error:
-        _log.warning("W&B failed (%s). Metrics still go to %s.", error, folder.metrics)
-    tracker, code = Tracker(folder, run), 1
-    for section in [*config.stages, "stage-eval"]:  # each counts its own steps
-        tracker.send("define_metric", f"{section}/*", step_metric=f"{section}/step")
-    try:
-        yield tracker
+        yield Tracker(config, folder, group)
         code = 0
     finally:
-        tracker.send("finish", code)
+        group.finish(code)
 
 
-def _start_wandb(config: Config, folder: RunFolder) -> Any:
-    import wandb
+def _figures(result: Row) -> dict[str, float]:
+    return {key: value for key, value in result.items() if isinstance(value, float | int)}
 
-    # Kept in the folder, so that a run that is taken up again stays one run on W&B.
-    id_file = folder.root / "wandb-id"
-    if not id_file.exists():
-        replace_text(id_file, uuid4().hex[:12])
-    arguments: dict[str, Any] = {
-        "id": id_file.read_text(),
-        "name": folder.root.name,
-        "dir": folder.root,
-        "project": config.wandb.project,
-        "entity": config.wandb.entity,
-        "config": asdict(config),
-        "settings": wandb.Settings(
-            silent=True, console="off", init_timeout=_PATIENCE, finish_timeout=4 * _PATIENCE
-        ),
-    }
-    if config.wandb.mode == "online":
-        try:
-            if wandb.login(prompt=False):
-                return wandb.init(mode="online", resume="allow", **arguments)
-            _log.warning("Not logged in to W&B (run `wandb login`), so logging offline.")
-        except (wandb.Error, OSError) as error:
-            _log.warning("W&B failed (%s), so logging offline.", error)
-    return wandb.init(mode="offline", **arguments)
+
+def _table(rows: Sequence[Row]) -> Any:
+    from wandb import Table
+
+    return Table([*rows[0]], [[*row.values()] for row in rows])

@@ -1,22 +1,14 @@
-"""How well, and how soon, a model answers."""
+"""Having a model answer problems, and judging each answer."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from statistics import fmean
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
+from forkwise.data.problem_files import write_rows
 from forkwise.data.problems import Problem
-from forkwise.data.trace import Fork, Thread
-from forkwise.engine.reasoner import Reasoner, Response
+from forkwise.data.response import Row, response_row
+from forkwise.engine.episode import FixedFork
+from forkwise.engine.reasoner import Reasoner
 from forkwise.tasks.task import Task, judge_episode
-
-Row = dict[str, Any]
-
-
-def response_row(response: Response) -> Row:
-    """As `generate --json` prints it."""
-    row = {name: value for name, value in vars(response).items() if name != "trace"}
-    return row | {"ids": _ids(response.trace.root)}
 
 
 def evaluate(
@@ -26,42 +18,33 @@ def evaluate(
     *,
     batch_size: int,
     temperature: float = 0.0,
+    samples: int = 1,
+    fixed: FixedFork | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> list[Row]:
-    """One row for each problem."""
+    """`samples` rows for each problem in turn."""
     reasoner.check_prompts(problems)  # one that cannot start would count as a path of 0
-    questions = [problem.question for problem in problems]
+    asked = [problem for problem in problems for _ in range(samples)]
     responses = reasoner.generate_batch(
-        questions, temperature=temperature, batch_size=batch_size, progress=progress
+        [problem.question for problem in asked],
+        temperature=temperature,
+        batch_size=batch_size,
+        progress=progress,
+        fixed=fixed,
     )
-    rows: list[Row] = []
-    for problem, response in zip(problems, responses, strict=True):
-        correct = judge_episode(task, problem, response.status, response.conclusion)
-        rows.append(response_row(response) | {"answer": problem.answer, "correct": correct})
-    return rows
-
-
-def summarize(rows: Sequence[Row]) -> Row:
-    """The `eval` object."""
-    forks = [width for row in rows for width in row["widths"]]
-    return {
-        "problems": len(rows),
-        "accuracy": fmean(row["correct"] for row in rows),
-        "critical_path": fmean(row["critical_path"] for row in rows),
-        "latency": fmean(row["latency"] for row in rows),
-        "total_tokens": fmean(row["total_tokens"] for row in rows),
-        "spawn_rate": fmean(bool(row["widths"]) for row in rows),
-        "nested_rate": fmean(row["depth"] > 1 for row in rows),
-        "mean_width": fmean(forks) if forks else 0.0,
-        "statuses": dict(Counter(str(row["status"]) for row in rows)),
-    }
-
-
-def _ids(thread: Thread) -> list[Row]:
-    """The tree as it was sampled: text alone would not give the same ids back."""
     return [
-        {"race" if part.race else "spawn": [_ids(child) for child in part.children]}
-        if isinstance(part, Fork)
-        else {"sampled" if part.sampled else "inserted": list(part.ids)}
-        for part in thread.parts
+        {
+            **response_row(response, reasoner.vocabulary),
+            "sample": index % samples,
+            "answer": problem.answer,
+            "difficulty": problem.difficulty,
+            "correct": judge_episode(task, problem, response.status, response.conclusion),
+            "seconds": response.seconds,
+        }
+        for index, (problem, response) in enumerate(zip(asked, responses, strict=True))
     ]
+
+
+def write_rollouts(path: Path, rows: Iterable[Row]) -> None:
+    """With no time in them, so that the same samples give the same file."""
+    write_rows(path, ({k: v for k, v in row.items() if k != "seconds"} for row in rows))

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rich import box
 from rich.table import Table
 from rich.text import Text
+
+from forkwise.report.table import table
 
 
 def plan_pages(plan: Mapping[str, Any]) -> Iterator[Table | Text]:
@@ -17,15 +18,15 @@ def plan_pages(plan: Mapping[str, Any]) -> Iterator[Table | Text]:
     rows = [(name.replace("_", " "), size) for name, size in plan["per_device_bytes"].items()]
     rows += [("offloaded to the host", plan["offloaded_bytes"])]
     rows += [("sent in a step", plan["communicated_bytes"])]
-    yield _table(["for each device", ""], [(name, _size(size)) for name, size in rows])
-    yield _table(
+    yield table(["for each device", ""], [(name, _size(size)) for name, size in rows])
+    yield table(
         ["matrix", "shape", "tensor split", "in a group's rank"],
         [
             (name, _shape(row["shape"]), row["split"], _shape(row["per_device"]))
             for name, row in plan["splits"].items()
         ],
     )
-    yield _table(
+    yield table(
         ["zero", "tensor", "offload", "memory", "sent in a step", "fits"],
         [_strategy(strategy) for strategy in plan["strategies"]],
     )
@@ -48,15 +49,6 @@ def _strategy(row: Mapping[str, Any]) -> tuple[str, ...]:
     offload = "both" if parameters else "optimizer" if optimizer else ""
     sizes = _size(row["total"]), _size(row["communicated_bytes"])
     return str(zero), str(tensor), offload, *sizes, "yes" if row["fits"] else "no"
-
-
-def _table(titles: list[str], rows: list[Any]) -> Table:
-    table = Table(titles[0], box=box.SIMPLE_HEAD, pad_edge=False)
-    for title in titles[1:]:
-        table.add_column(title, justify="right")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    return table
 
 
 def _shape(shape: list[int]) -> str:

@@ -1,11 +1,14 @@
 """Evaluations and timings side by side, for a terminal."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
+
+from forkwise.report.live import printable
+from forkwise.report.rendering import with_interval
 
 _COLUMNS = {
     "accuracy": ("accuracy", ".1%"),
@@ -15,40 +18,85 @@ _COLUMNS = {
     "spawn_rate": ("spawns", ".1%"),
     "mean_width": ("width", ".1f"),
 }
+_BY_LEVEL = {
+    "problems": ("problems", "d"),
+    **{key: column for key, column in _COLUMNS.items() if key != "latency"},
+    "mean_depth": ("depth", ".1f"),
+}
+_DETAILS = {
+    "accuracy": ("accuracy", ".1%"),
+    "critical_path": ("critical path", ".1f"),
+    "critical_path_median": ("  median", "g"),
+    "critical_path_p95": ("  95th percentile", "g"),
+    **_COLUMNS,
+    "peak_context": ("peak context", "d"),
+    "seconds": ("seconds for an answer", ".3g"),
+}
+_GAINS = {
+    "accuracy": ("points of accuracy", "+.1f", 100),
+    "speed_up": ("speed-up", ".2f", 1),
+    "shortening": ("  by shortening", ".2f", 1),
+    "parallelism": ("  by parallelism", ".2f", 1),
+    "seconds": ("on the clock", ".2f", 1),
+}
+
+Align = Literal["left", "right"]
 
 
 def evaluation_table(heading: str, evaluations: Mapping[str, Mapping[str, Any]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.add_column(heading, overflow="fold")
-    for title in [*(title for title, _ in _COLUMNS.values()), "complete"]:
-        table.add_column(title, justify="right")
-    for name, result in evaluations.items():
-        figures = [format(result[key], style) for key, (_, style) in _COLUMNS.items()]
-        complete = f"{result['statuses'].get('complete', 0)}/{result['problems']}"
-        table.add_row(Text(name), *figures, complete)
-    return table
+    rows = [
+        [name, *_figures(result, _COLUMNS), f"{counts.get('complete', 0)}/{sum(counts.values())}"]
+        for name, result in evaluations.items()
+        for counts in [result["statuses"]]
+    ]
+    return table([heading, *(title for title, _ in _COLUMNS.values()), "complete"], rows)
+
+
+def evaluation_pages(name: str, result: Mapping[str, Any]) -> Iterator[Table]:
+    """All that `eval --json` has, with a column for each baseline."""
+    baselines = result.get("baselines", {})
+    models = {name: result, **baselines}
+    rows = [
+        [title, *(format(model[key], style) for model in models.values())]
+        for key, (title, style) in _DETAILS.items()
+    ]
+    for k in [*result["pass_at"]][1:]:
+        passes = (model["pass_at"].get(k) for model in models.values())
+        rows.append([f"pass@{k}", *("" if share is None else f"{share:.1%}" for share in passes)])
+    done = (m["statuses"].get("complete", 0) / sum(m["statuses"].values()) for m in models.values())
+    yield table(["", *models], [*rows, ["complete", *(f"{share:.1%}" for share in done)]])
+    gains = {label: baseline["comparison"] for label, baseline in baselines.items()}
+    if gains:
+        rows = [
+            [title, *(with_interval(gain[key], style, scale) for gain in gains.values())]
+            for key, (title, style, scale) in _GAINS.items()
+        ]
+        yield table(["against, with 95% intervals", *gains], rows)
+    rows = [[level, *_figures(row, _BY_LEVEL)] for level, row in result["by_difficulty"].items()]
+    yield table(["difficulty", *(title for title, _ in _BY_LEVEL.values())], rows)
+    rows = [
+        [f"{budget}", *(f"{model['budgets'][at][1]:.1%}" for model in models.values())]
+        for at, (budget, _) in enumerate(result["budgets"])
+    ]
+    yield table(["accuracy within a latency of", *models], rows)
 
 
 def retention_table(scores: Mapping[str, Mapping[str, Mapping[str, float]]]) -> Table:
     """Every model's accuracy on every task, and its perplexity on every text."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.add_column("after", overflow="fold")
     columns = [(label, kind) for label, score in [*scores.values()][-1].items() for kind in score]
-    for label, kind in columns:
-        table.add_column(Text(f"{label}\n{kind}"), justify="right", overflow="fold")
-    for name, row in scores.items():
-        figures = [
+    rows = [
+        [name]
+        + [
             format(row[label][kind], ".1%" if kind == "accuracy" else ".2f") if label in row else ""
             for label, kind in columns
         ]
-        table.add_row(Text(name), *figures)
-    return table
+        for name, row in scores.items()
+    ]
+    return table(["after", *(f"{label}\n{kind}" for label, kind in columns)], rows)
 
 
 def benchmark_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
-    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for title in ("forkwise", "spread", "baseline", "spread", "unit", "ratio", "goal"):
-        table.add_column(title, justify="right")
+    rows = []
     for name, result in results.items():
         sides = [
             text
@@ -57,7 +105,20 @@ def benchmark_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
         ]
         ratio, goal = result["ratio"], result["goal"]
         verdict = f"{goal} {'met' if ratio >= goal else 'missed'}" if goal else ""
-        table.add_row(name, *sides, result["unit"], f"{ratio:.2f}", verdict)
-        for detail, value in result["details"].items():
-            table.add_row(f"  {detail}", f"{value:,.2f}")
-    return table
+        rows.append([name, *sides, result["unit"], f"{ratio:.2f}", verdict])
+        rows += [[f"  {detail}", f"{value:,.2f}"] for detail, value in result["details"].items()]
+    return table(["", "forkwise", "spread", "baseline", "spread", "unit", "ratio", "goal"], rows)
+
+
+def table(titles: Sequence[str], rows: Iterable[Sequence[str]], align: Align = "right") -> Table:
+    """Every cell is plain text."""
+    made = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for at, title in enumerate(titles):
+        made.add_column(Text(title), justify=align if at else "left", overflow="fold")
+    for row in rows:
+        made.add_row(*(Text(printable(cell)) for cell in row))
+    return made
+
+
+def _figures(result: Mapping[str, Any], columns: Mapping[str, tuple[str, str]]) -> list[str]:
+    return [format(result[key], style) for key, (_, style) in columns.items()]

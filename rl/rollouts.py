@@ -8,6 +8,7 @@ from statistics import fmean
 from forkwise.configs.schema import GrpoStage
 from forkwise.data.latency import latency
 from forkwise.data.problems import Problem
+from forkwise.data.response import respond
 from forkwise.data.text import conclusion
 from forkwise.data.trace import Status, Trace, critical_path, depth, forks, total_tokens
 from forkwise.data.vocabulary import ModelVocabulary
@@ -17,6 +18,7 @@ from forkwise.engine.scheduler import Scheduler
 from forkwise.rewards.reward import Outcome, group_advantages, group_rewards
 from forkwise.rl.grid import Grid
 from forkwise.rl.job import Job
+from forkwise.tasks.own import OwnReward
 from forkwise.tasks.task import Task, judge_episode
 
 
@@ -38,6 +40,7 @@ class Rollouts:
     task: Task
     vocabulary: ModelVocabulary
     grid: Grid
+    own_reward: OwnReward | None = None
 
     @property
     def stage(self) -> GrpoStage:
@@ -68,19 +71,26 @@ class Rollouts:
         self.grid.wait()
         everyones = [row for rows in self.grid.gather(mine) for row in rows]
         traces, outcomes, figures = zip(*everyones, strict=True)
-        rewards: list[float] = []
-        advantages: list[float] = []
-        size = self.stage.rollouts
-        for start in range(0, len(outcomes), size):
-            group = group_rewards(outcomes[start : start + size], self.job.config.reward)
-            rewards += group
-            advantages += group_advantages(group)
+        groups = [
+            slice(at, at + self.stage.rollouts) for at in range(0, len(traces), self.stage.rollouts)
+        ]
+        rewards = [r for g in groups for r in group_rewards(outcomes[g], self.job.config.reward)]
+        if self.own_reward:
+            part = zip(traces[self.mine()], indices, rewards[self.mine()], strict=True)
+            own = [self._reward(trace, self.job.problems[i], usual) for trace, i, usual in part]
+            rewards = [reward for ranks in self.grid.gather(own) for reward in ranks]
+        advantages = [a for group in groups for a in group_advantages(rewards[group])]
         metrics = {
             "accuracy": fmean(outcome.correct for outcome in outcomes),
             "latency": fmean(outcome.latency for outcome in outcomes),
             **{name: fmean(row[name] for row in figures) for name in figures[0]},
         }
         return Judged(traces, rewards, advantages, metrics)
+
+    def _reward(self, trace: Trace, problem: Problem, default: float) -> float:
+        assert self.own_reward
+        response = respond(problem.question, trace, self.vocabulary, self.job.config.latency)
+        return self.own_reward(response, problem, default)
 
     def _outcome(self, trace: Trace, problem: Problem) -> Outcome:
         ending = conclusion(trace.root, self.vocabulary)

@@ -52,7 +52,7 @@ def new_model(shape: Scratch, tokenizer: PreTrainedTokenizerBase) -> PreTrainedM
 
 def new_config(shape: Scratch, tokenizer: PreTrainedTokenizerBase) -> LlamaConfig:
     """Adds the tags to the tokenizer. Their rows are random like all others."""
-    _add_tag_tokens(tokenizer)
+    add_tag_tokens(tokenizer)
     return LlamaConfig(
         vocab_size=len(tokenizer),
         num_hidden_layers=shape.layers,
@@ -76,7 +76,7 @@ def add_tags(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None
         for tag in Tag
         if tag not in known
     }
-    _add_tag_tokens(tokenizer)
+    add_tag_tokens(tokenizer)
     if len(tokenizer) > model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     tables = {
@@ -88,5 +88,5 @@ def add_tags(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None
             table[tokenizer.convert_tokens_to_ids(tag)] = table[spelling].mean(0)
 
 
-def _add_tag_tokens(tokenizer: PreTrainedTokenizerBase) -> None:
+def add_tag_tokens(tokenizer: PreTrainedTokenizerBase) -> None:
     tokenizer.add_tokens([tag.value for tag in Tag], special_tokens=True)

@@ -32,6 +32,7 @@ from forkwise.rl.steps import Steps
 from forkwise.rl.trainers import Course, TreeGRPOTrainer, TreeSFTTrainer
 from forkwise.rl.vllm import trl_arguments
 from forkwise.rl.weights import PlainCopy
+from forkwise.tasks.own import load_reward
 from forkwise.tasks.registry import load_task
 
 
@@ -73,9 +74,10 @@ def build_trainer(job: Job, decoder: Callable[..., Decoder] = LocalDecoder) -> A
         return TreeSFTTrainer(model, sft_config(job), course, optimizers=optimizers)
 
     used = sorted({index for step in course.steps for index in step})
-    check_prompts((job.problems[index] for index in used), model, vocabulary)
+    check_prompts((job.problems[index] for index in used), model.config, vocabulary)
     (task,) = config.tasks_of(job.name).values()
-    rollouts = Rollouts(job, load_task(task.name, task.options), vocabulary, grid)
+    reward = load_reward(config.reward.function) if config.reward.function else None
+    rollouts = Rollouts(job, load_task(task.name, task.options), vocabulary, grid, reward)
     reference = None
     if stage.kl and not config.lora.rank:
         partition(reference := _load(job.start)[0], config.sharding)

@@ -14,10 +14,9 @@ from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Vllm
 from forkwise.data.trace import Ids, Span
 from forkwise.engine.decoder import Request
-from forkwise.engine.remote import Backend
+from forkwise.engine.remote import LOWEST_BIAS, Backend, Update
 from forkwise.rl.weights import PlainCopy
 
-_NEVER = -100  # the lowest bias that vLLM takes
 _CONNECTIONS = 64  # of one rank, and of TRL's pool
 
 
@@ -66,7 +65,7 @@ class Sampler:
             "max_tokens": request.max_tokens,
             "stop_token_ids": sorted(request.stops),
             "ignore_eos": True,  # the stops have every end
-            "logit_bias": dict.fromkeys([*self._never, *request.banned], _NEVER),
+            "logit_bias": dict.fromkeys([*self._never, *request.banned], LOWEST_BIAS),
             "seed": request.seed,
             "logprobs": 0,  # of the sampled token alone
         }
@@ -92,13 +91,16 @@ class _Colocated:
         parameters = import_module("vllm").SamplingParams(**settings, detokenize=False)
         self._engine.add_request(str(key), {"prompt_token_ids": list(context)}, parameters)
 
-    def finished(self) -> Iterator[tuple[int, Span]]:
+    def cancel(self, key: int) -> None:
+        """An episode waits for all its requests, so none is ever under way."""
+
+    def poll(self) -> Iterator[Update]:
         for output in self._engine.step():
             if output.finished:
                 ids, rows = output.outputs[0].token_ids, output.outputs[0].logprobs
                 logprobs = (row[token].logprob for token, row in zip(ids, rows, strict=True))
                 span = Span(tuple(ids), sampled=True, logprobs=tuple(logprobs))
-                yield int(output.request_id), span
+                yield Update(int(output.request_id), span, done=True)
 
 
 class _Server:
@@ -113,11 +115,14 @@ class _Server:
         )
         self._keys[reply] = key
 
-    def finished(self) -> Iterator[tuple[int, Span]]:
+    def cancel(self, key: int) -> None:
+        """An episode waits for all its requests, so none is ever under way."""
+
+    def poll(self) -> Iterator[Update]:
         for future in wait(self._keys, return_when=FIRST_COMPLETED).done:
             if error := future.exception():  # TRL's client raises a plain Exception
                 self._pool.shutdown(wait=False, cancel_futures=True)
                 raise UserError(f"vllm.url: {error}") from error
             (ids,), (rows,) = (future.result()[key] for key in ("completion_ids", "logprobs"))
             span = Span(tuple(ids), sampled=True, logprobs=tuple(row[0] for row in rows))
-            yield self._keys.pop(future), span
+            yield Update(self._keys.pop(future), span, done=True)

@@ -129,13 +129,15 @@ class Arithmetic:
 
     def draw(self, rng: Random) -> Problem:
         person, heavy_share = rng.choice(_PEOPLE), rng.choice(_HEAVY_SHARES)
-        question, total = "", 0
+        question, total, heavy = "", 0, 0
         for thing in rng.sample(_THINGS, rng.randint(*self.quantities)):
             changes = rng.randint(*(self.heavy if rng.random() < heavy_share else self.light))
             story, count = _story(thing, changes, self.largest, rng)
             question += f"{person} {story}. "
             total += count
-        return Problem(f"{question}How many things does {person} have in all?", str(total))
+            heavy += changes > self.light[1]
+        question += f"How many things does {person} have in all?"
+        return Problem(question, str(total), difficulty=f"{heavy} heavy")
 
     def trace(self, problem: Problem, rng: Random, limits: Threads) -> str | None:
         """The plan is uninformed: its width and grouping ignore how heavy the quantities are."""

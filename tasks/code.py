@@ -44,7 +44,8 @@ class Code:
 
     def draw(self, rng: Random) -> Problem:
         puzzle = draw_puzzle(rng, rng.randint(*self.helpers), rng.random() < self.repair_share)
-        return Problem(puzzle.question(), draw_tests(puzzle, rng))
+        level = f"{len(puzzle.helpers)} helpers"
+        return Problem(puzzle.question(), draw_tests(puzzle, rng), difficulty=level)
 
     def read(self, columns: Mapping[str, Any]) -> Problem | None:
         """A row of MBPP or HumanEval. None for any other layout."""
@@ -73,6 +74,9 @@ class Code:
             return False
         outcome = run_tests(code, problem.answer, seconds=self.seconds, megabytes=self.megabytes)
         return outcome is Outcome.PASSED
+
+    def final_answer(self, response: str) -> str:
+        return last_program(response) or ""
 
 
 def _write(puzzle: Puzzle, widest: int, rng: Random) -> str:

@@ -101,7 +101,7 @@ def _problem(numbers: Sequence[int], target: int) -> Problem:
         f"Make {target} from {', '.join(map(str, numbers))} with + - * /, using each number "
         "exactly once. Put the expression in \\boxed{}."
     )
-    return Problem(question, str(target))
+    return Problem(question, str(target), difficulty=f"{len(numbers)} numbers")
 
 
 def _puzzle(problem: Problem) -> tuple[list[int], int]:

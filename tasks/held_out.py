@@ -4,13 +4,13 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Retention
 from forkwise.data.passages import read_passages
-from forkwise.data.problems import Problem, read_problems
+from forkwise.data.problem_files import read_problems
+from forkwise.data.problems import Problem
 from forkwise.tasks.registry import load_task
 from forkwise.tasks.splits import Split, draw_problems
 from forkwise.tasks.task import ProceduralTask, Task, reader_of
@@ -50,7 +50,7 @@ def retention_set(config: Retention, test: int, validation: int, seed: int) -> H
         return TextSet(for_test[:test], for_validation[:validation])
     task = load_task(config.task, config.options)
     if config.problems:
-        problems = read_problems(Path(config.problems), reader_of(task))
+        problems = read_problems(config.problems, reader_of(task), config.columns)
         tested, validated = _halves(problems, lambda problem: problem.question)
         if not tested:
             raise UserError(f"{config.problems}: two or more problems are needed")

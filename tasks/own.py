@@ -1,11 +1,14 @@
-"""A user's own task: importing it, and turning its faults into short messages."""
+"""A user's own task or reward: importing it, and turning its faults into short messages."""
 
 import importlib
 import importlib.util
+import inspect
+import math
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 from types import ModuleType
@@ -14,16 +17,35 @@ from typing import Any
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
-from forkwise.tasks.task import ProceduralTask, Task, reader_of
+from forkwise.data.response import Response
+from forkwise.tasks.task import ProceduralTask, Task, answer_of, reader_of
+
+OwnReward = Callable[[Response, Problem, float], float]  # the last is the built-in reward
 
 
-def import_class(name: str) -> Any:
+def import_named(name: str) -> Any:
     where, _, attribute = name.rpartition(":")
     with blamed(name, "its import"):
         module = _run_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
     if not callable(factory := getattr(module, attribute, None)):
-        raise UserError(f"the task '{name}': {where} has no class '{attribute}'")
+        raise UserError(f"'{name}': {where} has no class or function '{attribute}'")
     return factory
+
+
+def load_reward(name: str) -> OwnReward:
+    if ":" not in name:
+        raise UserError(f"reward.function is named file.py:function, not '{name}'")
+    function = import_named(name)
+    with blamed(name, "taking (response, problem, default)"):
+        inspect.signature(function).bind(None, None, None)
+
+    def guarded(response: Response, problem: Problem, default: float) -> float:
+        with blamed(name, f"rewarding {problem.place()}"):
+            if not math.isfinite(reward := float(function(response, problem, default))):
+                raise ValueError(f"it must return a finite number, not {reward}")
+            return reward
+
+    return guarded
 
 
 def guard(name: str, task: object) -> Task:
@@ -44,7 +66,7 @@ def blamed(name: str, action: str) -> Iterator[None]:
         ours = frame.filename == __file__ or frame.filename.startswith("<")
         place = "" if ours else f" ({frame.filename}, line {frame.lineno})"
         cause = f"{type(error).__name__}: {error}{place}"
-        raise UserError(f"the task '{name}' failed in {action}: {cause}") from error
+        raise UserError(f"'{name}' failed in {action}: {cause}") from error
 
 
 class _Guarded:
@@ -63,6 +85,10 @@ class _Guarded:
         with blamed(self._name, f"is_correct, on the response {response[-60:]!r}"):
             return bool(self._task.is_correct(response, problem))
 
+    def final_answer(self, response: str) -> str:
+        with blamed(self._name, "final_answer"):
+            return answer_of(self._task, response)
+
     def read(self, columns: Mapping[str, Any]) -> Problem | None:
         reader = reader_of(self._task)
         with blamed(self._name, "read"):
@@ -79,7 +105,7 @@ class _GuardedProcedural(_Guarded):
 def _checked(problem: object) -> Problem:
     match problem:
         case Problem(question=str(), answer=str()):
-            return problem
+            return replace(problem, difficulty=str(problem.difficulty))
     raise TypeError("it must return a Problem whose question and answer are text")
 
 

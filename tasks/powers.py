@@ -61,7 +61,8 @@ class Powers:
         ]
         spelled = " ".join(f"{term.label} {term.base}^{term.exponent}" for term in terms)
         answer = sum(pow(term.base, term.exponent, self.modulus) for term in terms) % self.modulus
-        return Problem(f"Sum {spelled} mod {self.modulus}", str(answer))
+        level = f"{sum(term.exponent > self.light[1] for term in terms)} heavy"
+        return Problem(f"Sum {spelled} mod {self.modulus}", str(answer), difficulty=level)
 
     def trace(self, problem: Problem, rng: Random, limits: Threads) -> str | None:
         """The plan is uninformed: its width and grouping ignore how heavy the terms are."""

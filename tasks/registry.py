@@ -9,7 +9,7 @@ from forkwise.tasks.arithmetic import Arithmetic
 from forkwise.tasks.code import Code
 from forkwise.tasks.countdown import Countdown
 from forkwise.tasks.maths import Maths
-from forkwise.tasks.own import blamed, guard, import_class
+from forkwise.tasks.own import blamed, guard, import_named
 from forkwise.tasks.powers import Powers
 from forkwise.tasks.search import Search
 from forkwise.tasks.task import Task
@@ -29,7 +29,7 @@ def load_task(name: str, options: Mapping[str, Any]) -> Task:
     if name not in BUILT_IN and ":" not in name:
         hint = suggest(name, BUILT_IN)
         raise UserError(f"unknown task '{name}'. {hint} Your own is named file.py:Class.")
-    factory = BUILT_IN.get(name) or import_class(name)
+    factory = BUILT_IN.get(name) or import_named(name)
     signature = inspect.signature(factory)
     try:
         signature.bind(**options)

@@ -55,7 +55,8 @@ class Search:
             answer = rng.choice(_BEHIND[answer])
         ends[answer] = goal
         walks = " ".join(f"{x} {rng.choice(_walks_to(end, goal))}" for x, end in ends.items())
-        return Problem(f"Goal ={goal} {walks}", answer)
+        level = "depth 1" if answer in labels else "depth 2"
+        return Problem(f"Goal ={goal} {walks}", answer, difficulty=level)
 
     def trace(self, problem: Problem, rng: Random, limits: Threads) -> str | None:
         if not (goal := _GOAL.match(problem.question)):
@@ -66,7 +67,10 @@ class Search:
         return f"{text} so {found}" if found else None
 
     def is_correct(self, response: str, problem: Problem) -> bool:
-        return response.split()[-1:] == [problem.answer]
+        return self.final_answer(response) == problem.answer
+
+    def final_answer(self, response: str) -> str:
+        return "".join(response.split()[-1:])
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from statistics import fmean
 
 from forkwise.configs.schema import SftStage
 from forkwise.data.problems import Problem
+from forkwise.data.response import Response
 from forkwise.data.trace import Status, Trace
-from forkwise.engine.reasoner import Reasoner, Response
+from forkwise.engine.reasoner import Reasoner
 from forkwise.tasks.synthesis import Synthesis
 from forkwise.tasks.task import Task, judge_episode
 

@@ -3,12 +3,12 @@
 import hashlib
 import logging
 from enum import StrEnum
-from pathlib import Path
 from random import Random
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import TaskConfig
-from forkwise.data.problems import Problem, read_problems
+from forkwise.data.problem_files import list_places, read_problems
+from forkwise.data.problems import Problem
 from forkwise.tasks.task import ProceduralTask, Task, reader_of
 
 _log = logging.getLogger(__name__)
@@ -56,8 +56,10 @@ class Problems:
         self._task = task if isinstance(task, ProceduralTask) else None
         if not config.train and self._task is None:
             raise UserError(f"the task '{config.name}' reads files: set task.train=FILE")
-        self._train = read_problems(Path(config.train), reader_of(task)) if config.train else []
-        self._test = read_problems(Path(config.test), reader_of(task)) if config.test else []
+        self._train, self._test = (
+            read_problems(source, reader_of(task), config.columns) if source else []
+            for source in (config.train, config.test)
+        )
         self._by_hash = not self._test
         if self._by_hash:
             self._test = [p for p in self._train if split_of(p.question) is Split.TEST]
@@ -103,13 +105,20 @@ class Problems:
         return draw_problems(self._task, split, count, seed)
 
     def _without_test(self, problems: list[Problem], origin: str) -> list[Problem]:
-        if self._by_hash:
-            kept = [problem for problem in problems if split_of(problem.question) is not Split.TEST]
-        else:
-            held_out = {problem.question for problem in self._test}
-            kept = [problem for problem in problems if problem.question not in held_out]
+        tested = {_wording(problem) for problem in self._test}
+        kept, left_out = list[Problem](), list[Problem]()
+        for problem in problems:
+            held = self._by_hash and split_of(problem.question) is Split.TEST
+            (left_out if held or _wording(problem) in tested else kept).append(problem)
         if not kept:
             raise UserError(f"{origin}: all are test problems; set task.test to other problems")
-        if left_out := len(problems) - len(kept):
-            _log.warning("%s: %d test problems are left out of training.", origin, left_out)
+        if left_out:
+            places = [] if self._by_hash else [p.source for p in left_out if p.source]
+            where = list_places(places) if places else origin
+            _log.warning("%s: %d test problems are left out of training.", where, len(left_out))
         return kept
+
+
+def _wording(problem: Problem) -> str:
+    """Copies of one question often differ in white space or letter case."""
+    return " ".join(problem.question.casefold().split())

@@ -6,6 +6,8 @@ from typing import Protocol, runtime_checkable
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem, Reader
 from forkwise.data.trace import Status
+from forkwise.rewards.extraction import final_answer
+from forkwise.rewards.notation import normalize
 
 
 @runtime_checkable
@@ -30,6 +32,12 @@ class ProceduralTask(Task, Protocol):
 def reader_of(task: Task | None) -> Reader | None:
     """A task whose files have columns of their own has the method `read`."""
     return getattr(task, "read", None)
+
+
+def answer_of(task: Task, conclusion: str) -> str:
+    """What a vote counts. A task whose answers are not mathematics has `final_answer`."""
+    own = getattr(task, "final_answer", None)
+    return str(own(conclusion)) if own else normalize(final_answer(conclusion))
 
 
 def judge_episode(task: Task, problem: Problem, status: Status, conclusion: str) -> bool:

@@ -167,6 +167,9 @@ class ScriptedDecoder(Scripted):
                 sampled.clear()
         return ended
 
+    def peek(self, context):
+        return Span(tuple(self.contexts[context]), sampled=True)
+
     def close(self, context):
         self.requests.pop(context, None)
         return Span(tuple(self.contexts.pop(context)), sampled=True)

@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from forkwise.configs.errors import UserError
     from forkwise.data.markup import Branch, escape, race, spawn
     from forkwise.data.problems import Problem
-    from forkwise.engine.reasoner import Reasoner, Response
+    from forkwise.data.response import Response
+    from forkwise.engine.reasoner import Reasoner
 
 __all__ = ["Branch", "Problem", "Reasoner", "Response", "UserError", "escape", "race", "spawn"]
 
@@ -16,7 +17,7 @@ _HOMES = {
     "Branch": "data.markup",
     "Problem": "data.problems",
     "Reasoner": "engine.reasoner",
-    "Response": "engine.reasoner",
+    "Response": "data.response",
     "UserError": "configs.errors",
     "escape": "data.markup",
     "race": "data.markup",

@@ -8,7 +8,10 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from forkwise.configs.errors import UserError
-from forkwise.data.problems import Problem, read_problems
+from forkwise.configs.schema import Columns
+from forkwise.data.problem_files import read_problems
+from forkwise.data.problems import Problem
+from forkwise.rewards import is_correct
 
 CLEAN = '{"question": "One?", "answer": "1"}\n{"question": "Two\u2028?", "answer": "2"}\n'
 
@@ -49,25 +52,22 @@ def test_an_answer_column_wins_over_a_solution_column(tmp_path):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ('{"question": "q", "answer": ""}', "the answer is empty"),
-        ('{"question": "q", "answer": null}', "the answer is empty"),
-        ('{"question": "q", "answer": "steps ####"}', "the answer is empty"),
-        ('{"question": "q", "answer": NaN}', "text or a number"),
-        ('{"question": "q", "answer": [1, 2]}', "text or a number"),
+        ('{"question": "q", "answer": {"a": 1}}', "text, a number or a list"),
         ('{"question": " ", "answer": "1"}', "the question must be text"),
-        ('{"query": "q", "answer": "1"}', r"no column named question .*found: query, answer"),
-        ('{"question": "q", "answer": "1"', "not one JSON object"),
+        ('{"ask": "q", "answer": "1"}', r"no column for the question .found: ask, answer"),
+        ('{"question": "q"}', "no column for the answer .*task.columns.answer"),
+        ('{"question": "q", "answer": 1, "answer": 2}', "the key 'answer' comes twice"),
+        ('{"question": "q", "answer": 1, "Answer": 2}', "two columns are named answer"),
+        ('{"question": "q", "answer": "1"', "not valid JSON"),
         ("[" * 100_000, "too deeply nested"),
         ("[1]", "expected a JSON object"),
-        ('{"question": "q", "solution": "So it is 5."}', "needs an answer column"),
         ('{"question": "a\\ud83d", "answer": "1"}', "half of a Unicode character"),
         ('{"question": "q", "answer": 1e99999999999999999999}', "too large"),
         ('{"question": "q", "answer": 1, "text": 1}', "'text' must hold a trace"),
-        ('{"question": "q", "output": "So 5."}', "no column named answer .*no .boxed answer"),
         ('{"prompt": [{"role": "user"}], "answer": 1}', "the question must be text"),
         ('{"prompt": [{"role": "user"}, {"role": "user"}], "answer": 1}', "one 'user' turn"),
     ],
-    ids=range(17),
+    ids=range(14),
 )
 def test_a_bad_row_is_named(tmp_path, row, cause):
     with pytest.raises(UserError, match=f"problems.jsonl, line 4: .*{cause}"):
@@ -79,7 +79,10 @@ def test_a_bad_row_is_named(tmp_path, row, cause):
     [
         ("a.jsonl", "\n", "holds no problems"),
         ("a.jsonl", CLEAN.encode("utf-16"), "not UTF-8"),
-        ("a.csv", "question,answer", "JSON Lines"),
+        ("a.csv", "question,answer", "holds no problems"),
+        ("a.xlsx", "", "save the rows as .jsonl"),
+        ("a.jsonl", '{"question": "q", "answer": ""}', "line 1: left out: the answer is empty"),
+        ("a.json", '{"train": [{}], "test": [{}]}', "the rows could be train or test"),
         ("a.parquet", CLEAN, "not a readable Parquet file"),
         ("a.parquet", "", "not a readable Parquet file"),
     ],
@@ -87,6 +90,114 @@ def test_a_bad_row_is_named(tmp_path, row, cause):
 def test_a_bad_file_is_named(tmp_path, name, content, cause):
     with pytest.raises(UserError, match=f"{name}: .*{cause}"):
         read(tmp_path, content, name)
+
+
+def test_every_bad_row_is_named_at_once(tmp_path):
+    with pytest.raises(UserError, match=r"line 3: .*Also bad: line 4, .*line 13 and 2 more"):
+        read(tmp_path, CLEAN + '{"question": "q"}\n' * 13)
+
+
+@pytest.mark.parametrize(
+    "gold",
+    [
+        *({"answer": empty} for empty in ("", " ", None, [], "steps ####", float("nan"))),
+        {"solution": "So it is 5."},
+        {"output": "So it is 5."},
+    ],
+    ids=str,
+)
+def test_a_row_with_no_gold_is_named_and_left_out(tmp_path, caplog, gold):
+    assert len(read(tmp_path, CLEAN + json.dumps({"question": "q", **gold}))) == 2
+    assert "problems.jsonl, line 3: left out" in caplog.text
+
+
+def chat(*turns):
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"Query": "q", "Final Answer": True}, Problem("q", "True")),
+        ({"question": "q", "answers": [1, 2.0]}, Problem("q", "1, 2")),
+        ({"question": "q", "answer": "[1, 2]"}, Problem("q", "[1, 2]")),
+        ({"question": "q", "answer": r"$\boxed{\frac12}$"}, Problem("q", r"\frac12")),
+        ({"problem": "q", "solution": r"So \boxed{7}."}, Problem("q", "7", r"So \boxed{7}.")),
+        ({"problem": "q", "solution": 0}, Problem("q", "0")),
+        ({"problem": "q", "label": "algebra", "solution": "a\n#### 7"}, Problem("q", "7", "a")),
+        ({"input": "q", "target": 3}, Problem("q", "3")),
+        ({"Body": "Ann has 3.", "Question": "q", "Answer": 3}, Problem("Ann has 3.\nq", "3")),
+        ({"instruction": "Add.", "input": "1 2", "output": "3"}, Problem("Add.\n1 2", "3")),
+        ({"prompt": "q", "completion": "a\n#### 3"}, Problem("q", "3", "a")),
+        ({"messages": chat(("user", "q"), ("assistant", "a\n#### 3"))}, Problem("q", "3", "a")),
+        (
+            {"messages": chat(("system", "s"), ("user", "q"), ("assistant", r"a \boxed{3}"))},
+            Problem("q", "3", text=r"a \boxed{3}"),
+        ),
+        (
+            {"messages": chat(("user", [{"type": "text", "text": "q"}])), "gold": 1},
+            Problem("q", "1"),
+        ),
+        (
+            {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "3"}]},
+            Problem("q", "3"),
+        ),
+        (
+            {"prompt": chat(("user", "q")), "completion": chat(("assistant", "3"))},
+            Problem("q", "3"),
+        ),
+    ],
+    ids=range(16),
+)
+def test_the_usual_layouts(tmp_path, row, expected):
+    assert read(tmp_path, json.dumps(row)) == [expected]
+
+
+def test_rival_columns_are_pointed_out_and_can_be_set_by_hand(tmp_path, caplog):
+    row = {"question": "a", "problem": "b", "answer": 1, "Meta": {"True Value": 2}, "stars": 4}
+    assert read(tmp_path, json.dumps(row)) == [Problem("a", "1")]
+    assert "the question is read from question, and problem differs" in caplog.text
+    caplog.clear()
+    path, columns = (
+        tmp_path / "problems.jsonl",
+        Columns("Problem", "meta.true value", difficulty="stars"),
+    )
+    (problem,) = read_problems(path, columns=columns)
+    assert (problem, problem.difficulty, caplog.text) == (Problem("b", "2"), "4", "")
+    with pytest.raises(UserError, match=r"line 1: task\.columns\.answer: no column named gold"):
+        read_problems(path, columns=Columns(answer="gold"))
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "first"),
+    [
+        ("aime24_test.jsonl", 30, "204"),
+        ("amc23_test.jsonl", 40, "27"),
+        ("chat_messages_derived50.jsonl", 50, "72"),
+        ("gsm8k_test.jsonl", 1319, "18"),
+        ("gsm8k_train_first1500.jsonl", 1500, "72"),
+        ("math500_test.jsonl", 500, r"\left( 3, \frac{\pi}{2} \right)"),
+        ("verl_dapo_first200.parquet", 200, None),
+        ("verl_parallel_sft_first100.parquet", 100, None),
+    ],
+)
+def test_real_files_load_whole_and_each_gold_is_right_when_boxed(real_problems, name, rows, first):
+    problems = read_problems(real_problems / name)
+    assert len(problems) == rows
+    assert first in (None, problems[0].answer)
+    assert all(is_correct(f"So \\boxed{{{p.answer}}}.", p.answer) for p in problems)
+
+
+def test_the_boxes_of_real_solutions_give_their_answers(real_problems, tmp_path):
+    rows = [json.loads(line) for line in (real_problems / "math500_test.jsonl").open()]
+    bare = [{"problem": row["problem"], "solution": row["solution"]} for row in rows]
+    found = read(tmp_path, json.dumps(bare), "a.json")
+    assert [problem.answer for problem in found] == [row["answer"].strip() for row in rows]
+
+
+def test_real_countdown_is_not_taken_for_questions_and_answers(real_problems):
+    with pytest.raises(UserError, match="--task"):
+        read_problems(real_problems / "countdown_cd3_test.jsonl")
 
 
 def read_target(columns):
@@ -103,7 +214,7 @@ def test_a_task_reads_its_own_rows_and_leaves_the_rest(tmp_path):
     problems = read_problems(path, read_target)
     assert problems == [Problem("Make 7.", "7"), Problem("One?", "1")]
     assert problems[0].source == f"{path}, line 1"
-    with pytest.raises(UserError, match=r"line 1: no column named question .*--task or task\.name"):
+    with pytest.raises(UserError, match=r"line 1: no column for the question .*--task"):
         read_problems(path)
 
 
@@ -206,7 +317,9 @@ def test_real_verl_problems(real_problems):
 
 
 COLUMNS = ["prompt", "answer", "solution", "text", "output", "status", "response_reasoning"]
-NAMES = st.sampled_from([*COLUMNS, "reward_model", "ground_truth", "role", "content"])
+NAMES = st.sampled_from(
+    [*COLUMNS, "reward_model", "ground_truth", "role", "content", "messages", "label"]
+)
 VALUES = st.recursive(
     st.sampled_from([None, True, "user", "a b", "####", "\\boxed{", THEIRS, OURS])
     | st.text(max_size=3)

@@ -47,6 +47,16 @@ main()
         ("bench --model ./absent", "./absent"),
         ("bench engine.dtype=half", "engine.dtype"),
         ("calibrate tiny threads.max_width=0", "threads.max_width"),
+        ("eval some/model powers --baseline vote=1", "from 2 to 256"),
+        ("eval some/model powers --baseline ./absent", "./absent"),
+        ("generate some/model question --server localhost:8000", "http or https"),
+        ("inspect bad.jsonl task.columns.answer=gold", "no column named gold"),
+        ("run smoke reward.function=absent.py:reward", "absent.py"),
+        ("run smoke export.repo=name", "owner/name"),
+        ("run smoke vllm.mode=server vllm.url=http://me:key@127.0.0.1", "no user name"),
+        ("report .", "not a run folder"),
+        ("export . --license Mine", "apache-2.0"),
+        ("serve ./absent", "./absent"),
         ("merge ./absent . --out new", "absent"),
         ("merge . . --out new --step inf", "--step must be a finite number"),
         ("merge . . --out new --method mean", "mean"),
@@ -79,13 +89,14 @@ def test_eval_repeats_the_runs_figures_with_the_models_own_task_settings(smoke, 
     saved = tmp_path / "rollouts.jsonl"
     command = ["eval", smoke / "model", "powers", "--json", "--limit", 16, "--rollouts", saved]
     (result,) = forkwise(*command).rows()
+    assert 0 < result.pop("seconds") <= result.pop("total_seconds")
     assert result == read_stages(smoke)[-1]["eval"]
 
     rows = read_rows(saved)
     assert result["critical_path"] == fmean(row["critical_path"] for row in rows)
     assert {e for row in rows for e in re.findall(r"\^(\d+)", row["question"])} == {"1", "2", "3"}
-    assert forkwise("eval", smoke / "model", saved, "--json").rows() == [result]
-    assert forkwise(*command, "--seed", 1).rows() != [result]
+    assert forkwise("eval", smoke / "model", saved, "--json").rows()[0].items() >= result.items()
+    assert not forkwise(*command, "--seed", 1).rows()[0].items() >= result.items()
 
 
 def test_generate_gives_alone_what_eval_gave_in_a_batch(smoke, forkwise):
@@ -178,5 +189,5 @@ def test_a_model_without_the_race_tags_still_spawns(smoke, tmp_path, forkwise):
         forkwise("eval", m, "powers", "--json", "--limit", 8, "threads.max_depth=1").rows()
         for m in (model, smoke / "model")
     )
-    assert ours == theirs
+    assert ours[0]["by_difficulty"] == theirs[0]["by_difficulty"]
     assert ours[0]["spawn_rate"] > 0

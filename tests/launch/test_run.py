@@ -1,7 +1,6 @@
 import json
 import re
 import shutil
-import struct
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,11 +9,11 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from wandb.proto.wandb_internal_pb2 import Record
 
 from forkwise.configs.recipe import load_config
 from forkwise.rl.setup import new_tokenizer
 from tests.launch.conftest import read_rows, read_stages
+from tests.launch.wandb_logs import wandb_runs
 from tests.support import plain_model
 
 SHORT = ["stages.sft.steps=2", "stages.grpo.steps=1", "eval.problems=2", "wandb.mode=disabled"]
@@ -22,21 +21,6 @@ SHORT = ["stages.sft.steps=2", "stages.grpo.steps=1", "eval.problems=2", "wandb.
 
 def weights(folder):
     return load_file(folder / "model.safetensors")
-
-
-def wandb_records(path):
-    """An offline run is a log of 32 KiB blocks, with a 7-byte header on the file and each chunk."""
-    data, at, record = path.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        if (left := 32768 - at % 32768) < 7:
-            at += left
-            continue
-        _, size, kind = struct.unpack_from("<IHB", data, at)
-        record += data[at + 7 : at + 7 + size]
-        at += 7 + size
-        if kind in (1, 4):  # whole, or the last of several
-            yield Record.FromString(record)
-            record = b""
 
 
 def test_the_summary_lists_every_stage_with_its_model_and_evaluation(smoke):
@@ -68,25 +52,12 @@ def test_the_stored_config_is_a_recipe_for_the_same_run(smoke):
     assert asdict(stored) == asdict(load_config("smoke", [f"run.dir={smoke}"]))
 
 
-def test_metrics_reach_the_file_and_an_offline_wandb_run(smoke):
+def test_metrics_reach_the_file(smoke):
     rows = read_rows(smoke / "metrics.jsonl")
     steps = [("sft", n) for n in range(1, 121)] + [("grpo", n) for n in (1, 2, 3)]
     assert [(row["stage"], row["step"]) for row in rows] == steps
     assert rows[119]["loss"] < rows[0]["loss"] / 3
     assert max(row["logprob_gap"] for row in rows[120:]) < 1e-4
-
-    (log,) = smoke.glob("wandb/offline-run-*/run-*.wandb")
-    items = [item for record in wandb_records(log) for item in record.history.item]
-
-    def logged(pattern):
-        return [
-            json.loads(i.value_json)
-            for i in items
-            if re.fullmatch(pattern, i.key or i.nested_key[0])
-        ]
-
-    assert logged("(sft|grpo)/loss") == pytest.approx([row["loss"] for row in rows])
-    assert logged("stage-eval/accuracy") == [s["eval"]["accuracy"] for s in read_stages(smoke)]
 
 
 def test_an_alarm_reaches_the_log_the_metrics_and_wandb(tmp_path, forkwise):
@@ -96,8 +67,7 @@ def test_an_alarm_reaches_the_log_the_metrics_and_wandb(tmp_path, forkwise):
     assert read_rows(tmp_path / "metrics.jsonl")[-1]["alarm/truncated"] == 1
     alarms = read_stages(tmp_path)[2]["alarms"]
     assert {"never_spawns", "truncated"} <= set(alarms)
-    (log,) = tmp_path.glob("wandb/offline-run-*/run-*.wandb")
-    titles = [record.alert.title for record in wandb_records(log) if record.HasField("alert")]
+    titles = [r.alert.title for r in wandb_runs(tmp_path)["grpo"].records if r.HasField("alert")]
     assert titles == [f"{name} in grpo" for name in alarms]
 
 
@@ -166,16 +136,15 @@ def test_the_next_stage_starts_from_the_merged_model(tmp_path, forkwise):
     torch.testing.assert_close(final, grpo)
 
 
-def test_the_task_in_the_docs_trains_from_a_users_own_file(tmp_path, forkwise):
-    page = (Path(__file__).parents[2] / "docs" / "tasks.md").read_text()
-    (tmp_path / "products.py").write_text(re.search("```python\n(.*?)```", page, re.DOTALL)[1])
-    recipe = tmp_path / "products.yaml"
-    recipe.write_text(re.search("```yaml\n(.*?)```", page, re.DOTALL)[1])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path)
-        assert forkwise("run", recipe.name, *SHORT).code == 0
-    traces = read_rows(tmp_path / "runs/products/traces/sft.jsonl")
+def test_the_example_task_and_reward_train_from_a_users_own_file(tmp_path, forkwise, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[2] / "examples", tmp_path / "own"))
+    settings = [*SHORT, "stages.sft.steps=100", "reward.latency_weight=0"]
+    assert forkwise("run", "products.yaml", *settings).code == 0
+    traces = read_rows(Path("runs/products/traces/sft.jsonl"))
     assert 0 < sum("<spawn>" in row["text"] for row in traces) < len(traces)
+    *_, step = read_rows(Path("runs/products/metrics.jsonl"))
+    # With no weight on latency, the built-in reward would equal the accuracy.
+    assert 0.98**3 * step["accuracy"] < step["reward"] < step["accuracy"] - 1e-4
 
 
 def test_a_checkpoint_without_tags_goes_through_every_stage_on_files(tmp_path, forkwise):

@@ -1,10 +1,15 @@
+import json
+import shutil
 import socket
 
+import pytest
 import wandb
 
 from forkwise.configs.recipe import load_config
 from forkwise.launch.run_folder import RunFolder
 from forkwise.launch.tracking import tracking
+from tests.launch.conftest import read_rows, read_stages
+from tests.launch.wandb_logs import wandb_runs
 
 
 def test_online_without_a_login_stays_offline_and_a_resumed_run_keeps_its_id(
@@ -21,7 +26,7 @@ def test_online_without_a_login_stays_offline_and_a_resumed_run_keeps_its_id(
 
 
 def test_a_wandb_that_cannot_be_reached_leaves_the_run_offline(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("forkwise.launch.tracking._PATIENCE", 2)
+    monkeypatch.setattr("forkwise.launch.wandb_group._PATIENCE", 2)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
@@ -48,3 +53,49 @@ def test_a_wandb_that_fails_midway_loses_no_metrics(tmp_path, monkeypatch, caplo
     wandb.teardown()
     assert caplog.text.count("W&B failed") == 1
     assert len(folder.metrics.read_text().splitlines()) == 2
+
+
+def test_a_pipeline_is_a_group_with_its_config_curves_samples_and_report(smoke):
+    runs, stages = wandb_runs(smoke), read_stages(smoke)
+    kinds = {name: run.head.job_type for name, run in runs.items()}
+    assert kinds == {"sft": "sft", "grpo": "grpo", "stage-eval": "report"}
+    assert len({run.head.run_group for run in runs.values()} - {""}) == 1
+    for run in runs.values():
+        config = {item.key: json.loads(item.value_json) for item in run.head.config.update}
+        assert config["stages"]["grpo"]["kl"] == 0.1  # a default, which the recipe does not name
+    losses = [*runs["sft"].logged("sft/loss"), *runs["grpo"].logged("grpo/loss")]
+    assert losses == pytest.approx([row["loss"] for row in read_rows(smoke / "metrics.jsonl")])
+    assert runs["grpo"].logged("eval-merged/latency") == [stages[-1]["eval"]["latency"]]
+    last = runs["stage-eval"]
+    assert last.logged("stage-eval/accuracy") == [stage["eval"]["accuracy"] for stage in stages]
+    (page,), (table,) = (last.folder.glob(f"files/media/{kind}/*") for kind in ("html", "table"))
+    assert page.read_text() == (smoke / "report.html").read_text()
+    samples = json.loads(table.read_text())
+    texts = {row["text"] for row in read_rows(smoke / "stages/grpo-merged/rollouts.jsonl")}
+    assert {row[3] for row in samples["data"] if row[0] == "grpo-merged"} == texts
+    assert not any(run.models() for run in runs.values())
+
+
+def test_a_finished_run_sends_nothing_twice(smoke, tmp_path, forkwise):
+    folder = shutil.copytree(smoke, tmp_path / "run", symlinks=True)
+    assert forkwise("run", "smoke", f"run.dir={folder}").code == 0
+    assert len(list(folder.glob("wandb/offline-run-*"))) == 3
+
+
+@pytest.mark.parametrize("online", [False, True])
+def test_models_become_artifacts_that_name_their_parents(tmp_path, forkwise, monkeypatch, online):
+    used = []
+    if online:  # only as far as our own code can tell
+        monkeypatch.setattr("wandb.Run.offline", False)
+        monkeypatch.setattr(
+            "wandb.Run.use_artifact", lambda run, name: used.append((run.name, name))
+        )
+    short = ["stages.sft.steps=2", "stages.grpo.steps=1", "eval.problems=2"]
+    assert forkwise("run", "smoke", f"run.dir={tmp_path}", "wandb.artifacts=true", *short).code == 0
+    runs = wandb_runs(tmp_path)
+    models = [*runs["sft"].models(), *runs["grpo"].models()]
+    names = [model.name for model in models]
+    parents = [json.loads(model.metadata)["parents"] for model in models]
+    assert parents == [[], names[:1], names[1:2], names[1:3]]
+    assert all("model.safetensors" in {f.path for f in model.manifest.contents} for model in models)
+    assert used == [("grpo", f"{names[1]}:latest")] * online

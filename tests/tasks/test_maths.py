@@ -1,7 +1,8 @@
 from random import Random
 
 from forkwise.configs.schema import Threads
-from forkwise.data.problems import Problem, read_problems
+from forkwise.data.problem_files import read_problems
+from forkwise.data.problems import Problem
 from forkwise.tasks.maths import Maths
 from forkwise.tasks.synthesis import synthesize
 

@@ -4,6 +4,8 @@ import pytest
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
+from forkwise.data.problems import Problem
+from forkwise.tasks.own import load_reward
 from forkwise.tasks.registry import load_task
 from forkwise.tasks.synthesis import synthesize
 
@@ -46,3 +48,18 @@ def test_a_task_file_can_import_its_neighbour(tmp_path):
 def test_a_fault_in_it_is_a_short_message(tmp_path, change, message):
     with pytest.raises(UserError, match=message):
         synthesize_with(tmp_path, change)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def other(): pass", "has no class or function 'reward'"),
+        ("def reward(response): pass", r"taking \(response, problem, default\)"),
+        ("def reward(*_): return float('nan')", "must return a finite number"),
+        ("def reward(*_): return 1 / 0", r"rewarding the problem 'Why.'.*mine\.py, line 1"),
+    ],
+)
+def test_a_fault_in_a_reward_is_a_short_message(tmp_path, source, message):
+    (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(UserError, match=message):
+        load_reward(f"{tmp_path / 'mine.py'}:reward")(None, Problem("Why?", "4"), 1.0)

@@ -4,7 +4,7 @@ import pytest
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import TaskConfig
-from forkwise.data.problems import write_rows
+from forkwise.data.problem_files import write_rows
 from forkwise.tasks.maths import Maths
 from forkwise.tasks.powers import Powers
 from forkwise.tasks.splits import Problems, Split, draw_problems
@@ -86,3 +86,11 @@ def test_validation_problems_leave_a_training_file_only_when_they_are_needed(tmp
     )
     with pytest.raises(UserError, match="too few problems to choose a merge step"):
         Problems(Powers(), TaskConfig(train=problem_file(tmp_path / "one.jsonl", [0])), 5)
+
+
+def test_test_problems_in_the_training_file_are_named_and_left_out(tmp_path, caplog):
+    (train := tmp_path / "train.csv").write_text("question,answer\nOne?,1\nWhat  is TWO?,2\n")
+    (test := tmp_path / "test.csv").write_text("question,answer\nWhat is two?,2\n")
+    problems = Problems(Maths(), TaskConfig("math", {}, str(train), str(test)))
+    assert [problem.question for problem in problems.train(2, "")] == ["One?"]
+    assert "train.csv, line 3: 1 test problems are left out of training" in caplog.text

@@ -1,0 +1,67 @@
+"""Reading problems from a file or a Hub dataset, and writing rows."""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from forkwise.configs.errors import UserError
+from forkwise.configs.schema import Columns
+from forkwise.data.columns import NoGold, difficulty, known_names, read_problem, renamed
+from forkwise.data.problems import Problem, Reader
+from forkwise.data.rows import read_rows
+
+FORMAT_VERSION = 1
+
+_NAMED = 10  # rows in one message
+
+_log = logging.getLogger(__name__)
+
+
+def read_problems(
+    source: str | Path, reader: Reader | None = None, columns: Columns | None = None
+) -> list[Problem]:
+    """A row with no gold is named and left out. Any other bad row is an error."""
+    columns = columns or Columns()
+    problems: list[Problem] = []
+    noted: dict[str, list[str]] = defaultdict(list)  # the places of each remark
+    bad: dict[str, UserError] = {}
+    for place, row in read_rows(source, known_names(columns)):
+        notes: list[str] = []
+        try:
+            cells = renamed(row, columns)
+            problem = (reader(cells) if reader else None) or read_problem(cells, notes.append)
+            label = problem.difficulty or difficulty(cells)
+            problems.append(replace(problem, source=place, difficulty=label))
+        except NoGold as error:
+            notes = [f"left out: {error}"]
+        except UserError as error:
+            bad[place] = error
+        for note in notes:
+            noted[note].append(place)
+    if bad:
+        first, *others = bad
+        also = f". Also bad: {list_places(others).removeprefix(f'{source}, ')}" if others else ""
+        raise UserError(f"{first}: {bad[first]}{also}")
+    remarks = [f"{list_places(places)}: {note}" for note, places in noted.items()]
+    if not problems:
+        raise UserError(f"{source}: holds no problems{''.join(f'. {r}' for r in remarks)}")
+    for remark in remarks:
+        _log.warning("%s.", remark)
+    return problems
+
+
+def list_places(places: Sequence[str]) -> str:
+    """Of one file: `a.csv, line 3, line 8 and 20 more`."""
+    rest = "".join(f", {place.rpartition(', ')[2]}" for place in places[1:_NAMED])
+    return places[0] + rest + (f" and {len(places) - _NAMED} more" if places[_NAMED:] else "")
+
+
+def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8") as file:
+        for row in rows:
+            print(json.dumps({"format_version": FORMAT_VERSION, **row}), file=file)

@@ -1,0 +1,94 @@
+"""A finished trace with its figures, and the row that it is stored as."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from forkwise.configs.schema import Latency, Threads
+from forkwise.data.latency import latency
+from forkwise.data.layout import pack
+from forkwise.data.text import conclusion, render, render_span
+from forkwise.data.trace import (
+    End,
+    Fork,
+    Span,
+    Status,
+    Thread,
+    Trace,
+    critical_path,
+    depth,
+    total_tokens,
+    widths,
+)
+from forkwise.data.vocabulary import Vocabulary
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Response:
+    question: str
+    text: str  # the whole trace in its text form
+    conclusion: str  # the plain text after the last join
+    status: Status
+    critical_path: int
+    latency: float
+    total_tokens: int
+    peak_context: int  # positions, the prompt's too, of the thread that needed most
+    widths: list[int]
+    depth: int
+    trace: Trace
+    seconds: float = field(default=0.0, compare=False)
+
+
+def respond(
+    question: str, trace: Trace, vocabulary: Vocabulary, hardware: Latency, seconds: float = 0.0
+) -> Response:
+    return Response(
+        question=question,
+        text=render(trace.root, vocabulary),
+        conclusion=conclusion(trace.root, vocabulary),
+        status=trace.status,
+        critical_path=critical_path(trace.root),
+        latency=latency(trace.root, hardware),
+        total_tokens=total_tokens(trace.root),
+        peak_context=pack(trace).extent(),
+        widths=widths(trace.root),
+        depth=depth(trace.root),
+        trace=trace,
+        seconds=seconds,
+    )
+
+
+def response_row(response: Response, vocabulary: Vocabulary) -> Row:
+    row = {
+        name: value for name, value in vars(response).items() if name not in ("trace", "seconds")
+    }
+    return row | {"ids": stored_tree(response.trace.root, vocabulary)}
+
+
+def stored_tree(thread: Thread, vocabulary: Vocabulary) -> list[Row]:
+    """The tree as it was sampled: text alone would not give the same ids back."""
+
+    def stored(part: Span | Fork) -> Row:
+        if isinstance(part, Fork):
+            children = [stored_tree(child, vocabulary) for child in part.children]
+            ends = [child.end for child in part.children]
+            return {"race" if part.race else "spawn": children, "ends": ends}
+        if part.sampled:
+            return {"sampled": list(part.ids), "text": render_span(part, vocabulary)}
+        return {"inserted": list(part.ids)}
+
+    return list(map(stored, thread.parts))
+
+
+def thread_of(tree: list[Row], rules: Threads, end: str | None = None) -> Thread:
+    """The inverse of `stored_tree`."""
+
+    def part_of(stored: Row) -> Span | Fork:
+        if "ends" not in stored:
+            return Span(tuple(stored.get("sampled") or stored["inserted"]), "sampled" in stored)
+        pairs = zip(stored.get("race") or stored["spawn"], stored["ends"], strict=True)
+        children = tuple(thread_of(child, rules, end) for child, end in pairs)
+        return Fork(children, "race" in stored, rules.context, rules.join)
+
+    return Thread(tuple(map(part_of, tree)), End(end) if end else None)

@@ -1,0 +1,102 @@
+"""The rows of a CSV or TSV file, as a spreadsheet or a script saves it."""
+
+import csv
+import logging
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from io import StringIO
+from itertools import islice, product
+
+from forkwise.configs.errors import UserError
+
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 50  # rows
+_NAME = re.compile(r"[^\W\d][\w .()/-]{0,40}")
+_DECIMAL_COMMA = re.compile(r"-?(?:\d+|\d{1,3}(?:\.\d{3})+),\d+")
+_DECIMAL_POINT = re.compile(r"-?[\d,]*\.\d+")
+_IN_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:[.,]\d{3})+")
+
+_log = logging.getLogger(__name__)
+
+_Record = tuple[int, list[str]]  # its first line, and its cells
+
+
+def column_name(title: str) -> str:
+    return "_".join(title.lower().replace("-", " ").split())
+
+
+def table_rows(
+    text: str, name: str, known: Collection[str]
+) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+    """Each with its place, as pairs of a column's name and a cell. `known` find the header."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    if not (found := _find_header(text, known)):
+        if text.strip():
+            raise UserError(f"{name}: no header that names the columns, such as question,answer")
+        return
+    separator, padded, (first, titles) = found
+    header = list(map(column_name, titles))
+    records = [
+        (line, cells)
+        for line, cells in _records(text, name, separator, padded)
+        if line > first
+        and list(map(column_name, cells[:2])) != header[:2]  # joined files repeat it
+    ]
+    if separator == ";":
+        _read_decimal_commas(records, header, name)
+    width = max(index for index, title in enumerate(header, 1) if title)
+    for line, cells in records:
+        if any(map(str.strip, cells[width:])):
+            raise UserError(
+                f"{name}, line {line}: more cells than the header's {width}; "
+                f"put a cell that holds {separator!r} in double quotes"
+            )
+        # A trace's first space is one of its tokens.
+        pairs = zip(header, cells, strict=False)
+        yield f"{name}, line {line}", [(k, v if k == "text" else v.strip()) for k, v in pairs if k]
+
+
+def _records(
+    text: str, name: str, separator: str, padded: bool, strict: bool = True
+) -> Iterator[_Record]:
+    reader = csv.reader(StringIO(text), delimiter=separator, skipinitialspace=padded, strict=strict)
+    line = 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{name}, line {line}: a quoted cell does not end where it should ({error}); "
+            "inside such a cell, write a quote twice"
+        ) from None
+
+
+def _find_header(text: str, known: Collection[str]) -> tuple[str, bool, _Record] | None:
+    """The row with the most known names, or else the first that holds only names."""
+    best, found = (0, False, 0), None
+    for separator, padded in product(_SEPARATORS, (True, False)):
+        with suppress(UserError):
+            for line, cells in islice(_records(text, "", separator, padded, False), _HEADER_WITHIN):
+                titles = [cell.strip() for cell in cells if cell.strip()]
+                names = len(titles) > 1 and all(map(_NAME.fullmatch, titles))
+                score = len({*map(column_name, titles)} & {*known}), names, -line
+                # Spaces after a separator are padding only in a file whose header has them.
+                if score > best or (score == best and not any(c[:1] == " " for c in cells)):
+                    best, found = score, (separator, padded, (line, cells))
+    return found
+
+
+def _read_decimal_commas(records: list[_Record], header: list[str], name: str) -> None:
+    """A spreadsheet that writes semicolons writes 3.5 as 3,5. Of 1,200 alone that is unlikely."""
+    for index, title in enumerate(header):
+        rows = [cells for _, cells in records if index < len(cells)]
+        telling = [row[index] for row in rows if not _IN_THOUSANDS.fullmatch(row[index])]
+        comma = next(filter(_DECIMAL_COMMA.fullmatch, telling), None)
+        if comma and not any(map(_DECIMAL_POINT.fullmatch, telling)):
+            _log.warning("%s: in the column %s, %s is read as a decimal.", name, title, comma)
+            for row in rows:
+                if _DECIMAL_COMMA.fullmatch(row[index]) or _IN_THOUSANDS.fullmatch(row[index]):
+                    row[index] = row[index].replace(".", "").replace(",", ".")

@@ -1,0 +1,115 @@
+"""OpenAI's chat completions, as far as threads allow: the request, and the shapes of a reply."""
+
+import secrets
+import sys
+import time
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from forkwise.data.response import Response, Row
+from forkwise.data.trace import Status
+from forkwise.data.vocabulary import Turn
+from forkwise.engine.episode import Sampling
+
+_COLDEST = 0.01  # below this, decoding is greedy
+# These would change the answer, so any value but the neutral one is refused, and not ignored.
+_NEUTRAL: dict[str, Any] = {
+    **{"n": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "logprobs": False},
+    **{"stop": [], "tools": [], "functions": [], "logit_bias": {}},
+    "response_format": {"type": "text"},
+}
+_FIGURES = ("conclusion", "status", "critical_path", "latency", "total_tokens", "widths", "depth")
+
+
+class _Part(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[_Part]
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class ChatRequest(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    messages: list[_Message] = Field(min_length=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    seed: int | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name in _NEUTRAL and value not in (None, _NEUTRAL[name]):
+                raise ValueError(f"{name} is not supported: leave it out")
+        if self.messages[-1].role != "user":
+            raise ValueError("the last message must be the user's")
+        return self
+
+    def turns(self) -> list[Turn]:
+        return [
+            (
+                "system" if message.role == "developer" else message.role,
+                said if isinstance(said, str) else "\n".join(part.text for part in said),
+            )
+            for message in self.messages
+            for said in [message.content]
+        ]
+
+    def sampling(self) -> Sampling:
+        return Sampling(
+            secrets.randbits(60) if self.seed is None else self.seed,
+            self.temperature if (self.temperature or 0) >= _COLDEST else 0.0,
+            self.max_completion_tokens or self.max_tokens or sys.maxsize,
+        )
+
+
+class Reply:
+    def __init__(self, model: str) -> None:
+        self._head = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def whole(self, response: Response) -> Row:
+        message = {"role": "assistant", "content": response.text}
+        choice = {"index": 0, "message": message, "finish_reason": _finish_reason(response)}
+        body = {"object": "chat.completion", "choices": [choice], "usage": _usage(response)}
+        return self._head | body | _own(response)
+
+    def chunk(self, delta: Row, last: Response | None = None) -> Row:
+        choice = {"index": 0, "delta": delta, "finish_reason": last and _finish_reason(last)}
+        body = {"object": "chat.completion.chunk", "choices": [choice]}
+        return self._head | body | (_own(last) if last else {})
+
+    def usage_chunk(self, response: Response) -> Row:
+        return self.chunk({}) | {"choices": [], "usage": _usage(response)}
+
+
+def error_body(status: int, message: str) -> Row:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+
+
+def _finish_reason(response: Response) -> str:
+    return "length" if response.status in (Status.TRUNCATED, Status.CONTEXT_FULL) else "stop"
+
+
+def _usage(response: Response) -> Row:
+    read, written = len(response.trace.prompt), response.total_tokens
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+def _own(response: Response) -> Row:
+    return {"forkwise": {name: getattr(response, name) for name in _FIGURES}}

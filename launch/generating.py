@@ -1,0 +1,62 @@
+"""The `generate` command."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+
+from rich.console import Console
+from rich.live import Live
+
+from forkwise.configs.errors import UserError
+from forkwise.data.response import response_row, stored_tree
+from forkwise.data.trace import Status, Thread
+from forkwise.launch.arguments import Json, Model, Overrides, Seed, ServerUrl, Temperature
+from forkwise.launch.console import console, quiet_libraries
+from forkwise.launch.inputs import check_model_name
+from forkwise.launch.judging import model_settings
+from forkwise.report.live import side_by_side
+
+_FRAME_SECONDS = 0.05
+
+
+def generate(
+    model: Model,
+    question: str,
+    overrides: Overrides = None,
+    as_json: Json = False,
+    temperature: Temperature = 0,
+    seed: Seed = 0,
+    server: ServerUrl = None,
+) -> None:
+    """Answer one question. A terminal shows the threads side by side as they are written."""
+    check_model_name(model)
+    if not question.strip():
+        raise UserError("the question is empty")
+    settings = model_settings(overrides, server)
+    from forkwise.engine.reasoner import Reasoner
+
+    quiet_libraries()
+    reasoner = Reasoner(model, *settings, seed=seed)
+    if as_json or not sys.stdout.isatty():
+        response = reasoner.generate(question, temperature=temperature)
+        print(json.dumps(response_row(response, reasoner.vocabulary)) if as_json else response.text)
+    else:
+        with Live(console=Console(), auto_refresh=False) as live:
+            due = 0.0
+
+            def draw(tree: Thread) -> None:
+                shown = side_by_side(stored_tree(tree, reasoner.vocabulary), live.console.width)
+                live.update(shown, refresh=True)
+
+            def watch(so_far: Callable[[], Thread]) -> None:
+                nonlocal due
+                if time.monotonic() >= due:
+                    draw(so_far())
+                    due = time.monotonic() + _FRAME_SECONDS
+
+            response = reasoner.generate(question, temperature=temperature, watch=watch)
+            draw(response.trace.root)
+    console.print(f"critical path {response.critical_path}, {response.total_tokens} tokens in all")
+    if response.status is not Status.COMPLETE:
+        console.print(f"warning: the response did not complete: {response.status}")

@@ -1,0 +1,105 @@
+"""The `inspect` command."""
+
+import json
+import logging
+from collections.abc import Sequence
+from typing import Annotated
+
+import rich
+from typer import Argument, Option
+
+from forkwise.configs.errors import UserError
+from forkwise.configs.recipe import override
+from forkwise.data.layout import pack
+from forkwise.data.problem_files import list_places, read_problems
+from forkwise.data.problems import Problem
+from forkwise.data.response import Row
+from forkwise.data.text import parse
+from forkwise.data.trace import Thread, Trace, depth, widths
+from forkwise.engine.settings import read_settings
+from forkwise.launch.arguments import Json, Overrides, TaskName
+from forkwise.launch.console import quiet_libraries
+from forkwise.launch.inputs import check_model_name
+from forkwise.launch.judging import split_settings
+from forkwise.report.live import printable
+from forkwise.report.tokens import token_spans, token_table
+from forkwise.tasks.registry import load_task
+from forkwise.tasks.synthesis import is_solved, read_trace
+from forkwise.tasks.task import Task, reader_of
+
+_ROWS_SHOWN = 3
+
+_log = logging.getLogger(__name__)
+
+
+def inspect(
+    file: Annotated[str, Argument(help="A file or a Hub dataset.")],
+    overrides: Overrides = None,
+    as_json: Json = False,
+    task: TaskName = None,
+    model: Annotated[str | None, Option(help="Show tokens, loss and sight as it has them.")] = None,
+) -> None:
+    """Show how a problem or trace file is read."""
+    usage, given = split_settings(overrides or ())
+    if (usage and not model) or (given.options and not task):
+        raise UserError(
+            "inspect takes task.columns, task.options with --task, and threads with --model"
+        )
+    if model:
+        check_model_name(model)
+    checker = load_task(task, given.options) if task else None
+    problems = read_problems(file, reader_of(checker), given.columns)
+    rows = [_row(problem, checker) for problem in problems]
+    if model:
+        _add_tokens(rows, problems, model, usage, len(rows) if as_json else _ROWS_SHOWN)
+    if as_json:
+        print(*map(json.dumps, rows), sep="\n")
+        return
+    for row in rows[:_ROWS_SHOWN]:
+        print(*(printable(f"{k}: {v}") for k, v in row.items() if k != "spans"), "", sep="\n")
+        if model:
+            rich.print(token_table(row["spans"]))
+    traces = [row["widths"] for row in rows if "widths" in row]
+    print(f"{len(rows)} problems, {len(traces)} with a trace, {sum(map(bool, traces))} with a fork")
+    if model:
+        print(f"the longest needs a context of {max(row['context'] for row in rows)} tokens")
+
+
+def _row(problem: Problem, checker: Task | None) -> Row:
+    row: Row = {"question": problem.question, "answer": problem.answer}
+    row |= {key: value for key in ("difficulty", "solution") if (value := getattr(problem, key))}
+    if problem.fault:
+        row["dropped"] = problem.fault
+        _log.warning("%s: dropped a trace %s", problem.place(), problem.fault)
+    if problem.text:
+        root = read_trace(problem)
+        row |= {"text": problem.text, "widths": widths(root), "depth": depth(root)}
+        if checker:
+            row["correct"] = is_solved(checker, root, problem)
+    return row
+
+
+def _add_tokens(
+    rows: list[Row], problems: Sequence[Problem], model: str, settings: list[str], shown: int
+) -> None:
+    """No weight is read. A model that lacks the tags gets them, as a run would add them."""
+    from forkwise.data.vocabulary import ModelVocabulary
+    from forkwise.engine.folder import load_model_config, load_vocabulary
+    from forkwise.engine.support import context_length
+    from forkwise.rl.setup import add_tag_tokens
+
+    quiet_libraries()
+    rules, config = override(read_settings(model).usage, settings).threads, load_model_config(model)
+    add_tag_tokens(tokenizer := load_vocabulary(model, config).tokenizer)
+    vocabulary, room = ModelVocabulary(tokenizer), context_length(config)
+    for number, (row, problem) in enumerate(zip(rows, problems, strict=True)):
+        if problem.text:
+            read_trace(problem, rules)  # names a row that is past a limit
+        root = parse(problem.text, vocabulary, rules) if problem.text else Thread(())
+        trace = Trace(vocabulary.prompt(problem.question), root)
+        needed = max(pack(trace).extent(), len(trace.prompt) + 1)
+        row |= {"prompt_tokens": len(trace.prompt), "context": needed, "fits": needed <= room}
+        if number < shown:
+            row["spans"] = token_spans(trace, vocabulary)
+    if long := [p.place() for p, row in zip(problems, rows, strict=True) if not row["fits"]]:
+        _log.warning("%s: too long for the model's context of %d.", list_places(long), room)

@@ -1,0 +1,46 @@
+"""A run as its report and its model card see it."""
+
+from dataclasses import dataclass
+
+from forkwise.configs.schema import Config
+from forkwise.data.response import Row
+
+
+@dataclass(frozen=True)
+class StageRecord:
+    summary: Row  # its entry in summary.json
+    rollouts: list[Row]
+    metrics: list[Row]
+    conflicts: list[Row]
+
+    @property
+    def name(self) -> str:
+        return str(self.summary["name"])
+
+    def questions(self) -> list[str]:
+        return [row["question"] for row in self.rollouts]
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    name: str
+    config: Config
+    stages: list[StageRecord]  # those that have been evaluated, merges included
+    scores: dict[str, dict[str, dict[str, float]]]  # by model and retention set
+
+    def is_finished(self) -> bool:
+        return len(self.stages) == 2 * len(self.config.stages)
+
+    def comparable(self) -> list[StageRecord]:
+        """The stages that were tested on the last one's problems."""
+        return [stage for stage in self.stages if stage.questions() == self.stages[-1].questions()]
+
+    def before_and_after(self) -> dict[str, StageRecord]:
+        """By a title: the model that RL started from, or else the first, and the last."""
+        *earlier, last = stages = self.comparable()
+        starts = [
+            a for a, b in zip(earlier, stages[1:], strict=True) if b.summary["kind"] == "grpo"
+        ]
+        if starts:
+            return {f"Before RL ({starts[0].name})": starts[0], f"After RL ({last.name})": last}
+        return {stage.name: stage for stage in (stages[0], last)}

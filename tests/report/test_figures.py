@@ -1,0 +1,95 @@
+from itertools import combinations
+from random import Random
+from statistics import fmean
+
+import pytest
+
+from forkwise.configs.schema import Latency, Usage
+from forkwise.data.trace import Status
+from forkwise.report.baselines import vote
+from forkwise.report.figures import by_difficulty, pass_at, summarize
+from forkwise.report.intervals import compare, mean_interval
+from forkwise.tasks.maths import Maths
+from forkwise.tasks.search import Search
+
+
+def row(question="q", path=10, **changes):
+    counts = dict.fromkeys(["critical_path", "latency", "total_tokens", "peak_context"], path)
+    fixed = {"correct": True, "widths": [], "depth": 0, "status": Status.COMPLETE, "sample": 0}
+    return {"question": question, "difficulty": "", **counts, **fixed, **changes}
+
+
+@pytest.mark.parametrize("samples", [1, 2, 5, 8])
+def test_pass_at_k_is_the_mean_over_every_choice_of_k_samples(samples):
+    rng = Random(samples)
+    groups = [[rng.random() < n / 10 for _ in range(samples)] for n in range(11)]
+    found = pass_at([row(correct=right) for group in groups for right in group], samples)
+    assert {"1", str(samples)} <= found.keys()
+    for k, share in found.items():
+        assert share == pytest.approx(
+            fmean(any(c) for g in groups for c in combinations(g, int(k)))
+        )
+    assert set(pass_at([row()] * 3 * samples, samples).values()) == {1}
+
+
+def test_the_figures_of_a_known_set():
+    rows = [
+        row(str(n), n, correct=n % 2 == 0, difficulty=f"level {n // 10}") for n in range(1, 101)
+    ]
+    result = summarize(rows)
+    names = "critical_path", "critical_path_median", "critical_path_p95", "peak_context"
+    assert [result[name] for name in names] == [50.5, 50.5, 95, 100]
+    assert result["budgets"] == [[10 * n, n / 20] for n in range(1, 11)]
+    assert [*result["by_difficulty"]] == [f"level {n}" for n in range(11)]
+    assert result["by_difficulty"]["level 1"]["critical_path"] == 14.5
+
+
+def test_with_no_difficulty_or_a_scale_of_it_there_are_quarters():
+    by_length = by_difficulty([row("q" * n) for n in range(1, 9)])
+    assert [*by_length] == [f"up to {n} characters" for n in (2, 4, 6, 8)]
+    by_value = by_difficulty([row(difficulty=str(n / 20)) for n in range(1, 21)])
+    assert {label: len(rows) for label, rows in by_value.items()} == {
+        f"up to {top}": 5 for top in (0.25, 0.5, 0.75, 1)
+    }
+
+
+def test_an_interval_is_the_textbooks_and_repeats_do_not_narrow_it():
+    rows = [row(str(n), correct=n < 120) for n in range(400)]
+    half = 1.96 * (0.3 * 0.7 / 400) ** 0.5
+    assert mean_interval(rows, "correct") == pytest.approx([0.3 - half, 0.3 + half], abs=0.004)
+    assert mean_interval(rows * 8, "correct") == pytest.approx(mean_interval(rows, "correct"))
+    assert mean_interval(rows[:1] * 8, "correct") is None
+
+
+def test_comparisons_are_paired_and_a_speed_up_is_shortening_times_parallelism():
+    lengths = Random(0).choices(range(4, 4000, 4), k=50)
+    theirs = [row(str(n), length, correct=n % 2) for n, length in enumerate(lengths)]
+    ours = [
+        r | {"critical_path": r["latency"] / 4, "total_tokens": r["latency"] * 2} for r in theirs
+    ]
+    found = compare(ours, theirs[::-1])
+    for name, value in {"accuracy": 0, "speed_up": 4, "shortening": 0.5, "parallelism": 8}.items():
+        assert [found[name]["value"], *found[name]["interval"]] == pytest.approx([value] * 3)
+
+
+def test_a_vote_takes_the_most_common_answer_and_waits_for_the_slowest():
+    def sample(conclusion, path, **changes):
+        ids = [{"sampled": [0] * path}]
+        return row("q", path, conclusion=conclusion, ids=ids, seconds=path, **changes)
+
+    samples = [
+        sample(r"\boxed{5}", 10, correct=False),
+        *[sample(r"\boxed{5}", 5, correct=False, status=Status.TRUNCATED)] * 2,
+        sample(r"so \boxed{ 7 }", 30),
+        sample("The answer is 7.", 20),
+    ]
+    won = vote(samples, Maths(), Usage())
+    assert [won[key] for key in ("correct", "critical_path", "total_tokens", "latency")] == [
+        True,
+        30,
+        70,
+        30,
+    ]
+    assert vote(samples, Maths(), Usage(latency=Latency(workers=1)))["latency"] == 70
+    walks = [sample("=9 so A", 1, correct=False), sample("=3 so B", 1), sample("=9 so B", 1)]
+    assert vote(walks, Search(), Usage())["correct"]
