@@ -11,9 +11,10 @@ class Products:
         self.largest = largest
 
     def draw(self, rng: Random) -> Problem:  # leave this out to read files
-        pairs = [[rng.randint(1, self.largest) for _ in "ab"] for _ in range(rng.randint(1, 3))]
+        count = rng.randint(1, 3)
+        pairs = [(rng.randint(1, self.largest), rng.randint(7, 12)) for _ in range(count)]
         question = "Multiply" + "".join(f" {a}*{b}" for a, b in pairs)
-        return Problem(question, " ".join(str(a * b) for a, b in pairs), difficulty=str(len(pairs)))
+        return Problem(question, " ".join(str(a * b) for a, b in pairs), difficulty=str(count))
 
     def trace(self, problem: Problem, rng: Random, limits) -> str | None:
         branches = []
