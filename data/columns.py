@@ -13,9 +13,10 @@ from forkwise.configs.schema import Columns
 from forkwise.data.chats import is_chat, read_chat
 from forkwise.data.foreign import Fault, import_trace, without_instruction
 from forkwise.data.golds import as_text, stated_answer
+from forkwise.data.markup import MARK
 from forkwise.data.problems import Problem
 from forkwise.data.table_rows import column_name
-from forkwise.data.trace import Status, Tag
+from forkwise.data.trace import Status
 
 # Each in order of preference.
 _CHAT = ("messages", "conversations", "conversation")
@@ -81,7 +82,7 @@ def read_problem(row: Row, note: Note) -> Problem:
     # GSM8K's marks let the task find the threads, and a bare answer is no trace.
     stated = stated_answer(response) if "####" in response else None
     bare = len(response.split()) == 1 and not stated_answer(response)
-    if plain and (stated or bare) and Tag.THREAD not in text and not fault:
+    if plain and (stated or bare) and not MARK.search(text) and not fault:
         solution, text, response = solution or response, "", ""
     answer, steps = _answer(row, solution, response, note)
     return Problem(question, answer, steps, text, difficulty=difficulty(row), fault=fault)

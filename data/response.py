@@ -81,14 +81,19 @@ def stored_tree(thread: Thread, vocabulary: Vocabulary) -> list[Row]:
     return list(map(stored, thread.parts))
 
 
-def thread_of(tree: list[Row], rules: Threads, end: str | None = None) -> Thread:
+def children_of(fork: Row) -> list[tuple[list[Row], End | None]]:
+    """Of a stored fork: each child's tree, and how it ended."""
+    ends = (End(end) if end else None for end in fork["ends"])
+    return list(zip(fork.get("race") or fork["spawn"], ends, strict=True))
+
+
+def thread_of(tree: list[Row], rules: Threads, end: End | None = None) -> Thread:
     """The inverse of `stored_tree`."""
 
     def part_of(stored: Row) -> Span | Fork:
         if "ends" not in stored:
             return Span(tuple(stored.get("sampled") or stored["inserted"]), "sampled" in stored)
-        pairs = zip(stored.get("race") or stored["spawn"], stored["ends"], strict=True)
-        children = tuple(thread_of(child, rules, end) for child, end in pairs)
+        children = tuple(thread_of(child, rules, end) for child, end in children_of(stored))
         return Fork(children, "race" in stored, rules.context, rules.join)
 
-    return Thread(tuple(map(part_of, tree)), End(end) if end else None)
+    return Thread(tuple(map(part_of, tree)), end)

@@ -89,7 +89,7 @@ class ModelVocabulary:
     def text_start(self) -> Ids:
         """What the tokenizer puts before plain text."""
         start = self.tokenizer.bos_token_id
-        return (start,) if self.tokenizer.encode("a")[0] == start else ()
+        return (start,) if self.tokenizer.encode("")[:1] == [start] else ()
 
     def never_sampled(self, rows: int) -> list[int]:
         """The runtime's own tags, and output rows that no token stands for."""

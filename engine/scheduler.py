@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -44,15 +44,13 @@ class Scheduler:
         self,
         prompts: Sequence[Ids],
         at_once: int | None = None,
-        progress: Callable[[int, int], None] | None = None,
         seeds: Sequence[int] = (),
     ) -> list[Trace]:
         """One trace for each prompt. An episode's seed is by default its number."""
         pairs = zip(prompts, seeds or range(len(prompts)), strict=True)
         episodes = [self.prepare(prompt, Sampling(seed)) for prompt, seed in pairs]
-        for done in self.steps(episodes, at_once):
-            if progress:
-                progress(done, len(episodes))
+        for _ in self.steps(episodes, at_once):
+            pass
         return [episode.trace() for episode in episodes]
 
     def prepare(self, prompt: Ids, sampling: Sampling) -> Episode:

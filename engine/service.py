@@ -10,8 +10,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from jinja2 import TemplateError
-
 from forkwise.configs.errors import UserError
 from forkwise.data.response import Response
 from forkwise.data.text import render_settled
@@ -51,7 +49,8 @@ class Service:
         self._new: deque[Order] = deque()
         self._waiting: dict[Order, Episode] = {}
         self._active: dict[Order, Episode] = {}
-        self._stopping, self._next_stream = False, 0.0
+        self._stopping = self._broken = False
+        self._next_stream = 0.0
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -84,16 +83,20 @@ class Service:
                 self._step()
             except Exception as error:  # such as a full device: the next orders may fare better
                 _log.error("decoding failed: %r", error)
-                for order in [*self._active, *self._waiting]:
+                with self._changed:
+                    failed, self._new = list(self._orders), deque()
+                for order in failed:
                     self._end(order, RuntimeError(f"decoding failed: {error}"))
-                self._scheduler = self._reasoner.scheduler()
+                self._broken = True
 
     def _admit(self) -> None:
+        if self._broken:
+            self._scheduler, self._broken = self._reasoner.scheduler(), False
         while self._new:
             order = self._new.popleft()
             try:
                 self._waiting[order] = self._episode(order)
-            except (ValueError, TypeError, TemplateError) as error:
+            except Exception as error:  # a chat template may raise anything
                 self._end(order, UserError(str(error)))
         for order, episode in [*self._active.items(), *self._waiting.items()]:
             if order.cancelled:

@@ -16,7 +16,6 @@ from forkwise.configs.errors import RankFailure, UserError
 from forkwise.data.checkpoints import Paused
 from forkwise.launch.launcher import Launched
 from forkwise.launch.rank_process import Meeting, RankProcess
-from forkwise.rl.sharding import Place
 
 POLL_SECONDS = 0.1
 _TO_ARRIVE, _TO_ANSWER = 600, 40  # seconds
@@ -25,9 +24,6 @@ _TO_ARRIVE, _TO_ANSWER = 600, 40  # seconds
 class Cluster:
     def __init__(self, launched: Launched) -> None:
         self._launched = launched
-        self._place = Place(
-            launched.rank, launched.ranks, launched.local_rank, launched.local_ranks
-        )
         serves = launched.rank == 0 and not launched.has_store
         with _connected(launched):
             wait = timedelta(seconds=_TO_ARRIVE)
@@ -47,7 +43,7 @@ class Cluster:
             if self._store.check([failure.__name__]):
                 raise failure(self._store.get(failure.__name__).decode())
         now = time.monotonic()
-        for rank in range(1, self._place.ranks):
+        for rank in range(1, self._launched.ranks):
             beat = self._store.add(f"beat/{rank}", 0)
             last, since = self._heard.setdefault(rank, (beat, now))
             if beat != last:
@@ -59,7 +55,7 @@ class Cluster:
         """The store ends with this process, so the others must have read it by then."""
         self._store.set("end", "")
         deadline = time.monotonic() + _TO_ANSWER / 4
-        while self._store.add("left", 0) < self._place.ranks - 1 and time.monotonic() < deadline:
+        while self._store.add("left", 0) < self._launched.ranks - 1 and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
 
     def follow(self) -> None:
@@ -68,7 +64,7 @@ class Cluster:
         try:
             with _connected(self._launched):
                 while not self._store.check(["end"]):
-                    self._store.add(f"beat/{self._place.rank}", 1)
+                    self._store.add(f"beat/{self._launched.rank}", 1)
                     if process and not process.ended:
                         stopped = stopped or self._has_stopped(process)
                     elif self._store.check([key := f"job/{self._jobs}"]):
@@ -92,7 +88,7 @@ class Cluster:
     def _start(self, job: Path) -> RankProcess:
         self._jobs += 1
         name = f"forkwise/{self._launched.attempt}/stage/{self._jobs}"
-        return RankProcess(self._place, job, Meeting(name, self._launched.address))
+        return RankProcess(self._launched, job, Meeting(name, self._launched.address))
 
 
 @contextmanager

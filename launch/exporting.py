@@ -4,7 +4,6 @@ import logging
 import re
 import shlex
 import shutil
-from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -119,8 +118,7 @@ def _reload(model: Path, record: RunRecord) -> Response | None:
         distinct, key=lambda r: (not r["widths"], not r["correct"], r["status"] != "complete")
     )
     rows = rows[:_CHECKED]
-    engine = [f"engine.{key}={value}" for key, value in asdict(record.config.engine).items()]
-    reasoner = Reasoner(model, *engine)
+    reasoner = Reasoner(model, *record.config.engine.as_settings())
     responses = reasoner.generate_batch([row["question"] for row in rows])
     differing = [
         Trace(response.trace.prompt, thread_of(row["ids"], reasoner.usage.threads))

@@ -5,6 +5,7 @@ import threading
 from dataclasses import dataclass
 
 from forkwise.configs.errors import UserError
+from forkwise.rl.job import Place
 
 LIFELINE = "FORKWISE_ENDS_WITH_INPUT"
 _NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -12,11 +13,7 @@ _SETTINGS = ("ACCELERATE_", "TORCHELASTIC_", "FSDP_", "PARALLELISM_CONFIG_")
 
 
 @dataclass(frozen=True)
-class Launched:
-    rank: int
-    ranks: int
-    local_rank: int
-    local_ranks: int
+class Launched(Place):
     address: tuple[str, int]
     has_store: bool  # torchrun serves one at the address
     attempt: str  # torchrun's store outlives a restart

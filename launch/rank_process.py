@@ -17,7 +17,8 @@ from forkwise.configs.errors import RankFailure, UserError, explain
 from forkwise.data.checkpoints import Paused
 from forkwise.launch.console import quiet_libraries
 from forkwise.launch.memory import keep_freed_memory
-from forkwise.rl.sharding import Place, join_ranks
+from forkwise.rl.job import Place
+from forkwise.rl.sharding import join_ranks
 
 
 @dataclass(frozen=True)

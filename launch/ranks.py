@@ -15,8 +15,8 @@ from forkwise.configs.zero import deepspeed_config
 from forkwise.engine.precision import release_device
 from forkwise.launch.cluster import POLL_SECONDS, Cluster
 from forkwise.launch.rank_process import Meeting, RankProcess
-from forkwise.rl.job import Job, Log
-from forkwise.rl.sharding import Held, Place
+from forkwise.rl.job import Job, Log, Place
+from forkwise.rl.sharding import Held
 
 
 def check_machine(config: Config, cluster: Cluster | None) -> None:

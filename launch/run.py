@@ -1,7 +1,7 @@
 """What every piece of a run's work needs."""
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,7 @@ class Run:
         return self.folder.stage(name) / "model"
 
     def reasoner(self, model: Path) -> Reasoner:
-        settings = [f"engine.{key}={value}" for key, value in asdict(self.config.engine).items()]
-        return Reasoner(model, *settings, seed=self.config.seed)
+        return Reasoner(model, *self.config.engine.as_settings(), seed=self.config.seed)
 
     def begin(self) -> float:
         """The time at which a piece of work starts, unless the run was asked to stop."""

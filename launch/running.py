@@ -40,9 +40,9 @@ def run(
     if script or sbatch:
         _queue(config, sbatch)
     elif config.launch.hostfile and not launched:
-        check_machines(config, len(read_hosts(config.launch.hostfile)))
+        check_machines(config, len(hosts := read_hosts(config.launch.hostfile)))
         check_run(config)
-        raise Exit(run_on_hosts(config.launch, [recipe, *(overrides or ())]))
+        raise Exit(run_on_hosts(hosts, config.launch.port, [recipe, *(overrides or ())]))
     elif not launched or launched.ranks == 1:
         _lead(config, None)
     else:

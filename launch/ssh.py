@@ -5,23 +5,21 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from forkwise.configs.errors import RankFailure
-from forkwise.configs.hosts import read_hosts
-from forkwise.configs.schema import Launch
 from forkwise.launch.launcher import LIFELINE
 
 # No keys or tokens: everyone on a machine can read a command line.
 _PASSED = ("NCCL_", "GLOO_", "OMP_", "PATH", "PYTHONPATH", "HF_HOME", "HF_HUB_OFFLINE")
 
 
-def run_on_hosts(launch: Launch, arguments: Sequence[str]) -> int:
+def run_on_hosts(hosts: Mapping[str, int], port: int, arguments: Sequence[str]) -> int:
     """The first rank's exit code. Each rank ends when its connection does."""
     connections: list[tuple[str, subprocess.Popen[bytes]]] = []
     try:
-        for host, command in _commands(launch, arguments):
+        for host, command in _commands(hosts, port, arguments):
             ssh = [
                 "ssh",
                 "-T",
@@ -45,9 +43,9 @@ def run_on_hosts(launch: Launch, arguments: Sequence[str]) -> int:
             connection.communicate()
 
 
-def _commands(launch: Launch, arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
-    assert launch.hostfile
-    hosts = read_hosts(launch.hostfile)
+def _commands(
+    hosts: Mapping[str, int], port: int, arguments: Sequence[str]
+) -> Iterator[tuple[str, str]]:
     slots = [(host, local) for host, count in hosts.items() for local in range(count)]
     for rank, (host, local) in enumerate(slots):
         variables = {key: value for key, value in os.environ.items() if key.startswith(_PASSED)} | {
@@ -56,7 +54,7 @@ def _commands(launch: Launch, arguments: Sequence[str]) -> Iterator[tuple[str, s
             "LOCAL_RANK": local,
             "LOCAL_WORLD_SIZE": hosts[host],
             "MASTER_ADDR": slots[0][0].rpartition("@")[2],
-            "MASTER_PORT": launch.port,
+            "MASTER_PORT": port,
             LIFELINE: 1,
         }
         exports = shlex.join(f"{key}={value}" for key, value in variables.items())

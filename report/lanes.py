@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from forkwise.data.response import Row
+from forkwise.data.response import Row, children_of
 from forkwise.data.trace import End
 
 
@@ -40,7 +40,7 @@ def _place(tree: list[Row], lane: Lane, now: int, found: list[Lane]) -> tuple[in
             now += len(part["sampled"])
         elif "ends" in part:
             placed = []
-            for child, end in zip(part.get("race") or part["spawn"], part["ends"], strict=True):
+            for child, end in children_of(part):
                 children += 1
                 wins = "race" in part and end == End.RETURNED
                 placed.append((wins, *_place(child, Lane((*lane.path, children), end), now, found)))

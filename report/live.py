@@ -9,7 +9,7 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from forkwise.data.response import Row
+from forkwise.data.response import Row, children_of
 from forkwise.data.trace import End
 
 _NARROWEST = 20  # columns; a wider fork goes on in a further row
@@ -33,13 +33,14 @@ def _blocks(tree: Sequence[Row], width: int) -> Iterator[RenderableType]:
         text += part.get("text", "")
         if "ends" in part:
             yield _text(text)
-            yield from _fork(part.get("race") or part["spawn"], part["ends"], width)
+            yield from _fork(part, width)
             text = ""
     if text:
         yield _text(text)
 
 
-def _fork(children: Sequence[list[Row]], ends: Sequence[End | None], width: int) -> Iterator[Table]:
+def _fork(fork: Row, width: int) -> Iterator[Table]:
+    children = children_of(fork)
     across = max(min(len(children), width // _NARROWEST), 1)
     each = max(width // across, _FRAME + 1)
     panels = [
@@ -51,7 +52,7 @@ def _fork(children: Sequence[list[Row]], ends: Sequence[End | None], width: int)
             border_style=_BORDERS[end],
             width=each,
         )
-        for number, (child, end) in enumerate(zip(children, ends, strict=True), 1)
+        for number, (child, end) in enumerate(children, 1)
     ]
     for start in range(0, len(panels), across):
         (row := Table.grid()).add_row(*panels[start : start + across])

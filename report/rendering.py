@@ -6,6 +6,7 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from forkwise.data.response import Row
+from forkwise.tasks.code_blocks import fenced
 
 
 def with_interval(estimate: Row, style: str = ".2f", scale: float = 1) -> str:
@@ -35,11 +36,6 @@ def _environment() -> Environment:
         "with_interval": with_interval,
         "literal": repr,
         "markdown": lambda text: re.sub(r"[^\w\s.,:-]", r"\\\g<0>", " ".join(str(text).split())),
-        "fenced": _fenced,
+        "fenced": fenced,
     }
     return environment
-
-
-def _fenced(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{text}\n{fence}"

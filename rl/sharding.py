@@ -12,19 +12,10 @@ from torch import nn
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Sharding
 from forkwise.configs.zero import deepspeed_config
+from forkwise.rl.job import Place
 
 # Ranks wait while others decode, or write a model. One that dies is noticed by other means.
 _PATIENCE = timedelta(hours=3)
-
-
-@dataclass(frozen=True)
-class Place:
-    """Of one rank among all, and among those of its machine."""
-
-    rank: int
-    ranks: int
-    local_rank: int
-    local_ranks: int
 
 
 @dataclass(frozen=True)

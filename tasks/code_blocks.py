@@ -10,9 +10,9 @@ _OPENING = re.compile(r"(?<!`)(`{3,}+) *+([\w+#-]*+)\s*+$")
 _PYTHON = ("python", "python3", "py")
 
 
-def fenced(program: str) -> str:
+def fenced(program: str, language: str = "python") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", program))])
-    return f"{fence}python\n{program}\n{fence}"
+    return f"{fence}{language}\n{program}\n{fence}"
 
 
 def as_response(solution: str) -> str:

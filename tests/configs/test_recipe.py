@@ -84,6 +84,7 @@ def test_muon_is_refused_under_sharding():
 def test_the_reference_lists_every_key():
     reference = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
     config = asdict(load_config("quickstart", ["retention.x.text=prose"]))
+    del config["retention"]["x"]["columns"]  # those of `task`
     keys = {re.sub(r"^(stages|retention)\.\w+\.", "", key) for key, _ in flatten(config)}
     assert [key for key in keys if f"`{key}`" not in reference] == []
 

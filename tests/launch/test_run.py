@@ -138,13 +138,28 @@ def test_the_next_stage_starts_from_the_merged_model(tmp_path, forkwise):
 
 def test_the_example_task_and_reward_train_from_a_users_own_file(tmp_path, forkwise, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[2] / "examples", tmp_path / "own"))
-    settings = [*SHORT, "stages.sft.steps=100", "reward.latency_weight=0"]
-    assert forkwise("run", "products.yaml", *settings).code == 0
+    assert forkwise("run", "products.yaml", *SHORT).code == 0
     traces = read_rows(Path("runs/products/traces/sft.jsonl"))
     assert 0 < sum("<spawn>" in row["text"] for row in traces) < len(traces)
-    *_, step = read_rows(Path("runs/products/metrics.jsonl"))
-    # With no weight on latency, the built-in reward would equal the accuracy.
-    assert 0.98**3 * step["accuracy"] < step["reward"] < step["accuracy"] - 1e-4
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_users_reward_gets_each_response_and_the_built_in_reward(
+    smoke, tmp_path, forkwise, ranks
+):
+    (tmp_path / "mine.py").write_text(
+        "def reward(response, problem, default):\n"
+        "    assert problem.answer in response.conclusion or not default\n"
+        "    return response.total_tokens + 100 * default"
+    )
+    (recipe := tmp_path / "rl.yaml").write_text("stages: {rl: {kind: grpo, steps: 1}}")
+    settings = [f"model.name={smoke / 'model'}", "task.options={terms: [2, 3], heavy: [2, 3]}"]
+    settings += [f"reward.function={tmp_path / 'mine.py'}:reward", "reward.latency_weight=0"]
+    settings += [f"launch.ranks={ranks}", "threads.max_tokens=48", *SHORT[2:]]
+    assert forkwise("run", recipe, f"run.dir={tmp_path / 'run'}", *settings).code == 0
+    (step,) = read_rows(tmp_path / "run/metrics.jsonl")
+    assert step["accuracy"] > 0
+    assert step["reward"] == pytest.approx(step["total_tokens"] + 100 * step["accuracy"])
 
 
 def test_a_checkpoint_without_tags_goes_through_every_stage_on_files(tmp_path, forkwise):

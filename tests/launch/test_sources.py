@@ -132,13 +132,13 @@ def test_a_broken_trace_of_ours_is_refused_in_any_column(tmp_path, forkwise, col
     assert "line 1: bad trace" in forkwise("inspect", file).err
 
 
-@pytest.mark.parametrize(("column", "answer"), [("Ground_Truth", "6"), ("label", "7")])
+@pytest.mark.parametrize(("column", "answer"), [("Ground_Truth", "6"), ("label", "6"), ("x", "7")])
 def test_a_trace_is_never_its_own_gold_in_silence(tmp_path, forkwise, column, answer):
     row = {"question": "2+4?", column: "6", "output": "\\boxed{7}"}
     (file := tmp_path / "a.jsonl").write_text(json.dumps(row))
     result = forkwise("inspect", file, "--json")
     assert result.rows()[0]["answer"] == answer
-    assert ("1 rows have no answer column" in result.err) == (answer == "7")
+    assert ("line 1: with no answer column" in result.err) == (answer == "7")
 
 
 def test_drawn_traces_that_overflow_are_dropped_and_counted(tmp_path, forkwise):

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from forkwise.bench import llama_server, merge, subject
+from forkwise.bench import merge, subject
 from forkwise.bench.names import ENTRIES
 from forkwise.configs.recipe import load_config
 from forkwise.engine import reader, scoring
@@ -58,7 +58,7 @@ def test_llama_cpp_computes_the_same_from_the_converted_weights(forkwise):
 
 @needs_llama
 def test_a_server_that_cannot_start_is_quoted(forkwise, monkeypatch):
-    monkeypatch.setattr(llama_server.gguf.GGUFWriter, "add_block_count", lambda *_: None)
+    monkeypatch.setattr("gguf.GGUFWriter.add_block_count", lambda *_: None)
     result = forkwise("bench", "llama", *TINY)
     assert result.code == 2
     assert "llama-server did not start" in result.err

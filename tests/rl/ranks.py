@@ -6,7 +6,8 @@ import torch
 
 from forkwise.launch.rank_process import Meeting
 from forkwise.rl.grid import Grid
-from forkwise.rl.sharding import Place, join_ranks
+from forkwise.rl.job import Place
+from forkwise.rl.sharding import join_ranks
 from forkwise.rl.stage import train
 
 

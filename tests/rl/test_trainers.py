@@ -21,9 +21,9 @@ from forkwise.engine.settings import Settings, write_settings
 from forkwise.launch.rank_process import Meeting
 from forkwise.rewards.reward import Outcome
 from forkwise.rl.grid import Grid
-from forkwise.rl.job import Job
+from forkwise.rl.job import Job, Place
 from forkwise.rl.rollouts import Rollouts
-from forkwise.rl.sharding import Place, join_ranks
+from forkwise.rl.sharding import join_ranks
 from forkwise.rl.stage import build_trainer, train
 from forkwise.rl.tokenizing import tokenize
 from forkwise.tasks.powers import Powers

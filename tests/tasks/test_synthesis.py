@@ -35,7 +35,7 @@ def test_a_trace_that_is_too_wide_names_its_row():
         ("powers", {"modulo": 7}, "modulo.* takes modulus, terms"),
         ("absent.py:Task", {}, r"absent\.py"),
         ("no_such_module:Task", {}, "no_such_module"),
-        ("json:Absent", {}, "has no class 'Absent'"),
+        ("json:Absent", {}, "has no class or function 'Absent'"),
         ("json:JSONDecoder", {}, "needs the methods"),
     ],
 )
