@@ -1,21 +1,19 @@
 """Which columns of a row hold its question, its gold answer and its trace."""
 
-import ast
-import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Columns
+from forkwise.data.cells import column_name, filled, find, unpacked
 from forkwise.data.chats import is_chat, read_chat
 from forkwise.data.foreign import Fault, import_trace, without_instruction
-from forkwise.data.golds import as_text, stated_answer
+from forkwise.data.golds import as_text, is_missing_mark, stated_answer
 from forkwise.data.markup import MARK
 from forkwise.data.problems import Problem
-from forkwise.data.table_rows import column_name
 from forkwise.data.trace import Status
 
 # Each in order of preference.
@@ -33,11 +31,12 @@ _REASONING_AND_REPLY = (
     ("response_reasoning", "response_content"),  # ThreadWeaver
     ("deepseek_thinking_trajectory_parallel", "deepseek_attempt"),  # Multiverse
 )
-_RIVALS = {"question": _QUESTION[:-1], "answer": _ANSWER, "difficulty": _DIFFICULTY}
+_BESIDE_THE_QUESTION = ("input", "context", "passage", "choices", "options")
+_RIVALS = {"question": (*_QUESTION[:-1], "body"), "answer": _ANSWER, "difficulty": _DIFFICULTY}
 KNOWN = frozenset([*_QUESTION, *_ANSWER, *_VAGUE_ANSWER, *_RESPONSE, "solution", "text"])
 
 _UNFINISHED = [status for status in Status if status is not Status.COMPLETE]
-_NESTED = re.compile(r"\s*(?:\[\s*\{|[\[{])\s*[\"']")
+_DECIMAL_COMMA = re.compile(r"-?(?:\d+,\d\d?|0,\d+)")
 _NUMBERS = re.compile(r"[\d\s,\[\]]*")
 _HINT = "; name it with task.columns.{}, or choose a task that reads this file with --task"
 
@@ -59,13 +58,14 @@ def renamed(row: Row, columns: Columns) -> Row:
     given = {part: name for part, name in vars(columns).items() if name}
     if not given:
         return row
+    own = {}
     for part, name in given.items():
-        if not _find(row, [column_name(name)]):
+        if not (found := find(row, [column_name(name)])):
             raise UserError(f"task.columns.{part}: no column named {name} (found: {_names(row)})")
+        (own[part],) = found.values()
     gone = {name.split(".")[0] for part in given for name in _RIVALS.get(part, ())} - {*_CHAT}
     gone |= {*map(column_name, given.values())}
     gone |= {pair[0] for pair in _REASONING_AND_REPLY if "text" in given}
-    own = {part: _find(row, [column_name(name)])[0][1] for part, name in given.items()}
     return {name: value for name, value in row.items() if name not in gone} | own
 
 
@@ -89,7 +89,7 @@ def read_problem(row: Row, note: Note) -> Problem:
 
 
 def difficulty(row: Row) -> str:
-    for _, value in _find(row, _DIFFICULTY):
+    for value in filled(row, _DIFFICULTY).values():
         with suppress(UserError):  # only a label, so no reason to refuse the row
             return as_text(value).strip()
     return ""
@@ -97,24 +97,28 @@ def difficulty(row: Row) -> str:
 
 def _question(row: Row, note: Note) -> tuple[str, str]:
     """And the reply, where the row has a chat."""
-    found = _find(row, _QUESTION)
-    if not found or (found[0][0] == "input" and _NUMBERS.fullmatch(str(found[0][1]))):
+    if not (found := filled(row, _QUESTION) or find(row, _QUESTION)):
         raise _missing(row, "question")
-    chats = {name: read_chat(value) for name, value in found[:1] if is_chat(value)}
-    with suppress(UserError):  # beside a question, a chat is only looked at for its reply
-        chats |= {name: read_chat(value) for name, value in found[1:] if is_chat(value)}
-    name, question = found[0]
-    if name in chats:
-        question = chats[name][0]
+    (name, question), *others = found.items()
+    if name == "input" and _NUMBERS.fullmatch(str(question)):  # a puzzle's numbers
+        raise _missing(row, "question")
+    reply = ""
+    if is_chat(chat := unpacked(question, list)):
+        question, reply = read_chat(chat)
     elif name in _CHAT or re.match(r"\s*\[\s*\{\s*[\"'](role|content)", str(question)):
         raise UserError(f"the column {name} must hold a list of messages, as JSON")
     if not isinstance(question, str) or not question.strip():
         raise UserError("the question must be text, and not empty")
-    _note_rival(found, [n for n, _ in found if n not in chats and n != "input"], "question", note)
     before = row.get("body") if name == "question" else ""  # SVAMP and ASDiv
     after = row.get("input") if name == "instruction" else ""  # Alpaca
     question = "\n".join(p for p in (before, question, after) if isinstance(p, str) and p.strip())
-    return without_instruction(question), next((r for _, r in chats.values() if r), "")
+    for other, value in (dict(others) | filled(row, _BESIDE_THE_QUESTION)).items():
+        if is_chat(chat := unpacked(value, list)):
+            with suppress(UserError):  # beside a question, a chat is only looked at for its reply
+                reply = reply or read_chat(chat)[1]
+        elif str(value).strip() not in question:
+            note(f"the question is read from {name}, and leaves out {other}")
+    return without_instruction(question), reply
 
 
 def _response(row: Row, reply: str) -> tuple[str, bool]:
@@ -128,28 +132,25 @@ def _response(row: Row, reply: str) -> tuple[str, bool]:
             return f"{reasoning}\n{said}".strip(), True
     if not reply and (text := _text(row, "text")).strip():
         return text, False
-    values = [reply, *(read_chat(v)[1] if is_chat(v) else v for _, v in _find(row, _RESPONSE))]
+    cells = filled(row, _RESPONSE).values()
+    values = [
+        reply,
+        *(read_chat(chat)[1] if is_chat(chat := unpacked(v, list)) else v for v in cells),
+    ]
     return next((v.strip() for v in values if isinstance(v, str) and v.strip()), ""), True
 
 
 def _answer(row: Row, solution: Any, response: str, note: Note) -> tuple[str, str]:
     """And the worked steps."""
     worked = solution if isinstance(solution, str) else ""
-    stated = stated_answer(worked)
-    found = _find(row, _ANSWER)
-    if not found and not stated and len(worked.split()) != 1 and worked == (solution or ""):
-        found = _find(row, _VAGUE_ANSWER)
-    if found:
-        _note_rival(found, [name for name, _ in found], "answer", note)
-        if isinstance(found[0][1], list) and len(found[0][1]) > 1:
-            note("a list of answers is read as one answer, which needs all of its parts")
-        gold = as_text(found[0][1]).strip()
-        answer, steps = stated_answer(gold) or (gold, "")  # GSM8K has both in one column
-        steps = worked.partition("\n####")[0].strip() or steps
-    elif stated:
+    found = filled(row, _ANSWER)
+    if not found and (stated := stated_answer(worked)):
         answer, steps = stated
-    elif solution is not None and len((gold := as_text(solution)).split()) == 1:
-        answer, steps = gold.strip(), ""
+    elif not found and len((bare := as_text(solution)).split()) == 1:
+        answer, steps = bare.strip(), ""
+    elif found := found or find(row, _ANSWER) or _vague_answers(row, note):
+        answer, steps = _from_columns(found, note)
+        steps = worked.partition("\n####")[0].strip() or steps
     elif own := stated_answer(response):
         # Sets of traces are often published with no gold, once the wrong ones have been removed.
         note("with no answer column, the trace's own answer counts as right")
@@ -158,42 +159,36 @@ def _answer(row: Row, solution: Any, response: str, note: Note) -> tuple[str, st
         raise NoGold("no answer column, and no last line '#### 42' or \\boxed{42} in the solution")
     else:
         raise _missing(row, "answer")
-    if not answer:
-        raise NoGold("the answer is empty")
+    if not answer or is_missing_mark(answer):
+        raise NoGold(f"the answer is {answer or 'empty'}")
+    if _DECIMAL_COMMA.fullmatch(answer):
+        note("an answer such as 3,5 is read as two numbers; write a decimal as 3.5")
     return answer, steps
 
 
-def _find(row: Row, names: Sequence[str]) -> list[tuple[str, Any]]:
-    """Those that the row has, with their values. A dot leads into a nested column."""
-    found = []
-    for name in names:
-        outer, _, inner = name.partition(".")
-        if name in row:
-            found.append((name, _unpacked(row[name])))
-        elif inner and isinstance(nested := _unpacked(row.get(outer)), Mapping):
-            inside = {column_name(str(key)): value for key, value in nested.items()}
-            found += [(name, value) for _, value in _find(inside, [inner])]
+def _vague_answers(row: Row, note: Note) -> dict[str, Any]:
+    found = find(row, _VAGUE_ANSWER)
+    if found and len(row) > 2:
+        note(f"the answer is read from {next(iter(found))}; if not, set task.columns.answer")
     return found
 
 
-def _unpacked(value: Any) -> Any:
-    """A table holds a list or an object as text: as JSON, or from pandas as Python."""
-    if isinstance(value, str) and _NESTED.match(value):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value)
-    return value
+def _from_columns(found: Mapping[str, Any], note: Note) -> tuple[str, str]:
+    """Of the first. GSM8K has the answer and its steps in one column."""
 
+    def read(value: Any) -> tuple[str, str]:
+        gold = as_text(unpacked(value, list)).strip()
+        return stated_answer(gold) or (gold, "")
 
-def _note_rival(found: list[tuple[str, Any]], names: list[str], part: str, note: Note) -> None:
-    values = dict(found)
-    for other in names[1:]:
-        if values[other] not in (None, "") and str(values[other]).strip() not in str(
-            values[names[0]]
-        ):
-            note(
-                f"the {part} is read from {names[0]}, and {other} differs; see task.columns.{part}"
-            )
+    (name, value), *others = found.items()
+    answer, steps = read(value)
+    if isinstance(parts := unpacked(value, list), list) and parts[1:]:
+        note("a list of answers is read as one answer, which needs all of its parts")
+    for other, rival in others:
+        with suppress(UserError):  # it is no answer at all
+            if read(rival)[0] != answer:
+                note(f"the answer is read from {name}, and {other} differs")
+    return answer, steps
 
 
 def _text(row: Row, name: str) -> str:

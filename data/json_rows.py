@@ -8,6 +8,7 @@ from typing import Any
 
 from forkwise.configs.errors import UserError
 
+_HOLD_ROWS = ("data", "rows", "items", "records", "problems")
 _START = re.compile(r"\S")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -63,9 +64,14 @@ def _rows_inside(document: Any, name: str, known: Collection[str]) -> list[Any] 
     if not isinstance(document, dict):
         return document if isinstance(document, list) else None
     values = list(document.values())
-    if any(key.strip().lower() in known for key in document):
-        return _by_column(document)
     lists = [key for key, v in document.items() if isinstance(v, list) and _are(v[:1], dict)]
+    match document:
+        case {"columns": [*titles], "data": [list(), *_] as data} if _are(data, list):  # pandas
+            return [dict(zip(map(str, titles), cells, strict=False)) for cells in data]
+    if any(key.strip().lower() in known for key in document):
+        lists = [key for key in lists if key.lower() in _HOLD_ROWS]
+        if not lists:
+            return _by_column(document)
     if len(lists) > 1:
         raise UserError(f"{name}: the rows could be {' or '.join(lists)}; give each its own file")
     if lists:

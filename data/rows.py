@@ -7,8 +7,9 @@ from textwrap import shorten
 from typing import Any
 
 from forkwise.configs.errors import UserError
+from forkwise.data.cells import column_name, is_blank
 from forkwise.data.json_rows import json_rows
-from forkwise.data.table_rows import column_name, table_rows
+from forkwise.data.table_rows import table_rows
 
 _JSON, _TABLE, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".txt"), ".parquet"
 SUFFIXES = (*_JSON, *_TABLE, _PARQUET)
@@ -27,13 +28,16 @@ def is_dataset(source: str | Path) -> bool:
 
 def read_rows(source: str | Path, known: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Column names come in lower case, with `_` for a space. `known` are those that matter."""
+    run_together = {name.replace("_", ""): name for name in known}  # as in GroundTruth
     for place, pairs in _pairs(source, known):
         row: dict[str, Any] = {}
         for title, value in pairs:
-            first = row.setdefault(name := column_name(title), value)
+            name = column_name(title)
+            first = row.setdefault(name := run_together.get(name, name), value)
             if first is not value and first != value and name in known:
                 raise UserError(f"{place}: two columns are named {name}, and they differ")
-        yield place, row
+        if not all(map(is_blank, row.values())):
+            yield place, row
 
 
 def read_text(path: Path) -> str:
@@ -69,7 +73,7 @@ def _parquet(path: Path) -> list[dict[str, Any]]:
 
     try:
         with parquet.ParquetFile(path, page_checksum_verification=True) as file:
-            return list(file.read().to_pylist())
+            return _as_rows(file.read())
     except (ArrowException, OSError, ValueError, OverflowError) as error:
         reason = " ".join(str(error).split())
         raise UserError(f"{path}: not a readable Parquet file ({reason})") from None
@@ -93,4 +97,13 @@ def _dataset(source: str) -> list[dict[str, Any]]:
             choices = " or ".join(f"{source}:{each}" for each in loaded)
             raise UserError(f"{source} has several splits: name {choices}")
         (loaded,) = loaded.values()
-    return list(loaded.to_list())
+    return _as_rows(loaded.with_format("arrow")[:])
+
+
+def _as_rows(table: Any) -> list[dict[str, Any]]:
+    """A float32 of 2.7 would widen to 2.700000047683716. Its text is the shortest that fits."""
+    for index, column in enumerate(table.columns):
+        if column.type == "float":
+            wide = column.cast("string").cast("double")
+            table = table.set_column(index, table.column_names[index], wide)
+    return list(table.to_pylist())

@@ -9,21 +9,20 @@ from io import StringIO
 from itertools import islice, product
 
 from forkwise.configs.errors import UserError
+from forkwise.data.cells import column_name
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # rows
 _NAME = re.compile(r"[^\W\d][\w .()/-]{0,40}")
+_RULE = re.compile(r"\s*(:?-{3,}:?)?\s*")  # under the header of a Markdown table
 _DECIMAL_COMMA = re.compile(r"-?(?:\d+|\d{1,3}(?:\.\d{3})+),\d+")
 _DECIMAL_POINT = re.compile(r"-?[\d,]*\.\d+")
+_UNSURE = re.compile(r"-?\d+,\d{3}")
 _IN_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:[.,]\d{3})+")
 
 _log = logging.getLogger(__name__)
 
 _Record = tuple[int, list[str]]  # its first line, and its cells
-
-
-def column_name(title: str) -> str:
-    return "_".join(title.lower().replace("-", " ").split())
 
 
 def table_rows(
@@ -37,12 +36,15 @@ def table_rows(
         return
     separator, padded, (first, titles) = found
     header = list(map(column_name, titles))
-    records = [
-        (line, cells)
-        for line, cells in _records(text, name, separator, padded)
-        if line > first
-        and list(map(column_name, cells[:2])) != header[:2]  # joined files repeat it
-    ]
+    records = []
+    for line, cells in _records(text, name, separator, padded):
+        names = [column_name(cell) for cell in cells if cell.strip()]
+        if line <= first or all(map(_RULE.fullmatch, cells)):
+            continue
+        if set(names) != set(header) - {""}:
+            records.append((line, cells))
+        elif names != list(filter(None, header)):  # files that were joined repeat the header
+            raise UserError(f"{name}, line {line}: a second header, with another order of columns")
     if separator == ";":
         _read_decimal_commas(records, header, name)
     width = max(index for index, title in enumerate(header, 1) if title)
@@ -95,7 +97,15 @@ def _read_decimal_commas(records: list[_Record], header: list[str], name: str) -
         rows = [cells for _, cells in records if index < len(cells)]
         telling = [row[index] for row in rows if not _IN_THOUSANDS.fullmatch(row[index])]
         comma = next(filter(_DECIMAL_COMMA.fullmatch, telling), None)
-        if comma and not any(map(_DECIMAL_POINT.fullmatch, telling)):
+        if any(map(_DECIMAL_POINT.fullmatch, telling)):
+            continue
+        if not comma and (
+            unsure := next(filter(_UNSURE.fullmatch, (r[index] for r in rows)), None)
+        ):
+            _log.warning(
+                "%s: in the column %s, the comma of %s marks thousands.", name, title, unsure
+            )
+        if comma:
             _log.warning("%s: in the column %s, %s is read as a decimal.", name, title, comma)
             for row in rows:
                 if _DECIMAL_COMMA.fullmatch(row[index]) or _IN_THOUSANDS.fullmatch(row[index]):

@@ -147,10 +147,21 @@ class Completions:
             )
         except openai.APIError as error:
             raise UserError(self._connection.fault(error, "a completion")) from None
-        async with stream, aclosing(_choices(stream)) as choices:
-            async for choice in choices:
-                if self._take(call, choice):
-                    return
+        patience = self._settings.timeout  # the client's own starts anew with every keep-alive
+        try:
+            async with (
+                stream,
+                aclosing(_choices(stream)) as choices,
+                asyncio.timeout(patience) as limit,
+            ):
+                async for choice in choices:
+                    before = len(call.ids)
+                    if self._take(call, choice):
+                        return
+                    if len(call.ids) > before:
+                        limit.reschedule(self._loop.time() + patience)
+        except TimeoutError:
+            raise _Broken("no token came in time") from None
         raise _Broken("it ended early")
 
     def _take(self, call: _Call, choice: dict[str, Any]) -> bool:
@@ -174,7 +185,7 @@ class Completions:
         text = choice.get("text") or ""
         if (ids := choice.get("token_ids")) is None:
             ids = [entry.get("id") for entry in (choice.get("logprobs") or {}).get("content") or ()]
-            if text and not ids and not choice.get("finish_reason"):
+            if text and not ids:
                 raise UserError(
                     "sends no token ids. It needs return_token_ids, or to be llama.cpp."
                 )

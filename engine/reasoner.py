@@ -25,6 +25,8 @@ from forkwise.engine.scheduler import Scheduler
 from forkwise.engine.settings import read_settings
 from forkwise.engine.support import check_prompts, context_length, enable_trees
 
+_COLDEST = 1e-6
+
 Watch = Callable[[Callable[[], Thread]], None]  # after each step; it may ask for the tree so far
 
 
@@ -71,8 +73,8 @@ class Reasoner:
         """Answer several questions, all or `batch_size` at a time, their threads in one batch."""
         if batch_size is not None and batch_size < 1:
             raise UserError(f"the batch size must be 1 or more, not {batch_size}")
-        if not 0 <= temperature < math.inf:
-            raise UserError(f"the temperature must be 0 or more, not {temperature}")
+        if temperature and not _COLDEST <= temperature < math.inf:
+            raise UserError(f"the temperature must be 0, or {_COLDEST} or more, not {temperature}")
         if fixed and fixed.tag not in self.vocabulary.ids:
             raise UserError(f"{self.name} has no {fixed.tag} tag, so it cannot be made to fork")
         decoder = self._idle.pop() if self._idle else self._new_decoder()

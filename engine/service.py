@@ -20,6 +20,7 @@ from forkwise.engine.reasoner import Reasoner
 from forkwise.engine.support import context_length
 
 _STREAM_SECONDS = 0.02
+_CHARACTERS_A_TOKEN = 8  # more than in any usual text
 
 _log = logging.getLogger(__name__)
 
@@ -107,8 +108,12 @@ class Service:
             self._scheduler.start(self._active[order])
 
     def _episode(self, order: Order) -> Episode:
-        prompt = self._reasoner.vocabulary.conversation(order.turns)
-        if len(prompt) >= (room := context_length(self._reasoner.config)):
+        vocabulary, room = self._reasoner.vocabulary, context_length(self._reasoner.config)
+        # Every client waits while a prompt is encoded, so a far too long one is told by its start.
+        said, enough = "".join(text for _, text in order.turns), _CHARACTERS_A_TOKEN * room
+        if len(said) > enough and len(vocabulary.encode(said[:enough])) >= room:
+            raise UserError(f"the messages are far too long: the context has {room} tokens")
+        if len(prompt := vocabulary.conversation(order.turns)) >= room:
             raise UserError(f"the messages take {len(prompt)} tokens, and the context has {room}")
         return self._scheduler.prepare(prompt, order.sampling)
 

@@ -17,8 +17,9 @@ _COLDEST = 0.01  # below this, decoding is greedy
 _NEUTRAL: dict[str, Any] = {
     **{"n": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "logprobs": False},
     **{"stop": [], "tools": [], "functions": [], "logit_bias": {}},
-    "response_format": {"type": "text"},
+    **{"top_k": -1, "min_p": 0, "repetition_penalty": 1, "response_format": {"type": "text"}},
 }
+_CUTOFFS = ("top_p", "top_k", "min_p")  # which greedy decoding does not feel
 _FIGURES = ("conclusion", "status", "critical_path", "latency", "total_tokens", "widths", "depth")
 
 
@@ -33,7 +34,7 @@ class _Message(BaseModel):
 
 
 class _StreamOptions(BaseModel):
-    include_usage: bool = False
+    include_usage: bool | None = None
 
 
 class ChatRequest(BaseModel):
@@ -50,10 +51,12 @@ class ChatRequest(BaseModel):
     @model_validator(mode="after")
     def _check(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if name in _NEUTRAL and value not in (None, _NEUTRAL[name]):
+            felt = name in _NEUTRAL and (name not in _CUTOFFS or self.sampling().temperature)
+            if felt and value not in (None, "", _NEUTRAL[name]):
                 raise ValueError(f"{name} is not supported: leave it out")
-        if self.messages[-1].role != "user":
-            raise ValueError("the last message must be the user's")
+        role, text = self.turns()[-1]
+        if role != "user" or not text.strip():
+            raise ValueError("the last message must be the user's, and not empty")
         return self
 
     def turns(self) -> list[Turn]:

@@ -18,6 +18,7 @@ from forkwise.engine.decoder import Failure
 from forkwise.engine.service import Event, Full, Order, Service
 from forkwise.launch.chat_format import ChatRequest, Reply, error_body
 
+_BODY_SECONDS = 20
 _GONE = 499  # no one reads it
 
 
@@ -26,8 +27,8 @@ def chat_app(service: Service, name: str, key: str | None, max_bytes: int) -> Fa
     watchers: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
 
     async def authorize(request: Request) -> None:
-        given = request.headers.get("authorization", "")
-        if key and not secrets.compare_digest(given.encode(), f"Bearer {key}".encode()):
+        given = request.headers.get("authorization", "").partition(" ")[2]
+        if key and not secrets.compare_digest(given.encode(), key.encode()):
             raise HTTPException(
                 401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"}
             )
@@ -80,11 +81,14 @@ async def _read(request: Request, max_bytes: int) -> ChatRequest:
         raise too_large
     body = bytearray()
     try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > max_bytes:
-                raise too_large
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > max_bytes:
+                    raise too_large
         return ChatRequest.model_validate_json(body)
+    except TimeoutError:
+        raise HTTPException(408, f"the request took over {_BODY_SECONDS} s to arrive") from None
     except ClientDisconnect:
         raise _refusal(None) from None
     except ValidationError as error:

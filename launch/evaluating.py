@@ -1,6 +1,7 @@
 """The `eval` command."""
 
 import json
+import logging
 import time
 from pathlib import Path
 from statistics import fmean
@@ -12,6 +13,7 @@ from typer import Argument, Option
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Eval
 from forkwise.data.response import Row
+from forkwise.data.trace import Status
 from forkwise.launch.arguments import Json, Model, Overrides, Seed, ServerUrl, TaskName
 from forkwise.launch.console import progress_bar, quiet_libraries
 from forkwise.launch.inputs import check_model_name
@@ -19,7 +21,10 @@ from forkwise.launch.judging import choose_problems, model_settings, split_setti
 from forkwise.report.baselines import Baseline, read_baseline, vote
 from forkwise.report.table import evaluation_pages
 
+_CUT_SHORT = 0.1
 _BASELINE = "sequential, width=N, race=N, vote=N or another model. It may be given several times."
+
+_log = logging.getLogger(__name__)
 
 
 def evaluate_model(
@@ -76,6 +81,13 @@ def evaluate_model(
         if how.votes:
             groups = (rows[at : at + how.votes] for at in range(0, len(rows), how.votes))
             rows = [vote(group, checker, reasoner.usage) for group in groups]
+        cut_short = fmean(row["status"] is not Status.COMPLETE for row in rows)
+        if baselines and cut_short > _CUT_SHORT:
+            _log.warning(
+                "%s: %.0f%% of the answers did not complete, so their lengths and any speed-up "
+                "against them mean little.",
+                *(title, 100 * cut_short),
+            )
         return rows, time.perf_counter() - began
 
     reasoner = Reasoner(model, *settings, seed=seed)

@@ -20,6 +20,7 @@ from forkwise.launch.console import console, quiet_libraries
 from forkwise.launch.run_folder import RunFolder
 from forkwise.report.record import RunRecord
 
+_REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _CHECKED = 8  # of the final evaluation's answers
 _ROUNDING = 0.25  # nats by which another device or number format may tip a choice
 
@@ -58,12 +59,15 @@ def export_run(folder: RunFolder, settings: Export) -> None:
         raise UserError(f"{folder.root} has no final model yet: give its `run` command again")
     from forkwise.launch import hub
 
+    ours = {"README.md", *(path.name for path in folder.model.iterdir())}
+    for path in folder.export.glob("[!.]*"):
+        if path.name not in ours and not hub.OUR_WEIGHTS.fullmatch(path.name):
+            raise UserError(f"an export replaces {folder.export}: move {path.name} out of it first")
     there = hub.claim(settings) if settings.repo else []
     metadata = hub.lineage(record.config.model.name)
     if settings.license:
-        metadata = {k: v for k, v in metadata.items() if k == "base_model"} | {
-            "license": settings.license
-        }
+        metadata = {key: value for key, value in metadata.items() if key == "base_model"}
+        metadata["license"] = settings.license
     if "license" not in metadata:
         _log.warning("The card names no licence, since no base model gives one: see --license.")
     _write(folder, record, settings, metadata)
@@ -76,9 +80,7 @@ def export_run(folder: RunFolder, settings: Export) -> None:
 
 
 def _check_settings(settings: Export) -> None:
-    if settings.repo is not None and not re.fullmatch(
-        r"\w[\w.-]*/\w[\w.-]*", settings.repo, re.ASCII
-    ):
+    if settings.repo is not None and not _REPO.fullmatch(settings.repo):
         raise UserError("a Hub repository is named owner/name")
     if settings.license is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", settings.license):
         raise UserError("a licence goes by the Hub's name for it, such as apache-2.0 or mit")

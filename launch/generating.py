@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.live import Live
 
 from forkwise.configs.errors import UserError
+from forkwise.data.problems import Problem
 from forkwise.data.response import response_row, stored_tree
 from forkwise.data.trace import Status, Thread
 from forkwise.launch.arguments import Json, Model, Overrides, Seed, ServerUrl, Temperature
@@ -33,11 +34,14 @@ def generate(
     check_model_name(model)
     if not question.strip():
         raise UserError("the question is empty")
+    if question != question.encode(errors="replace").decode():
+        raise UserError("the question is not UTF-8 text")
     settings = model_settings(overrides, server)
     from forkwise.engine.reasoner import Reasoner
 
     quiet_libraries()
     reasoner = Reasoner(model, *settings, seed=seed)
+    reasoner.check_prompts([Problem(question, "", source="the question")])
     if as_json or not sys.stdout.isatty():
         response = reasoner.generate(question, temperature=temperature)
         print(json.dumps(response_row(response, reasoner.vocabulary)) if as_json else response.text)

@@ -13,7 +13,7 @@ from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Export
 
-_WEIGHTS = re.compile(r"model[^/]*\.(safetensors|safetensors\.index\.json|gguf)")
+OUR_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|model\.gguf")
 _LICENCE = ("license", "license_name", "license_link")
 
 _log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def claim(settings: Export) -> list[str]:
 def upload(folder: Path, settings: Export, there: list[str], again: str) -> str:
     """Weights that were `there` under other names go, since a loader might prefer them."""
     assert settings.repo
-    stale = [name for name in there if _WEIGHTS.fullmatch(name) and not (folder / name).exists()]
+    stale = [name for name in there if OUR_WEIGHTS.fullmatch(name) and not (folder / name).exists()]
     api = HfApi()
     with _explained("the upload failed", f"Nothing is lost. To try again: {again}"):
         api.upload_folder(
@@ -57,6 +57,8 @@ def upload(folder: Path, settings: Export, there: list[str], again: str) -> str:
             commit_message="Upload a model trained with forkwise",
             delete_patterns=stale or None,
         )
+    if stale:
+        _log.warning("These older weights are now only in the history: %s.", ", ".join(stale))
     return f"{api.endpoint}/{settings.repo}"
 
 

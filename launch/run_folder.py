@@ -93,6 +93,9 @@ class RunFolder:
             for name, stage in self.finished().items()
             if stage["eval"]
         ]
+        for stage in stages:
+            if len(stage.rollouts) != stage.summary["eval"]["problems"]:
+                raise UserError(f"{self.rollouts(stage.name)} is damaged: rows are missing")
         if not stages:
             raise UserError(f"{self.root}: no stage has been evaluated yet")
         return RunRecord(

@@ -73,9 +73,8 @@ def _queue(config: Config, sbatch: bool) -> None:
 
 
 def _lead(config: Config, cluster: Cluster | None) -> None:
-    begun = check_run(config)
+    inputs = gather_inputs(config, check_run(config))
     check_export(config)
-    inputs = gather_inputs(config, begun)
     with open_run(config, inputs) as folder:
         from forkwise.launch.pipeline import run_pipeline
 

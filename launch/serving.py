@@ -15,7 +15,7 @@ from forkwise.launch.console import console, quiet_libraries
 from forkwise.launch.inputs import check_model_name
 from forkwise.launch.judging import model_settings
 
-_SECONDS_TO_FINISH = 10  # for the answers under way, once it is told to stop
+_SECONDS_TO_FINISH = 25  # for the answers under way, once it is told to stop
 
 _log = logging.getLogger(__name__)
 

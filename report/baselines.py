@@ -1,9 +1,10 @@
 """What a model is compared with: itself under other rules, or another checkpoint."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import MAX_WIDTH, Usage
@@ -11,7 +12,7 @@ from forkwise.data.latency import latency
 from forkwise.data.response import Row, thread_of
 from forkwise.data.trace import Fork, Status, Tag, Thread
 from forkwise.engine.episode import FixedFork
-from forkwise.tasks.task import Task, answer_of
+from forkwise.tasks.task import Task, answer_of, same_answer
 
 _NO_FORKS = ("threads.max_depth=0",)
 _FIXED = {"width": Tag.SPAWN, "race": Tag.RACE}
@@ -29,6 +30,11 @@ def read_baseline(name: str) -> Baseline:
     if name == "sequential":
         return Baseline(settings=_NO_FORKS)
     if not (found := re.fullmatch(r"(width|race|vote)(?:=(.*))?", name)):
+        near = get_close_matches(
+            name.partition("=")[0], ["sequential", "vote", *_FIXED], cutoff=0.7
+        )
+        if near and "/" not in name and not Path(name).exists():
+            raise UserError(f"--baseline {name} is no folder. Did you mean '{near[0]}'?")
         return Baseline(model=name)
     kind, number = found.groups("")
     if not re.fullmatch(r"\d{1,3}", number) or not 2 <= (count := int(number)) <= MAX_WIDTH:
@@ -41,9 +47,12 @@ def read_baseline(name: str) -> Baseline:
 
 def vote(rows: Sequence[Row], task: Task, usage: Usage) -> Row:
     """Samples of one problem, run side by side, as one answer. The earliest wins a tie."""
-    cast = [(answer_of(task, r["conclusion"]), r) for r in rows if r["status"] is Status.COMPLETE]
-    tally = Counter(answer for answer, _ in cast if answer).most_common(1)
-    chosen = next((row for answer, row in cast if tally and answer == tally[0][0]), rows[0])
+    camps: dict[str, list[Row]] = {}
+    for row in rows:
+        if row["status"] is Status.COMPLETE and (answer := answer_of(task, row["conclusion"])):
+            same = (other for other in camps if same_answer(task, answer, other))
+            camps.setdefault(next(same, answer), []).append(row)
+    chosen = max(camps.values(), key=len)[0] if camps else rows[0]
     together = Thread((Fork(tuple(thread_of(row["ids"], usage.threads) for row in rows)),))
     return {
         **chosen,

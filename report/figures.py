@@ -63,8 +63,9 @@ def by_difficulty(rows: Sequence[Row]) -> dict[str, list[Row]]:
     labels = [row["difficulty"] for row in rows]
     if not any(labels):
         labels = _quarters([len(row["question"]) for row in rows], " characters")
-    elif len(set(labels)) > _MOST_LEVELS and all(map(_NUMBER.fullmatch, labels)):
-        labels = _quarters(list(map(float, labels)), "")
+    elif len(set(labels)) > _MOST_LEVELS and all(map(_NUMBER.fullmatch, filter(None, labels))):
+        quarters = iter(_quarters([float(label) for label in labels if label], ""))
+        labels = [label and next(quarters) for label in labels]
     groups = defaultdict(list)
     for label, row in zip(labels, rows, strict=True):
         groups[label or "unknown"].append(row)

@@ -90,9 +90,12 @@ def _budget_chart(stages: dict[str, StageRecord]) -> charts.Chart:
 
 def _width_chart(stages: dict[str, StageRecord]) -> charts.Chart:
     groups = {title: by_difficulty(stage.rollouts) for title, stage in stages.items()}
-    levels = [*next(iter(groups.values()))][:_LEVELS]
+    every = [*next(iter(groups.values()))]
+    levels, axis = every[:_LEVELS], "difficulty"
+    if every != levels:
+        axis += f", the first {_LEVELS} of {len(every)}"
     series = {
         title: [fmean(max(row["widths"], default=0) for row in found[level]) for level in levels]
         for title, found in groups.items()
     }
-    return charts.bar_chart("Width by difficulty (0 with no fork)", "difficulty", levels, series)
+    return charts.bar_chart("Width by difficulty (0 with no fork)", axis, levels, series)

@@ -48,6 +48,16 @@ def reaches(response: str, numbers: Iterable[int], target: int) -> bool:
     return all(s.value == target for s in sides) and any(sorted(s.used) == given for s in sides)
 
 
+def outcome(response: str) -> str:
+    """What the last answer makes, and from which numbers. Empty if it is no expression."""
+    answer = _last_answer(response)
+    try:
+        made = _Expression(answer.partition("=")[0] if len(answer) <= MAX_CHARACTERS else "")
+    except (_Refused, ZeroDivisionError):
+        return ""
+    return f"{made.value} from {sorted(made.used)}"
+
+
 def _last_answer(response: str) -> str:
     """The last box or answer tag, else the last calculation. One that is cut off gives ""."""
     for plain, spelling in _SPELLINGS.items():

@@ -13,7 +13,7 @@ from typing import Any
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
-from forkwise.rewards.expressions import reaches
+from forkwise.rewards.expressions import outcome, reaches
 from forkwise.tasks.countdown_races import explore
 from forkwise.tasks.countdown_search import search
 from forkwise.tasks.options import check_range
@@ -80,6 +80,9 @@ class Countdown:
 
     def is_correct(self, response: str, problem: Problem) -> bool:
         return reaches(response, *_puzzle(problem))
+
+    def final_answer(self, response: str) -> str:
+        return outcome(response)
 
 
 def _reachable(numbers: Sequence[int], rng: Random) -> list[int]:

@@ -73,6 +73,8 @@ class _Guarded:
     def __init__(self, name: str, task: Any) -> None:
         self._name = name
         self._task = task
+        if hasattr(task, "final_answer"):
+            self.final_answer = self._final_answer
 
     def trace(self, problem: Problem, rng: Random, limits: Threads) -> str | None:
         with blamed(self._name, f"trace, on {problem.place()}"):
@@ -85,7 +87,7 @@ class _Guarded:
         with blamed(self._name, f"is_correct, on the response {response[-60:]!r}"):
             return bool(self._task.is_correct(response, problem))
 
-    def final_answer(self, response: str) -> str:
+    def _final_answer(self, response: str) -> str:
         with blamed(self._name, "final_answer"):
             return answer_of(self._task, response)
 

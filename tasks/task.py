@@ -6,6 +6,7 @@ from typing import Protocol, runtime_checkable
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem, Reader
 from forkwise.data.trace import Status
+from forkwise.rewards import is_correct
 from forkwise.rewards.extraction import final_answer
 from forkwise.rewards.notation import normalize
 
@@ -38,6 +39,12 @@ def answer_of(task: Task, conclusion: str) -> str:
     """What a vote counts. A task whose answers are not mathematics has `final_answer`."""
     own = getattr(task, "final_answer", None)
     return str(own(conclusion)) if own else normalize(final_answer(conclusion))
+
+
+def same_answer(task: Task, first: str, second: str) -> bool:
+    """Of two from `answer_of`. 1,000 and 1000.0 must not split a vote."""
+    own = hasattr(task, "final_answer")
+    return first == second or (not own and is_correct(f"\\boxed{{{first}}}", second))
 
 
 def judge_episode(task: Task, problem: Problem, status: Status, conclusion: str) -> bool:

@@ -37,7 +37,7 @@ def table(separator=",", header=("question", "answer"), rows=ROWS, **options):
         lambda text, s: f"sep={s}\n{text}{s}\n\n",
         lambda text, s: f'Problem set, "March"; draft\nAuthor{s}Me\n{s}\n{text}',
         lambda text, s: text.replace(f"question{s}answer", f"Problem{s}Final Answer{s}"),
-        lambda text, s: f"{text}question{s}answer\n",
+        lambda text, s: f"{text}\ufeffquestion{s}answer\n---{s}---\n",
     ],
     ids=["clean", "windows", "excel", "title", "names", "joined"],
 )
@@ -49,13 +49,14 @@ def test_tables(tmp_path, separator, change):
     "text",
     [
         json.dumps(RECORDS),
-        json.dumps({"version": 1, "data": RECORDS}, indent=2),
+        json.dumps({"instruction": "Solve these.", "label": "v1", "data": RECORDS}, indent=2),
         "".join(json.dumps(record, indent=2) for record in RECORDS),
         json.dumps(dict(enumerate(RECORDS))),
         pd.DataFrame(RECORDS).to_json(),
+        pd.DataFrame(RECORDS).to_json(orient="split"),
         json.dumps(pd.DataFrame(RECORDS).to_dict("list")),
     ],
-    ids=["array", "wrapped", "in turn", "by id", "pandas", "columns"],
+    ids=["array", "wrapped", "in turn", "by id", "pandas", "split", "columns"],
 )
 def test_json_documents(tmp_path, text):
     assert read(tmp_path, text, "a.json") == PROBLEMS
@@ -85,8 +86,8 @@ def test_decimal_commas_beside_semicolons_are_read_and_pointed_out(tmp_path, cap
         return [problem.answer for problem in read(tmp_path, text, "a.csv")]
 
     assert answers("1,200", "7") == ["1,200", "7"]
+    assert "the comma of 1,200 marks thousands" in caplog.text
     assert answers("2,1", "0.5") == ["2,1", "0.5"]
-    assert not caplog.text
     assert answers("3,5", "1.200", "3,142", "1.000,25") == ["3.5", "1200", "3.142", "1000.25"]
     assert "in the column answer, 3,5 is read as a decimal" in caplog.text
 
@@ -116,6 +117,7 @@ def test_a_header_of_unusual_names_is_found_under_a_title(tmp_path):
         ('question,answer\n"a\nb",1\n"open,2\nq,3\n', "line 4: a quoted cell does not end"),
         ("question,answer,Answer\nq,1,2\n", "line 2: two columns are named answer"),
         ("question,answer\nbroken\nline,2\n", "line 2: no column for the answer"),
+        ("question,answer\nq,1\nanswer,question\n2,q\n", "line 3: a second header"),
         ("What is 1+1?,2\n", "no header"),
         ("question;answer\nq,1\n", "line 2: no column for the answer"),
     ],

@@ -100,7 +100,10 @@ def test_every_bad_row_is_named_at_once(tmp_path):
 @pytest.mark.parametrize(
     "gold",
     [
-        *({"answer": empty} for empty in ("", " ", None, [], "steps ####", float("nan"))),
+        *(
+            {"answer": empty}
+            for empty in ("", " ", None, [], "steps ####", float("nan"), "#DIV/0!", "NA")
+        ),
         {"solution": "So it is 5."},
         {"output": "So it is 5."},
     ],
@@ -126,6 +129,11 @@ def chat(*turns):
         ({"problem": "q", "solution": 0}, Problem("q", "0")),
         ({"problem": "q", "label": "algebra", "solution": "a\n#### 7"}, Problem("q", "7", "a")),
         ({"input": "q", "target": 3}, Problem("q", "3")),
+        ({"Question": "q", "GroundTruth": 4, "Label": "algebra"}, Problem("q", "4")),
+        ({"question": None, "problem": "q", "answer": "", "gold": 4}, Problem("q", "4")),
+        ({"question": "q", "answer": "a\n#### 42\nDone."}, Problem("q", "42", "a")),
+        ({"question": "q", "answer": "#### Final answer: 4"}, Problem("q", "4")),
+        ({"question": '{"a": 1}', "answer": "{'a', 'b'}"}, Problem('{"a": 1}', "{'a', 'b'}")),
         ({"Body": "Ann has 3.", "Question": "q", "Answer": 3}, Problem("Ann has 3.\nq", "3")),
         ({"instruction": "Add.", "input": "1 2", "output": "3"}, Problem("Add.\n1 2", "3")),
         ({"prompt": "q", "completion": "a\n#### 3"}, Problem("q", "3", "a")),
@@ -147,16 +155,41 @@ def chat(*turns):
             Problem("q", "3"),
         ),
     ],
-    ids=range(16),
+    ids=range(21),
 )
 def test_the_usual_layouts(tmp_path, row, expected):
     assert read(tmp_path, json.dumps(row)) == [expected]
 
 
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ({"result": 4, "label": "easy"}, "the answer is read from label"),
+        ({"answer": 12, "ground_truth": 2}, "and ground_truth differs"),
+        ({"answer": 1, "context": "Tom is 5."}, "leaves out context"),
+        ({"answer": 1, "input": "3 4 5"}, "leaves out input"),
+        ({"answer": "3,5"}, "is read as two numbers"),
+        ({"answer": "a\n#### 2", "gold": 2.0, "context": "", "problem": "q"}, None),
+    ],
+    ids=range(6),
+)
+def test_a_doubtful_reading_is_pointed_out(tmp_path, caplog, row, warning):
+    read(tmp_path, json.dumps({"question": "q", **row}))
+    assert warning in caplog.text if warning else not caplog.text
+
+
+def test_parquet_golds_in_single_precision_and_empty_rows(tmp_path):
+    golds = pyarrow.array([2.7, None, 27], "float32")
+    parquet.write_table(
+        pyarrow.table({"question": ["a", None, "b"], "answer": golds}), tmp_path / "a.parquet"
+    )
+    assert read_problems(tmp_path / "a.parquet") == [Problem("a", "2.7"), Problem("b", "27")]
+
+
 def test_rival_columns_are_pointed_out_and_can_be_set_by_hand(tmp_path, caplog):
     row = {"question": "a", "problem": "b", "answer": 1, "Meta": {"True Value": 2}, "stars": 4}
     assert read(tmp_path, json.dumps(row)) == [Problem("a", "1")]
-    assert "the question is read from question, and problem differs" in caplog.text
+    assert "the question is read from question, and leaves out problem" in caplog.text
     caplog.clear()
     path, columns = (
         tmp_path / "problems.jsonl",

@@ -61,6 +61,9 @@ class Completions(Handler):
         if fault == "silent":
             return time.sleep(1)
         try:
+            while fault == "pings":
+                self.wfile.write(b": ping\n\n")
+                time.sleep(0.05)
             return self.stream(asked, fault)
         except OSError:
             return state.left.set()
@@ -117,11 +120,12 @@ def test_passing_faults_change_no_answer(server, reasoner, faults):
         (401, r"HTTP 401 \(no: Bearer \[key\]\).*server\.key_variable"),
         (500, "HTTP 500"),
         ("silent", "broke off a reply.*server.timeout"),
-        ({"token_ids": None, "finish_reason": None}, "sends no token ids"),
+        ("pings", "no token came in time"),
+        ({"token_ids": None, "finish_reason": "stop"}, "sends no token ids"),
         ({"token_ids": [10**6]}, "a token that the model does not have"),
         ({"token_ids": [40], "finish_reason": "length"}, "Give it a longer context"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_lasting_faults_are_named_and_the_next_answer_is_whole(
     server, reasoner, monkeypatch, fault, cause

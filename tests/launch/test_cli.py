@@ -48,6 +48,7 @@ main()
         ("bench engine.dtype=half", "engine.dtype"),
         ("calibrate tiny threads.max_width=0", "threads.max_width"),
         ("eval some/model powers --baseline vote=1", "from 2 to 256"),
+        ("eval some/model powers --baseline sequental", "Did you mean 'sequential'?"),
         ("eval some/model powers --baseline ./absent", "./absent"),
         ("generate some/model question --server localhost:8000", "http or https"),
         ("inspect bad.jsonl task.columns.answer=gold", "no column named gold"),

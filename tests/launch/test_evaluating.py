@@ -42,6 +42,13 @@ def test_a_fixed_width_holds_where_the_model_would_take_fewer(smoke, tmp_path, f
     assert (ours["mean_width"], ours["baselines"]["width=3"]["mean_width"]) == (2, 3)
 
 
+def test_a_comparison_of_answers_that_were_cut_short_is_flagged(smoke, forkwise):
+    command = ["eval", smoke / "model", "powers", "--limit", 4, "--baseline", "sequential"]
+    assert (
+        "sequential: 100% of the answers did not" in forkwise(*command, "threads.max_tokens=2").err
+    )
+
+
 def test_samples_give_pass_at_k(smoke, tmp_path, forkwise):
     saved = tmp_path / "rollouts.jsonl"
     command = ["eval", smoke / "model", "powers", "--limit", 8, "--samples", 6, "--rollouts", saved]

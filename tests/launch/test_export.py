@@ -63,7 +63,7 @@ def test_an_upload_is_private_can_be_tried_again_and_its_snippets_spawn(run, hub
     hub.refuses_commits = False
     (repo := hub.repos["me/sums"]).files |= {
         "model-00001-of-00002.safetensors": b"old",
-        "NOTES": b"mine",
+        "model-Q4.gguf": b"mine",
     }
 
     again = python("-m", *failed.err.partition("To try again: ")[2].split())
@@ -71,7 +71,7 @@ def test_an_upload_is_private_can_be_tried_again_and_its_snippets_spawn(run, hub
     assert again.code == 0, again.err
     assert repo.private
     assert repo.files == {p.name: p.read_bytes() for p in (run / "export").iterdir()} | {
-        "NOTES": b"mine"
+        "model-Q4.gguf": b"mine"
     }
     card = ModelCard(text := repo.files["README.md"].decode())
     measured = {result.metric_type: result.metric_value for result in card.data.eval_results}
@@ -148,6 +148,13 @@ def test_a_model_that_has_changed_is_not_exported(run, forkwise):
     result = forkwise("export", run)
     assert (result.code, "gives other answers" in result.err) == (2, True)
     assert (run / "export/model.safetensors").read_bytes() == good
+
+
+def test_a_file_that_the_user_put_into_the_export_is_not_lost(run, forkwise):
+    (run / "export").mkdir()
+    (mine := run / "export/model-q4.gguf").write_text("mine")
+    assert "move model-q4.gguf out of it" in forkwise("export", run).err
+    assert mine.exists()
 
 
 def test_an_unfinished_run_is_not_exported(run, forkwise):

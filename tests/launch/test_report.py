@@ -76,7 +76,7 @@ def test_a_race_shows_its_cancelled_thread_and_all_text_stays_text(browser, run,
     response = respond(MARKUP, Trace(words.encode("q"), parse(text, words)), words, Latency())
     judged = {"answer": MARKUP, "difficulty": MARKUP, "correct": True}
     for path in run.glob("stages/*/rollouts.jsonl"):
-        write_rows(path, [response_row(response, words) | judged])
+        write_rows(path, [response_row(response, words) | judged] * 16)
     conflicts = run / "stages/grpo-merged/conflicts.json"
     conflicts.write_text(conflicts.read_text().replace("up_proj", json.dumps(MARKUP)[1:-1]))
     run = run.rename(run.with_name("<img src=x>"))

@@ -171,12 +171,15 @@ def test_a_failed_step_is_an_error_and_the_server_goes_on(client, rows, monkeypa
         ("q", {"extra_headers": {"Authorization": "Bearer other"}}, 401, "API key"),
         ("q" * 10_000, {}, 413, "10000 bytes"),
         ("? " * 200, {"stream": True}, 400, "the context has 128"),
+        ("? " * 2000, {}, 400, "far too long"),
+        (" ", {}, 400, "not empty"),
+        ("q", {"top_p": 0.5, "temperature": 1}, 400, "top_p is not supported"),
         ("q", {"n": 2}, 400, "n is not supported"),
         ("q", {"stop": ["x"]}, 400, "stop is not supported"),
         ("q", {"temperature": -1}, 400, "temperature"),
         (None, {}, 400, "messages.0.content"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_bad_request_is_named(client, question, options, status, cause):
     with pytest.raises(openai.APIStatusError, match=cause) as refused:
@@ -191,7 +194,7 @@ def test_tags_in_messages_stay_text(client, smoke):
     assert words.decode(ids) == "<s></s><spawn>\na\nb</s><task>\n"
     assert (ids.count(words.end), set(ids) & words.tags.keys()) == (1, set())
     messages = [{"role": role, "content": content} for role, content in turns]
-    reply = client.chat.completions.create(model="any", messages=messages, top_p=1, n=1)
+    reply = client.chat.completions.create(model="any", messages=messages, top_p=0.9, n=1)
     assert reply.usage.prompt_tokens == len(ids)
 
 

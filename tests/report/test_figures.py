@@ -9,6 +9,7 @@ from forkwise.data.trace import Status
 from forkwise.report.baselines import vote
 from forkwise.report.figures import by_difficulty, pass_at, summarize
 from forkwise.report.intervals import compare, mean_interval
+from forkwise.tasks.countdown import Countdown
 from forkwise.tasks.maths import Maths
 from forkwise.tasks.search import Search
 
@@ -47,7 +48,8 @@ def test_the_figures_of_a_known_set():
 def test_with_no_difficulty_or_a_scale_of_it_there_are_quarters():
     by_length = by_difficulty([row("q" * n) for n in range(1, 9)])
     assert [*by_length] == [f"up to {n} characters" for n in (2, 4, 6, 8)]
-    by_value = by_difficulty([row(difficulty=str(n / 20)) for n in range(1, 21)])
+    by_value = by_difficulty([row(difficulty=str(n / 20)) for n in range(1, 21)] + [row()])
+    assert len(by_value.pop("unknown")) == 1
     assert {label: len(rows) for label, rows in by_value.items()} == {
         f"up to {top}": 5 for top in (0.25, 0.5, 0.75, 1)
     }
@@ -93,3 +95,11 @@ def test_a_vote_takes_the_most_common_answer_and_waits_for_the_slowest():
     assert vote(samples, Maths(), Usage(latency=Latency(workers=1)))["latency"] == 70
     walks = [sample("=9 so A", 1, correct=False), sample("=3 so B", 1), sample("=9 so B", 1)]
     assert vote(walks, Search(), Usage())["correct"]
+    spellings = [
+        sample(text, 1, correct=text != "3") for text in ("3", "3", "1,000", "1000", "1000.00")
+    ]
+    assert vote(spellings, Maths(), Usage())["correct"]
+    sums = [
+        sample(text, 1, correct="*" in text) for text in ("3+4+2 = 14", "(3+4)*2 = 14", "2*(4+3)")
+    ]
+    assert vote(sums, Countdown(), Usage())["correct"]
