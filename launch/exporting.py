@@ -14,6 +14,7 @@ from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Config, Export
 from forkwise.data.files import appearing
 from forkwise.data.response import Response, thread_of
+from forkwise.data.text import render
 from forkwise.data.trace import Trace
 from forkwise.launch.arguments import RunDir
 from forkwise.launch.console import console, quiet_libraries
@@ -119,15 +120,17 @@ def _reload(model: Path, record: RunRecord) -> Response | None:
     rows = sorted(
         distinct, key=lambda r: (not r["widths"], not r["correct"], r["status"] != "complete")
     )
-    rows = rows[:_CHECKED]
+    rows, rules = rows[:_CHECKED], record.config.threads
     reasoner = Reasoner(model, *record.config.engine.as_settings())
     responses = reasoner.generate_batch([row["question"] for row in rows])
     differing = [
-        Trace(response.trace.prompt, thread_of(row["ids"], reasoner.usage.threads))
+        Trace(response.trace.prompt, thread_of(row["ids"], rules))
         for row, response in zip(rows, responses, strict=True)
         if response.text != row["text"]
     ]
-    if differing and not 0 < greedy_gap(reasoner, differing) <= _ROUNDING:
+    stored = [render(thread_of(row["ids"], rules), reasoner.vocabulary) for row in rows]
+    same_setup = reasoner.usage.threads == rules and stored == [row["text"] for row in rows]
+    if differing and not (same_setup and greedy_gap(reasoner, differing) <= _ROUNDING):
         raise UserError(
             f"the final model gives other answers to {len(differing)} of {len(rows)} problems than "
             "in the run's last evaluation. Has a file of it been changed? Nothing is exported."

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from huggingface_hub import ModelCard
@@ -148,6 +149,18 @@ def test_a_model_that_has_changed_is_not_exported(run, forkwise):
     result = forkwise("export", run)
     assert (result.code, "gives other answers" in result.err) == (2, True)
     assert (run / "export/model.safetensors").read_bytes() == good
+
+
+def test_a_near_tie_is_excused_and_other_settings_are_not(run, forkwise, monkeypatch):
+    generate = Reasoner.generate_batch
+    with monkeypatch.context() as patch:  # as if another device had tipped a choice
+        patch.setattr(
+            Reasoner, "generate_batch", lambda *a: [replace(r, text="") for r in generate(*a)]
+        )
+        assert "but for near ties in 8" in forkwise("export", run).err
+    settings = run / "model/forkwise.json"
+    settings.write_text(settings.read_text().replace('"max_tokens": 48', '"max_tokens": 5'))
+    assert "gives other answers" in forkwise("export", run).err
 
 
 def test_a_file_that_the_user_put_into_the_export_is_not_lost(run, forkwise):
