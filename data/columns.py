@@ -85,7 +85,7 @@ def read_problem(row: Row, note: Note) -> Problem:
     if plain and (stated or bare) and not MARK.search(text) and not fault:
         solution, text, response = solution or response, "", ""
     answer, steps = _answer(row, solution, response, note)
-    return Problem(question, answer, steps, text, difficulty=difficulty(row), fault=fault)
+    return Problem(question, answer, steps, text, fault=fault)
 
 
 def difficulty(row: Row) -> str:

@@ -36,14 +36,15 @@ def table_rows(
         return
     separator, padded, (first, titles) = found
     header = list(map(column_name, titles))
-    records = []
+    named = list(filter(None, header))
+    named_set, records = set(named), []
     for line, cells in _records(text, name, separator, padded):
         names = [column_name(cell) for cell in cells if cell.strip()]
         if line <= first or all(map(_RULE.fullmatch, cells)):
             continue
-        if set(names) != set(header) - {""}:
+        if set(names) != named_set:
             records.append((line, cells))
-        elif names != list(filter(None, header)):  # files that were joined repeat the header
+        elif names != named:  # files that were joined repeat the header
             raise UserError(f"{name}, line {line}: a second header, with another order of columns")
     if separator == ";":
         _read_decimal_commas(records, header, name)

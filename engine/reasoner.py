@@ -77,8 +77,7 @@ class Reasoner:
             raise UserError(f"the temperature must be 0, or {_COLDEST} or more, not {temperature}")
         if fixed and fixed.tag not in self.vocabulary.ids:
             raise UserError(f"{self.name} has no {fixed.tag} tag, so it cannot be made to fork")
-        decoder = self._idle.pop() if self._idle else self._new_decoder()
-        scheduler = self.scheduler(decoder)
+        scheduler = self.scheduler(decoder := self._take_decoder())
         episodes = [
             scheduler.prepare(
                 self.vocabulary.prompt(question),
@@ -86,10 +85,11 @@ class Reasoner:
             )
             for question in questions
         ]
+        reported = 0
         try:
             for done in scheduler.steps(episodes, batch_size):
-                if progress:
-                    progress(done, len(episodes))
+                if progress and done > reported:
+                    progress(reported := done, len(episodes))
                 if watch:
                     watch(lambda: scheduler.so_far(episodes[0].root))
         except Failure:
@@ -102,7 +102,7 @@ class Reasoner:
         rules, workers = self.usage.threads, self.usage.latency.workers
         if self.usage.server.url and rules.join == "cache":
             raise UserError("threads.join=cache stitches keys together, which a server cannot do")
-        decoder = decoder or (self._idle.pop() if self._idle else self._new_decoder())
+        decoder = decoder or self._take_decoder()
         return Scheduler(decoder, self.vocabulary, rules, workers=workers, mask_limits=True)
 
     def response(self, question: str, episode: Episode) -> Response:
@@ -120,6 +120,9 @@ class Reasoner:
             enable_trees(self.weights)
             place(self.weights, dtype, best_device())
         self._idle = [self._new_decoder()]  # kept between calls, for CUDA graphs or connections
+
+    def _take_decoder(self) -> Decoder:
+        return self._idle.pop() if self._idle else self._new_decoder()
 
     def _new_decoder(self) -> Decoder:
         if self.weights is not None:

@@ -32,7 +32,6 @@ class Backend(Protocol):
 
 @dataclass
 class _Job:
-    request: Request
     start: int  # on its episode's clock
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -77,7 +76,7 @@ class RemoteDecoder:
     def submit(self, context: int, request: Request) -> None:
         self._contexts[context] += request.inserted
         timeline = self._timelines.setdefault(request.episode, _Timeline())
-        timeline.jobs[context] = _Job(request, timeline.clock)
+        timeline.jobs[context] = _Job(timeline.clock)
         self._episodes[context], self._unsent[context] = request.episode, request
 
     def peek(self, context: int) -> Span:

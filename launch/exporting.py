@@ -123,12 +123,13 @@ def _reload(model: Path, record: RunRecord) -> Response | None:
     rows, rules = rows[:_CHECKED], record.config.threads
     reasoner = Reasoner(model, *record.config.engine.as_settings())
     responses = reasoner.generate_batch([row["question"] for row in rows])
+    roots = [thread_of(row["ids"], rules) for row in rows]
     differing = [
-        Trace(response.trace.prompt, thread_of(row["ids"], rules))
-        for row, response in zip(rows, responses, strict=True)
+        Trace(response.trace.prompt, root)
+        for row, root, response in zip(rows, roots, responses, strict=True)
         if response.text != row["text"]
     ]
-    stored = [render(thread_of(row["ids"], rules), reasoner.vocabulary) for row in rows]
+    stored = [render(root, reasoner.vocabulary) for root in roots]
     same_setup = reasoner.usage.threads == rules and stored == [row["text"] for row in rows]
     if differing and not (same_setup and greedy_gap(reasoner, differing) <= _ROUNDING):
         raise UserError(

@@ -57,11 +57,11 @@ def run_pipeline(
                 merge_stage(run, name, history)
             score_stage(run, merge_name(name), name)
             running = run.model(merge_name(name))
+        with appearing(folder.model) as partial:
+            shutil.copytree(running, partial, dirs_exist_ok=True)
         record = folder.as_record()
         replace_text(folder.report, page := report_page(record))
         tracker.log_pipeline(record, page)
-    with appearing(folder.model) as partial:
-        shutil.copytree(running, partial, dirs_exist_ok=True)
 
 
 def _write_initial_model(config: Config, inputs: Inputs, folder: RunFolder) -> None:

@@ -4,7 +4,7 @@ import math
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, median
 
 from forkwise.data.response import Row
@@ -52,9 +52,13 @@ def accuracy_within(rows: Sequence[Row], budget: float) -> float:
     return fmean(row["correct"] and row["latency"] <= budget for row in rows)
 
 
+def slowest_right(rows: Iterable[Row]) -> float:
+    return float(max((row["latency"] for row in rows if row["correct"]), default=1))
+
+
 def _budgets(rows: Sequence[Row]) -> list[int]:
     """Evenly spaced latencies, up to that of the slowest right answer."""
-    slowest = max((row["latency"] for row in rows if row["correct"]), default=1)
+    slowest = slowest_right(rows)
     return sorted({math.ceil(slowest * n / _BUDGETS) for n in range(1, _BUDGETS + 1)})
 
 

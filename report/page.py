@@ -8,7 +8,7 @@ from statistics import fmean
 from forkwise.configs.recipe import to_yaml
 from forkwise.data.response import Row
 from forkwise.report import charts
-from forkwise.report.figures import accuracy_within, by_difficulty
+from forkwise.report.figures import accuracy_within, by_difficulty, slowest_right
 from forkwise.report.heatmap import heat_map
 from forkwise.report.intervals import compare
 from forkwise.report.lanes import lanes
@@ -25,7 +25,7 @@ _CURVES = {
 
 
 def report_page(run: RunRecord) -> str:
-    first, last, pair = run.comparable()[0], run.stages[-1], run.before_and_after()
+    (first, *later), last, pair = run.comparable(), run.stages[-1], run.before_and_after()
     earliest = {} if first in pair.values() else {first.name: first}
     script = render_template("viewer.js")
     return render_template(
@@ -33,7 +33,7 @@ def report_page(run: RunRecord) -> str:
         run=run,
         first=first,
         last=last,
-        gains={s.name: compare(s.rollouts, first.rollouts) for s in run.comparable()[1:]},
+        gains={s.name: compare(s.rollouts, first.rollouts) for s in later},
         curves=[chart for stage in run.stages for chart in _curves(stage)],
         comparisons=[_budget_chart(earliest | pair), _width_chart(pair)],
         heat_maps={
@@ -75,10 +75,7 @@ def _curves(stage: StageRecord) -> list[charts.Chart]:
 
 
 def _budget_chart(stages: dict[str, StageRecord]) -> charts.Chart:
-    right = (
-        row["latency"] for stage in stages.values() for row in stage.rollouts if row["correct"]
-    )
-    slowest = max(right, default=1)
+    slowest = slowest_right(row for stage in stages.values() for row in stage.rollouts)
     budgets = [slowest * n / _BUDGETS for n in range(_BUDGETS + 1)]
     series = {
         title: [(budget, accuracy_within(stage.rollouts, budget)) for budget in budgets]

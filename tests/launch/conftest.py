@@ -1,4 +1,5 @@
 import json
+import shutil
 import socket
 import sys
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ import pytest
 
 from forkwise.launch.cli import main
 from forkwise.launch.tracking import Tracker
+
+needs_llama = pytest.mark.skipif(not shutil.which("llama-server"), reason="no llama-server")
 
 
 @dataclass
@@ -39,6 +42,12 @@ def smoke(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "smoke"
     assert call("run", "smoke", f"run.dir={folder}") == 0
     return folder
+
+
+@pytest.fixture
+def run(smoke, tmp_path):
+    """A copy of `smoke`, for a test to change."""
+    return shutil.copytree(smoke, tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
 
 
 def read_rows(path):

@@ -21,11 +21,6 @@ SHORT = ["stages.sft.steps=2", "stages.grpo.steps=1", "eval.problems=2"]
 
 
 @pytest.fixture
-def run(smoke, tmp_path):
-    return shutil.copytree(smoke, tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
-
-
-@pytest.fixture
 def hub():
     with listening(HubHandler, Hub()) as state:
         yield state

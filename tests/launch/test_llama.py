@@ -1,7 +1,6 @@
 """Exports through llama.cpp's own server."""
 
 import json
-import shutil
 from urllib.request import Request, urlopen
 
 import pytest
@@ -16,16 +15,14 @@ from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.gguf_file import check_gguf, write_gguf
 from forkwise.rl.setup import add_tag_tokens
 from tests.launch import test_serve
-from tests.launch.conftest import read_rows
+from tests.launch.conftest import needs_llama, read_rows
 from tests.support import GROUPED, plain_model, vocabulary
 
-needs_llama = pytest.mark.skipif(not shutil.which("llama-server"), reason="no llama-server")
 EXACT = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--threads", 1)
 
 
 @needs_llama
-def test_an_export_spawns_there_and_gives_the_local_answers(smoke, tmp_path, forkwise, monkeypatch):
-    run = shutil.copytree(smoke, tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
+def test_an_export_spawns_there_and_gives_the_local_answers(run, tmp_path, forkwise, monkeypatch):
     assert forkwise("export", run, "--gguf").code == 0
     (model := run / "export").joinpath("model.safetensors").unlink()  # the server has the weights
     local = read_rows(run / "stages/grpo-merged/rollouts.jsonl")

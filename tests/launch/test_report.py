@@ -36,11 +36,6 @@ def browser(tmp_path_factory):
         yield driver
 
 
-@pytest.fixture
-def run(smoke, tmp_path):
-    return shutil.copytree(smoke, tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
-
-
 def visible(browser, selector):
     return [
         found for found in browser.find_elements("css selector", selector) if found.is_displayed()

@@ -1,16 +1,14 @@
 """`bench` and `calibrate` work. How fast anything is, no test asks."""
 
-import shutil
-
 import pytest
 
 from forkwise.bench import merge, subject
 from forkwise.bench.names import ENTRIES
 from forkwise.configs.recipe import load_config
 from forkwise.engine import reader, scoring
+from tests.launch.conftest import needs_llama
 
 TINY = ("--model", "tiny", "--repeats", 1)
-needs_llama = pytest.mark.skipif(not shutil.which("llama-server"), reason="no llama-server")
 
 
 def test_every_entry_agrees_with_its_baseline_and_a_ratio_favours_the_better_side(forkwise):
