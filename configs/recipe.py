@@ -25,7 +25,7 @@ RECIPES = Path(__file__).parent / "recipes"
 
 Section = TypeVar("Section")
 
-_FREE_FORM = re.compile(r"(task|(tasks|retention)\.\w+)\.options")
+_FREE_FORM = re.compile(r"(?:(task|(tasks|retention)\.\w+)\.options|template)")
 _PATHS = re.compile(
     r"run\.dir|model\.name|launch\.hostfile|sharding\.deepspeed|reward\.function"
     r"|(task|tasks\.\w+)\.(name|train|test)|retention\.\w+\.(text|problems|task)"
@@ -64,6 +64,12 @@ def read_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     config.run.dir = config.run.dir or str(Path("runs", path.stem))
     _expand_home(config)
     return config
+
+
+def read_stored_config(path: Path) -> Config:
+    """Read the settings of a run folder. One with no `eval.subset` scored the first rows."""
+    subset = OmegaConf.select(_read(path), "eval.subset", default="first")
+    return read_config(str(path), [f"eval.subset={subset}"])
 
 
 def override(settings: Section, overrides: Sequence[str]) -> Section:

@@ -55,6 +55,9 @@ class Columns:
     solution: str | None = None
     text: str | None = None
     difficulty: str | None = None
+    system: str | None = None
+    choices: str | None = None
+    reasoning: str | None = None
 
 
 @dataclass
@@ -131,6 +134,7 @@ class Usage:
     latency: Latency = field(default_factory=Latency)
     engine: Engine = field(default_factory=Engine)
     server: Server = field(default_factory=Server)
+    template: dict[str, Any] = field(default_factory=dict)  # the chat template's arguments
 
 
 @dataclass
@@ -220,6 +224,7 @@ class Merge:
 @dataclass
 class Eval:
     problems: int = _within(500, 1)
+    subset: Literal["sample", "first"] = "sample"  # which rows, of a file that has more
     batch_size: int = _within(64, 1)
 
 
@@ -285,6 +290,7 @@ class Config:
     seed: int = _within(0, 0, 2**31)
     run: Run = field(default_factory=Run)
     model: Model = field(default_factory=Model)
+    template: dict[str, Any] = field(default_factory=dict)  # the chat template's arguments
     task: TaskConfig = field(default_factory=TaskConfig)
     tasks: dict[str, TaskConfig] = field(default_factory=dict)
     retention: dict[str, Retention] = field(default_factory=dict)

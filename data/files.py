@@ -1,10 +1,14 @@
 """Files and folders that appear whole or not at all, also when the machine dies."""
 
+import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1  # of each row
 
 
 def partial_of(path: Path) -> Path:
@@ -49,3 +53,10 @@ def appearing(path: Path) -> Iterator[Path]:
         flush(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8") as file:
+        for row in rows:
+            print(json.dumps({"format_version": FORMAT_VERSION, **row}), file=file)

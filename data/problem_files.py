@@ -1,20 +1,16 @@
-"""Reading problems from a file or a Hub dataset, and writing rows."""
+"""Reading problems from a file or a Hub dataset."""
 
-import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Columns
 from forkwise.data.columns import NoGold, difficulty, known_names, read_problem, renamed
 from forkwise.data.problems import Problem, Reader
 from forkwise.data.rows import read_rows
-
-FORMAT_VERSION = 1
 
 _NAMED = 10  # rows in one message
 
@@ -58,10 +54,3 @@ def list_places(places: Sequence[str]) -> str:
     """Of one file: `a.csv, line 3, line 8 and 20 more`."""
     rest = "".join(f", {place.rpartition(', ')[2]}" for place in places[1:_NAMED])
     return places[0] + rest + (f" and {len(places) - _NAMED} more" if places[_NAMED:] else "")
-
-
-def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8") as file:
-        for row in rows:
-            print(json.dumps({"format_version": FORMAT_VERSION, **row}), file=file)

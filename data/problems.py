@@ -1,24 +1,52 @@
 """A problem, which tasks draw and files hold."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
+
+Turn = tuple[str, str]  # a role (system, user or assistant), and what it says
 
 
 @dataclass(frozen=True)
 class Problem:
-    question: str
-    answer: str
+    """A conversation that ends in a question, with what is known of the right response."""
+
+    question: str  # the last user turn, with any choices spelled out in it
+    answer: str  # the gold; empty in a row that only SFT can use
     solution: str = ""  # worked steps in plain text, if known
     text: str = ""  # a complete response in the text form of a trace, if known
     _: KW_ONLY
+    history: tuple[Turn, ...] = ()  # the system prompt and the turns before the question
+    choices: tuple[str, ...] = ()  # the texts of choices A, B, ...; the gold is then a letter
     difficulty: str = field(default="", compare=False)  # a label that evaluations group by
     source: str = field(default="", compare=False)  # the file and line, if any
     fault: str = ""  # why the row's trace could not be imported, if it could not
 
+    def turns(self) -> tuple[Turn, ...]:
+        """The whole conversation that the model is to continue."""
+        return (*self.history, ("user", self.question))
+
     def place(self) -> str:
         """For messages."""
         return self.source or f"the problem {self.question[:60]!r}"
+
+
+def history_fields(history: Iterable[Turn]) -> dict[str, Any]:
+    """The `history` field of a stored row. A row with no earlier turns has no such field."""
+    messages = [{"role": role, "content": text} for role, text in history]
+    return {"history": messages} if messages else {}
+
+
+def stored_turns(row: Mapping[str, Any]) -> tuple[Turn, ...]:
+    """The conversation of a row that forkwise stored, up to and including its question."""
+    history = ((message["role"], message["content"]) for message in row.get("history", ()))
+    return (*history, ("user", row["question"]))
+
+
+def trace_row(problem: Problem) -> dict[str, Any]:
+    """A problem and its trace as one row of a trace file."""
+    row = {"question": problem.question, "answer": problem.answer, "text": problem.text}
+    return history_fields(problem.history) | row
 
 
 # A task's own way to read a row. It returns None where the standard columns apply.

@@ -1,11 +1,13 @@
 """A finished trace with its figures, and the row that it is stored as."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from forkwise.configs.schema import Latency, Threads
 from forkwise.data.latency import latency
 from forkwise.data.layout import pack
+from forkwise.data.problems import Turn, history_fields
 from forkwise.data.text import conclusion, render, render_span
 from forkwise.data.trace import (
     End,
@@ -22,6 +24,7 @@ from forkwise.data.trace import (
 from forkwise.data.vocabulary import Vocabulary
 
 Row = dict[str, Any]
+Prompt = str | Sequence[Turn]  # a question, or a conversation that ends in one
 
 
 @dataclass(frozen=True)
@@ -38,13 +41,20 @@ class Response:
     depth: int
     trace: Trace
     seconds: float = field(default=0.0, compare=False)
+    history: tuple[Turn, ...] = ()  # the turns before the question
+
+
+def turns_of(prompt: Prompt) -> Sequence[Turn]:
+    return [("user", prompt)] if isinstance(prompt, str) else prompt
 
 
 def respond(
-    question: str, trace: Trace, vocabulary: Vocabulary, hardware: Latency, seconds: float = 0.0
+    prompt: Prompt, trace: Trace, vocabulary: Vocabulary, hardware: Latency, seconds: float = 0.0
 ) -> Response:
+    *history, (_, question) = turns_of(prompt)
     return Response(
         question=question,
+        history=tuple(history),
         text=render(trace.root, vocabulary),
         conclusion=conclusion(trace.root, vocabulary),
         status=trace.status,
@@ -60,10 +70,10 @@ def respond(
 
 
 def response_row(response: Response, vocabulary: Vocabulary) -> Row:
-    row = {
-        name: value for name, value in vars(response).items() if name not in ("trace", "seconds")
-    }
-    return row | {"ids": stored_tree(response.trace.root, vocabulary)}
+    apart = ("history", "trace", "seconds")
+    row = {name: value for name, value in vars(response).items() if name not in apart}
+    tree = stored_tree(response.trace.root, vocabulary)
+    return history_fields(response.history) | row | {"ids": tree}
 
 
 def stored_tree(thread: Thread, vocabulary: Vocabulary) -> list[Row]:

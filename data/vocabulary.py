@@ -7,14 +7,13 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from forkwise.data.problems import Turn
 from forkwise.data.trace import RUNTIME_TAGS, Ids, Tag
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _PLACEHOLDER = "\x00placeholder\x00"
-
-Turn = tuple[str, str]  # a role, and what it says
 
 
 class Vocabulary(Protocol):

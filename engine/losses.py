@@ -20,7 +20,8 @@ def trace_loss(reasoner: Reasoner, problems: Sequence[Problem]) -> float:
     """SFT's loss on the problems' traces. Those that overflow the context are left out."""
     vocabulary, rules = reasoner.vocabulary, reasoner.usage.threads
     traces = [
-        Trace(vocabulary.prompt(p.question), parse(p.text, vocabulary, rules)) for p in problems
+        Trace(vocabulary.conversation(p.turns()), parse(p.text, vocabulary, rules))
+        for p in problems
     ]
     room = context_length(reasoner.config)
     return _loss(reasoner, [trace for trace in traces if pack(trace).extent() <= room])

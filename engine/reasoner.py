@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from copy import copy, deepcopy
 from pathlib import Path
 from random import Random
@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Usage
 from forkwise.data.problems import Problem
-from forkwise.data.response import Response, respond
+from forkwise.data.response import Prompt, Response, respond, turns_of
 from forkwise.data.trace import Thread
 from forkwise.engine.decoder import Decoder, Failure
 from forkwise.engine.episode import Episode, FixedFork, Sampling
@@ -55,14 +55,14 @@ class Reasoner:
         check_prompts(problems, self.config, self.vocabulary)
 
     def generate(
-        self, question: str, *, temperature: float = 0.0, watch: Watch | None = None
+        self, question: Prompt, *, temperature: float = 0.0, watch: Watch | None = None
     ) -> Response:
-        """Answer one question. Temperature 0 is greedy."""
+        """Answer a question, or a conversation of `(role, text)` turns. Temperature 0 is greedy."""
         return self.generate_batch([question], temperature=temperature, watch=watch)[0]
 
     def generate_batch(
         self,
-        questions: Sequence[str],
+        questions: Sequence[Prompt],
         *,
         temperature: float = 0.0,
         batch_size: int | None = None,
@@ -71,6 +71,30 @@ class Reasoner:
         fixed: FixedFork | None = None,
     ) -> list[Response]:
         """Answer several questions, all or `batch_size` at a time, their threads in one batch."""
+        responses: dict[int, Response] = {}
+        for index, response in self.as_completed(
+            questions, temperature=temperature, batch_size=batch_size, watch=watch, fixed=fixed
+        ):
+            responses[index] = response
+            if progress:
+                progress(len(responses), len(questions))
+        return [responses[index] for index in range(len(questions))]
+
+    def as_completed(
+        self,
+        questions: Sequence[Prompt],
+        *,
+        temperature: float = 0.0,
+        batch_size: int | None = None,
+        watch: Watch | None = None,
+        fixed: FixedFork | None = None,
+        skip: Container[int] = (),
+    ) -> Iterator[tuple[int, Response]]:
+        """Yield each response as soon as it ends, with the index of its question.
+
+        The questions at the indices in `skip` are not answered. They still use up their seeds, so
+        the others get the same answers either way.
+        """
         if batch_size is not None and batch_size < 1:
             raise UserError(f"the batch size must be 1 or more, not {batch_size}")
         if temperature and not _COLDEST <= temperature < math.inf:
@@ -78,25 +102,27 @@ class Reasoner:
         if fixed and fixed.tag not in self.vocabulary.ids:
             raise UserError(f"{self.name} has no {fixed.tag} tag, so it cannot be made to fork")
         scheduler = self.scheduler(decoder := self._take_decoder())
-        episodes = [
-            scheduler.prepare(
-                self.vocabulary.prompt(question),
-                Sampling(self._rng.getrandbits(60), temperature, fixed=fixed),
+        seeds = [self._rng.getrandbits(60) for _ in questions]
+        waiting = {
+            index: scheduler.prepare(
+                self.vocabulary.conversation(turns_of(question)),
+                Sampling(seeds[index], temperature, fixed=fixed),
             )
-            for question in questions
-        ]
-        reported = 0
+            for index, question in enumerate(questions)
+            if index not in skip
+        }
+        episodes = list(waiting.values())
         try:
             for done in scheduler.steps(episodes, batch_size):
-                if progress and done > reported:
-                    progress(reported := done, len(episodes))
                 if watch:
                     watch(lambda: scheduler.so_far(episodes[0].root))
+                if done > len(episodes) - len(waiting):
+                    for index in [index for index, episode in waiting.items() if episode.status]:
+                        yield index, self.response(questions[index], waiting.pop(index))
         except Failure:
             scheduler.cancel_all()
             raise
         self._idle.append(decoder)  # not after an interruption, which leaves requests in it
-        return list(map(self.response, questions, episodes))
 
     def scheduler(self, decoder: Decoder | None = None) -> Scheduler:
         rules, workers = self.usage.threads, self.usage.latency.workers
@@ -105,7 +131,7 @@ class Reasoner:
         decoder = decoder or self._take_decoder()
         return Scheduler(decoder, self.vocabulary, rules, workers=workers, mask_limits=True)
 
-    def response(self, question: str, episode: Episode) -> Response:
+    def response(self, question: Prompt, episode: Episode) -> Response:
         hardware = self.usage.latency
         return respond(question, episode.trace(), self.vocabulary, hardware, episode.seconds)
 

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from forkwise.configs.errors import UserError
+from forkwise.data.problems import Turn
 from forkwise.data.response import Response
 from forkwise.data.text import render_settled
-from forkwise.data.vocabulary import Turn
 from forkwise.engine.decoder import Failure
 from forkwise.engine.episode import Episode, Sampling
 from forkwise.engine.reasoner import Reasoner

@@ -70,7 +70,7 @@ def check_prompts(
     problems: Iterable[Problem], config: PreTrainedConfig, vocabulary: ModelVocabulary
 ) -> None:
     for problem in problems:
-        check_fits(len(vocabulary.prompt(problem.question)) + 1, config, problem)
+        check_fits(len(vocabulary.conversation(problem.turns())) + 1, config, problem)
 
 
 def _refusal(config: PreTrainedConfig, reason: str) -> UserError:

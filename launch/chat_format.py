@@ -7,9 +7,9 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from forkwise.data.problems import Turn
 from forkwise.data.response import Response, Row
 from forkwise.data.trace import Status
-from forkwise.data.vocabulary import Turn
 from forkwise.engine.episode import Sampling
 
 _COLDEST = 0.01  # below this, decoding is greedy

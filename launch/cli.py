@@ -11,23 +11,19 @@ from typer import Option
 
 from forkwise.configs.errors import RankFailure, explain
 from forkwise.configs.recipe import load_config
-from forkwise.data.files import replace_text
 from forkwise.launch.arguments import (
     Json,
     Overrides,
     Recipe,
-    RunDir,
 )
 from forkwise.launch.console import console, quiet_libraries, show_warnings
 from forkwise.launch.evaluating import evaluate_model
 from forkwise.launch.exporting import export
 from forkwise.launch.generating import generate
-from forkwise.launch.inputs import gather_inputs
 from forkwise.launch.inspecting import inspect
 from forkwise.launch.merging import merge
-from forkwise.launch.run_checks import check_run, open_run
-from forkwise.launch.run_folder import RunFolder
-from forkwise.launch.running import run
+from forkwise.launch.reporting import report
+from forkwise.launch.running import run, synth
 from forkwise.launch.serving import serve
 from forkwise.launch.speed import bench, calibrate
 from forkwise.report.live import printable
@@ -63,29 +59,8 @@ def plan(
         rich.print(*plan_pages(found), sep="\n")
 
 
-@app.command()
-def synth(recipe: Recipe, overrides: Overrides = None) -> None:
-    """Write only the traces of a recipe's SFT stages, and print their paths."""
-    config = load_config(recipe, overrides or ())
-    inputs = gather_inputs(config, check_run(config))
-    with open_run(config, inputs) as folder:
-        for name, stage in config.stages.items():
-            if folder.trace_file(name).exists():
-                print(folder.trace_file(name))
-            elif stage.kind == "sft":
-                console.print(f"{name}: its traces come from the model, when `run` gets to it")
-
-
-@app.command()
-def report(run: RunDir) -> None:
-    """Write a run's report.html, as far as the run has come, and print its path."""
-    record = (folder := RunFolder(run)).as_record()
-    from forkwise.report.page import report_page
-
-    replace_text(folder.report, report_page(record))
-    print(folder.report)
-
-
+app.command()(synth)
+app.command()(report)
 app.command("eval")(evaluate_model)
 for command in (inspect, generate, export, serve, merge, bench, calibrate):
     app.command()(command)

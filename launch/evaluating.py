@@ -16,8 +16,8 @@ from forkwise.data.response import Row
 from forkwise.data.trace import Status
 from forkwise.launch.arguments import Json, Model, Overrides, Seed, ServerUrl, TaskName
 from forkwise.launch.console import progress_bar, quiet_libraries
-from forkwise.launch.inputs import check_model_name
 from forkwise.launch.judging import choose_problems, model_settings, split_settings
+from forkwise.launch.sources import check_model_name
 from forkwise.report.baselines import Baseline, read_baseline, vote
 from forkwise.report.table import evaluation_pages
 

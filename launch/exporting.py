@@ -5,7 +5,6 @@ import re
 import shlex
 import shutil
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -13,17 +12,13 @@ from typer import Option
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Config, Export
 from forkwise.data.files import appearing
-from forkwise.data.response import Response, thread_of
-from forkwise.data.text import render
-from forkwise.data.trace import Trace
 from forkwise.launch.arguments import RunDir
-from forkwise.launch.console import console, quiet_libraries
+from forkwise.launch.console import quiet_libraries
+from forkwise.launch.export_check import check_reload
 from forkwise.launch.run_folder import RunFolder
 from forkwise.report.record import RunRecord
 
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_CHECKED = 8  # of the final evaluation's answers
-_ROUNDING = 0.25  # nats by which another device or number format may tip a choice
 
 _log = logging.getLogger(__name__)
 
@@ -98,7 +93,7 @@ def _write(
     quiet_libraries()
     with appearing(folder.export) as partial:
         shutil.copytree(folder.model, partial, dirs_exist_ok=True)
-        example = _reload(partial, record)
+        example = check_reload(partial, record)
         if example is None:
             _log.warning("The model forks on none of its test problems, and its card says so.")
         if settings.gguf:
@@ -109,33 +104,3 @@ def _write(
         ends = load_vocabulary(partial, load_model_config(partial)).ends
         card = model_card(record, location, metadata, example, ends, gguf=settings.gguf)
         (partial / "README.md").write_text(card, encoding="utf-8")
-
-
-def _reload(model: Path, record: RunRecord) -> Response | None:
-    """Hold the copy to the run's last evaluation. Returns an answer of its own that forks."""
-    from forkwise.engine.losses import greedy_gap
-    from forkwise.engine.reasoner import Reasoner
-
-    distinct = {row["question"]: row for row in record.stages[-1].rollouts}.values()
-    rows = sorted(
-        distinct, key=lambda r: (not r["widths"], not r["correct"], r["status"] != "complete")
-    )
-    rows, rules = rows[:_CHECKED], record.config.threads
-    reasoner = Reasoner(model, *record.config.engine.as_settings())
-    responses = reasoner.generate_batch([row["question"] for row in rows])
-    roots = [thread_of(row["ids"], rules) for row in rows]
-    differing = [
-        Trace(response.trace.prompt, root)
-        for row, root, response in zip(rows, roots, responses, strict=True)
-        if response.text != row["text"]
-    ]
-    stored = [render(root, reasoner.vocabulary) for root in roots]
-    same_setup = reasoner.usage.threads == rules and stored == [row["text"] for row in rows]
-    if differing and not (same_setup and greedy_gap(reasoner, differing) <= _ROUNDING):
-        raise UserError(
-            f"the final model gives other answers to {len(differing)} of {len(rows)} problems than "
-            "in the run's last evaluation. Has a file of it been changed? Nothing is exported."
-        )
-    ties = f", but for near ties in {len(differing)}" if differing else ""
-    console.print(f"reloaded, it repeats {len(rows)} of the run's answers{ties}")
-    return next((response for response in responses if response.widths), None)

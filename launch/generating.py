@@ -14,8 +14,8 @@ from forkwise.data.response import response_row, stored_tree
 from forkwise.data.trace import Status, Thread
 from forkwise.launch.arguments import Json, Model, Overrides, Seed, ServerUrl, Temperature
 from forkwise.launch.console import console, quiet_libraries
-from forkwise.launch.inputs import check_model_name
 from forkwise.launch.judging import model_settings
+from forkwise.launch.sources import check_model_name
 from forkwise.report.live import side_by_side
 
 _FRAME_SECONDS = 0.05

@@ -1,9 +1,7 @@
 """Everything that a run reads, gathered and checked before any model loads."""
 
-import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
@@ -13,10 +11,8 @@ from forkwise.configs.schema import Config, GrpoStage, SftStage
 from forkwise.data.problem_files import read_problems
 from forkwise.data.problems import Problem
 from forkwise.launch.console import console, progress_bar
-from forkwise.tasks.held_out import HeldOut, ProblemSet, digest_of, keep_apart, retention_set
-from forkwise.tasks.own import load_reward
-from forkwise.tasks.registry import load_task
-from forkwise.tasks.splits import Problems
+from forkwise.launch.sources import check_inputs
+from forkwise.tasks.held_out import HeldOut, ProblemSet, digest_of
 from forkwise.tasks.synthesis import Synthesis, synthesize, thin
 from forkwise.tasks.task import Task
 from forkwise.tasks.teacher import rewrite
@@ -37,38 +33,6 @@ class Inputs:
         return digest_of([*self.train[stage], *tested])
 
 
-@dataclass(frozen=True)
-class _Source:
-    problems: Problems
-    held_out: ProblemSet
-
-
-def check_inputs(config: Config) -> tuple[dict[str, _Source], dict[str, HeldOut]]:
-    """The quick part of `gather_inputs`: the tasks, and all that is scored, by label."""
-    if config.model.name is not None:
-        check_model_name(config.model.name)
-    if config.reward.function:
-        load_reward(config.reward.function)
-    test, validation = config.eval.problems, config.validation_size()
-    sources, retention = {}, {}
-    for label, settings in config.all_tasks().items():
-        with _under(f"tasks.{label}" if label in config.tasks else None):
-            task = load_task(settings.name, settings.options)
-            problems = Problems(task, settings, validation)
-            held_out = ProblemSet(
-                task, problems.test(test, config.seed), problems.validation(validation, config.seed)
-            )
-        sources[label] = _Source(problems, held_out)
-    for label, kept in config.retention.items():
-        with _under(f"retention.{label}"):
-            retention[label] = retention_set(kept, test, validation, config.seed)
-    sets = {label: source.held_out for label, source in sources.items()}
-    held: dict[str, HeldOut] = {**sets, **retention}
-    if validation:
-        keep_apart(held)
-    return sources, held
-
-
 def sample_texts(config: Config) -> list[str]:
     """Some of the questions and traces of a run."""
     found: list[Problem] = []
@@ -76,7 +40,14 @@ def sample_texts(config: Config) -> list[str]:
         drawn = source.problems.train(_SAMPLE, str(config.seed))[:_SAMPLE]
         made = synthesize(source.held_out.task, drawn, 0.5, config.threads, Random(config.seed))
         found += [*drawn, *made.traces]
-    return [text for problem in found for text in (problem.question, problem.text)]
+    return list(texts_of(found))
+
+
+def texts_of(problems: Iterable[Problem]) -> Iterator[str]:
+    """Every turn and trace of the problems, for a new tokenizer to learn from."""
+    for problem in problems:
+        yield from (text for _, text in problem.turns())
+        yield problem.text
 
 
 def gather_inputs(config: Config, finished: Mapping[str, Path]) -> Inputs:
@@ -129,28 +100,3 @@ def _write_traces(
             made = rewrite(task, sequential.traces, config.teacher, config.threads, update)
         made = replace(made, dropped=sequential.dropped + made.dropped)
     return thin(made, stage.keep_sequential, rng)
-
-
-@contextmanager
-def _under(key: str | None) -> Iterator[None]:
-    """A task's messages name the keys of `task`, which are not those of a labelled one."""
-    try:
-        yield
-    except UserError as error:
-        if key is None:
-            raise
-        message = re.sub(r"\btask\.(?=options|train|test|columns)", f"{key}.", str(error))
-        raise UserError(message if key in message else f"{key}: {message}") from None
-
-
-def check_model_name(name: str, marks: tuple[str, ...] = ("config.json",)) -> None:
-    """Catch a mistyped folder at once, without asking the Hub for it."""
-    path = Path(name)
-    if path.exists():
-        if not any((path / mark).is_file() for mark in marks):
-            hint = f" Did you mean '{path / 'model'}'?" if (path / "model").is_dir() else ""
-            raise UserError(f"{name} is not a model folder: it has no config.json.{hint}")
-    elif (
-        name.startswith((".", "/")) or name.count("/") > 1 or ("/" in name and path.parent.is_dir())
-    ):
-        raise UserError(f"{name}: no such model folder")

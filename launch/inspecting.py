@@ -12,15 +12,15 @@ from forkwise.configs.errors import UserError
 from forkwise.configs.recipe import override
 from forkwise.data.layout import pack
 from forkwise.data.problem_files import list_places, read_problems
-from forkwise.data.problems import Problem
+from forkwise.data.problems import Problem, history_fields
 from forkwise.data.response import Row
 from forkwise.data.text import parse
 from forkwise.data.trace import Thread, Trace, depth, widths
 from forkwise.engine.settings import read_settings
 from forkwise.launch.arguments import Json, Overrides, TaskName
 from forkwise.launch.console import quiet_libraries
-from forkwise.launch.inputs import check_model_name
 from forkwise.launch.judging import split_settings
+from forkwise.launch.sources import check_model_name
 from forkwise.report.live import printable
 from forkwise.report.tokens import token_spans, token_table
 from forkwise.tasks.registry import load_task
@@ -66,7 +66,7 @@ def inspect(
 
 
 def _row(problem: Problem, checker: Task | None) -> Row:
-    row: Row = {"question": problem.question, "answer": problem.answer}
+    row = history_fields(problem.history) | {"question": problem.question, "answer": problem.answer}
     row |= {key: value for key in ("difficulty", "solution") if (value := getattr(problem, key))}
     if problem.fault:
         row["dropped"] = problem.fault
@@ -96,7 +96,7 @@ def _add_tokens(
         if problem.text:
             read_trace(problem, rules)  # names a row that is past a limit
         root = parse(problem.text, vocabulary, rules) if problem.text else Thread(())
-        trace = Trace(vocabulary.prompt(problem.question), root)
+        trace = Trace(vocabulary.conversation(problem.turns()), root)
         needed = max(pack(trace).extent(), len(trace.prompt) + 1)
         row |= {"prompt_tokens": len(trace.prompt), "context": needed, "fits": needed <= room}
         if number < shown:

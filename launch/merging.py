@@ -14,8 +14,8 @@ from typer import Argument, Option
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Memory, Merge, MergeMethod
 from forkwise.launch.console import progress_bar, quiet_libraries
-from forkwise.launch.inputs import check_model_name
 from forkwise.launch.run_folder import FORMAT_VERSION
+from forkwise.launch.sources import check_model_name
 from forkwise.merge.conflicts import Conflict, summarize
 from forkwise.report.heatmap import heat_map
 

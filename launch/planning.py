@@ -19,9 +19,10 @@ from forkwise.configs.shapes import HUB_SHAPES
 from forkwise.configs.splits import check_split, split_axis
 from forkwise.engine.folder import load_model_config
 from forkwise.engine.precision import compute_dtype
-from forkwise.launch.inputs import check_model_name, sample_texts
+from forkwise.launch.inputs import sample_texts
 from forkwise.launch.plan import Device, Plan, plan_stage
 from forkwise.launch.sizes import Sizes, sizes_of
+from forkwise.launch.sources import check_model_name
 from forkwise.rl.setup import new_config, new_tokenizer
 
 GIB = 2**30

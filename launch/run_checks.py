@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from forkwise.configs.errors import UserError
-from forkwise.configs.recipe import flatten, read_config, to_yaml
+from forkwise.configs.recipe import flatten, read_stored_config, to_yaml
 from forkwise.configs.schema import Config
 from forkwise.data.files import partial_of, replace_text
 from forkwise.launch.inputs import Inputs
@@ -95,7 +95,7 @@ def _changed_settings(folder: RunFolder, config: Config) -> list[str]:
     trained = [name for name, stage in finished.items() if stage["kind"] != "merge"]
     if trained != list(config.stages)[: len(trained)]:
         return ["the order of stages"]
-    earlier = read_config(str(folder.config))
+    earlier = read_stored_config(folder.config)
     before, now = (dict(flatten(asdict(c))) for c in (earlier, config))
     changed = (key for key in before | now if before.get(key) != now.get(key))
     labels = {label for name in trained for label in earlier.stages[name].tasks}

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from forkwise.configs.errors import UserError
-from forkwise.configs.recipe import read_config
+from forkwise.configs.recipe import read_stored_config
 from forkwise.data.checkpoints import latest, read_progress
-from forkwise.data.files import replace_text
-from forkwise.data.problem_files import write_rows
-from forkwise.data.problems import Problem
+from forkwise.data.files import replace_text, write_rows
+from forkwise.data.problems import Problem, trace_row
 from forkwise.report.record import RunRecord, StageRecord
 
 FORMAT_VERSION = 1
@@ -51,8 +50,7 @@ class RunFolder:
         return self.traces / f"{stage}.jsonl"
 
     def write_traces(self, stage: str, traces: Iterable[Problem]) -> None:
-        rows = ({"question": p.question, "answer": p.answer, "text": p.text} for p in traces)
-        write_rows(self.trace_file(stage), rows)
+        write_rows(self.trace_file(stage), map(trace_row, traces))
 
     def trace_texts(self, stage: str) -> list[str]:
         return [row["text"] for row in _rows(self.trace_file(stage))]
@@ -99,7 +97,7 @@ class RunFolder:
         if not stages:
             raise UserError(f"{self.root}: no stage has been evaluated yet")
         return RunRecord(
-            self.root.resolve().name, read_config(str(self.config)), stages, self.scores()
+            self.root.resolve().name, read_stored_config(self.config), stages, self.scores()
         )
 
     def _conflicts(self, stage: str) -> list[dict[str, Any]]:

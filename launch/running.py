@@ -15,10 +15,11 @@ from forkwise.data.checkpoints import Paused
 from forkwise.launch.arguments import Overrides, Recipe
 from forkwise.launch.console import console
 from forkwise.launch.exporting import check_export, export_run
-from forkwise.launch.inputs import check_inputs, gather_inputs
+from forkwise.launch.inputs import gather_inputs
 from forkwise.launch.launcher import take_launcher
 from forkwise.launch.run_checks import check_run, open_run
 from forkwise.launch.slurm import submit, write_script
+from forkwise.launch.sources import check_inputs
 from forkwise.launch.ssh import run_on_hosts
 from forkwise.report.table import evaluation_table, retention_table
 
@@ -56,6 +57,18 @@ def run(
             _lead(config, cluster)
         finally:
             cluster.dismiss()
+
+
+def synth(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Write only the traces of a recipe's SFT stages, and print their paths."""
+    config = load_config(recipe, overrides or ())
+    inputs = gather_inputs(config, check_run(config))
+    with open_run(config, inputs) as folder:
+        for name, stage in config.stages.items():
+            if folder.trace_file(name).exists():
+                print(folder.trace_file(name))
+            elif stage.kind == "sft":
+                console.print(f"{name}: its traces come from the model, when `run` gets to it")
 
 
 def _queue(config: Config, sbatch: bool) -> None:

@@ -12,8 +12,8 @@ from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Eval
 from forkwise.launch.arguments import Model, Overrides, ServerUrl
 from forkwise.launch.console import console, quiet_libraries
-from forkwise.launch.inputs import check_model_name
 from forkwise.launch.judging import model_settings
+from forkwise.launch.sources import check_model_name
 
 _SECONDS_TO_FINISH = 25  # for the answers under way, once it is told to stop
 

@@ -18,7 +18,7 @@ from forkwise.configs.shapes import SHAPES
 from forkwise.engine.settings import read_settings
 from forkwise.launch.arguments import Json, Overrides
 from forkwise.launch.console import console, progress_bar, quiet_libraries
-from forkwise.launch.inputs import check_model_name
+from forkwise.launch.sources import check_model_name
 from forkwise.report.table import benchmark_table
 
 _MODEL = f"A model folder, a Hub id, or random weights of a shape: {', '.join(SHAPES)}."

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from forkwise.data.problem_files import write_rows
+from forkwise.data.files import write_rows
 from forkwise.data.problems import Problem
 from forkwise.data.response import Row, response_row
 from forkwise.engine.episode import FixedFork
@@ -26,7 +26,7 @@ def evaluate(
     reasoner.check_prompts(problems)  # one that cannot start would count as a path of 0
     asked = [problem for problem in problems for _ in range(samples)]
     responses = reasoner.generate_batch(
-        [problem.question for problem in asked],
+        [problem.turns() for problem in asked],
         temperature=temperature,
         batch_size=batch_size,
         progress=progress,

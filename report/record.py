@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from forkwise.configs.schema import Config
+from forkwise.data.problems import Turn, stored_turns
 from forkwise.data.response import Row
 
 
@@ -17,8 +18,8 @@ class StageRecord:
     def name(self) -> str:
         return str(self.summary["name"])
 
-    def questions(self) -> list[str]:
-        return [row["question"] for row in self.rollouts]
+    def questions(self) -> list[tuple[Turn, ...]]:
+        return list(map(stored_turns, self.rollouts))
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class Rollouts:
         config, problems = self.job.config, self.job.problems
         rng = Random(f"{config.seed}/{self.job.name}/{step}")
         seeds = [rng.getrandbits(60) for _ in range(self.stage.traces_per_step())]
-        prompts = {i: self.vocabulary.prompt(problems[i].question) for i in set(indices)}
+        prompts = {i: self.vocabulary.conversation(problems[i].turns()) for i in set(indices)}
         rules, workers = config.threads, config.latency.workers
         scheduler = Scheduler(decoder, self.vocabulary, rules, workers=workers, mask_limits=False)
         return scheduler.run([prompts[index] for index in indices], seeds=seeds[self.mine()])
@@ -89,7 +89,7 @@ class Rollouts:
 
     def _reward(self, trace: Trace, problem: Problem, default: float) -> float:
         assert self.own_reward
-        response = respond(problem.question, trace, self.vocabulary, self.job.config.latency)
+        response = respond(problem.turns(), trace, self.vocabulary, self.job.config.latency)
         return self.own_reward(response, problem, default)
 
     def _outcome(self, trace: Trace, problem: Problem) -> Outcome:

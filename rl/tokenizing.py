@@ -21,7 +21,8 @@ def tokenize(synthesis: Synthesis, model: Path, rules: Threads) -> tuple[Synthes
     room = context_length(config)
     kept, traces = [], []
     for problem in synthesis.traces:
-        trace = Trace(vocabulary.prompt(problem.question), parse(problem.text, vocabulary, rules))
+        prompt = vocabulary.conversation(problem.turns())
+        trace = Trace(prompt, parse(problem.text, vocabulary, rules))
         if (needed := pack(trace).extent()) <= room:
             kept.append(problem)
             traces.append(trace)

@@ -81,7 +81,7 @@ def keep_apart(sets: Mapping[str, HeldOut]) -> None:
 
 def digest_of(problems: Sequence[Problem]) -> str:
     """To notice a file that changed under a run."""
-    return _digest([(p.question, p.answer, p.text) for p in problems])
+    return _digest([(p.question, p.answer, p.text, *p.history) for p in problems])
 
 
 def _digest(rows: object) -> str:

@@ -27,7 +27,7 @@ def sample_traces(
     reasoner.check_prompts(problems)
     kept: list[tuple[Problem, Response]] = []
     dropped: Counter[str] = Counter()
-    questions = [problem.question for problem in problems]
+    questions = [problem.turns() for problem in problems]
     sequential = reasoner.using("threads.max_depth=0").generate_batch(
         questions, batch_size=batch_size
     )

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forkwise.configs.recipe import load_config
 from forkwise.data.trace import RUNTIME_TAGS
-from forkwise.launch.inputs import check_inputs
+from forkwise.launch.sources import check_inputs
 from forkwise.report.heatmap import heat_map
 from tests.launch.conftest import read_rows, read_stages
 

@@ -10,7 +10,7 @@ from selenium.webdriver.support.select import Select
 
 from forkwise import Branch, race
 from forkwise.configs.schema import Latency
-from forkwise.data.problem_files import write_rows
+from forkwise.data.files import write_rows
 from forkwise.data.response import respond, response_row
 from forkwise.data.text import parse
 from forkwise.data.trace import Trace

@@ -4,7 +4,7 @@ import pytest
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import TaskConfig
-from forkwise.data.problem_files import write_rows
+from forkwise.data.files import write_rows
 from forkwise.tasks.maths import Maths
 from forkwise.tasks.powers import Powers
 from forkwise.tasks.splits import Problems, Split, draw_problems

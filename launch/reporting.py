@@ -1,0 +1,14 @@
+"""The `report` command."""
+
+from forkwise.data.files import replace_text
+from forkwise.launch.arguments import RunDir
+from forkwise.launch.run_folder import RunFolder
+
+
+def report(run: RunDir) -> None:
+    """Write a run's report.html, as far as the run has come, and print its path."""
+    record = (folder := RunFolder(run)).as_record()
+    from forkwise.report.page import report_page
+
+    replace_text(folder.report, report_page(record))
+    print(folder.report)
