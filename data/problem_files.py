@@ -18,7 +18,11 @@ _log = logging.getLogger(__name__)
 
 
 def read_problems(
-    source: str | Path, reader: Reader | None = None, columns: Columns | None = None
+    source: str | Path,
+    reader: Reader | None = None,
+    columns: Columns | None = None,
+    *,
+    need_gold: bool = False,
 ) -> list[Problem]:
     """A row with no gold is named and left out. Any other bad row is an error."""
     columns = columns or Columns()
@@ -30,6 +34,8 @@ def read_problems(
         try:
             cells = renamed(row, columns)
             problem = (reader(cells) if reader else None) or read_problem(cells, notes.append)
+            if need_gold and not problem.answer:
+                raise NoGold("no gold answer to score by")
             label = problem.difficulty or difficulty(cells)
             problems.append(replace(problem, source=place, difficulty=label))
         except NoGold as error:

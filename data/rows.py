@@ -26,6 +26,11 @@ def is_dataset(source: str | Path) -> bool:
     return not path.parent.exists() and path.suffix.lower() not in (*SUFFIXES, ".py")
 
 
+def names_rows(source: str) -> bool:
+    """Whether a command's argument is a file, a folder, a glob or a Hub dataset, and no task."""
+    return Path(source).exists() or is_dataset(source) or any(mark in source for mark in "*?[")
+
+
 def read_rows(source: str | Path, known: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Column names come in lower case, with `_` for a space. `known` are those that matter."""
     run_together = {name.replace("_", ""): name for name in known}  # as in GroundTruth
