@@ -1,8 +1,9 @@
 """The Hugging Face Hub: a base model's licence, and uploading. The client finds the token."""
 
+import glob
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from textwrap import shorten
@@ -45,16 +46,23 @@ def claim(settings: Export) -> list[str]:
     return [file.rfilename for file in found.siblings or ()]
 
 
-def upload(folder: Path, settings: Export, there: list[str], again: str) -> str:
-    """Weights that were `there` under other names go, since a loader might prefer them."""
+def upload(
+    folder: Path, settings: Export, there: list[str], again: str, names: Collection[str] = ()
+) -> str:
+    """Upload the files of `folder` that have these `names`, and return the repository's address.
+
+    Weights that were `there` under other names go, since a loader might prefer them.
+    """
     assert settings.repo
-    stale = [name for name in there if OUR_WEIGHTS.fullmatch(name) and not (folder / name).exists()]
+    names = names or [path.name for path in folder.iterdir()]
+    stale = [name for name in there if OUR_WEIGHTS.fullmatch(name) and name not in names]
     api = HfApi()
     with _explained("the upload failed", f"Nothing is lost. To try again: {again}"):
         api.upload_folder(
             repo_id=settings.repo,
             folder_path=folder,
             commit_message="Upload a model trained with forkwise",
+            allow_patterns=list(map(glob.escape, names)),
             delete_patterns=stale or None,
         )
     if stale:
