@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import reduce
@@ -66,6 +66,12 @@ def read_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     return config
 
 
+def given_keys(recipe: str, overrides: Sequence[str] = ()) -> set[str]:
+    """The dotted keys that a recipe or its overrides set. All others are left to forkwise."""
+    values: Any = OmegaConf.to_container(reduce(_override, overrides, _read(_find(recipe))))
+    return {key for key, _ in flatten(values)}
+
+
 def read_stored_config(path: Path) -> Config:
     """Read the settings of a run folder. One with no `eval.subset` scored the first rows."""
     subset = OmegaConf.select(_read(path), "eval.subset", default="first")
@@ -78,8 +84,11 @@ def override(settings: Section, overrides: Sequence[str]) -> Section:
         return _apply(settings, reduce(_override, overrides, OmegaConf.create()))
 
 
-def to_yaml(config: Config) -> str:
-    """As a recipe that gives the same settings: a `${` in a value stays text."""
+def to_yaml(config: Config, unset: Collection[str] = ()) -> str:
+    """Write settings as a recipe, without the keys of `threads` in `unset`.
+
+    A `${` in a value stays text.
+    """
 
     def escaped(value: Any) -> Any:
         if isinstance(value, dict):
@@ -88,7 +97,9 @@ def to_yaml(config: Config) -> str:
             return list(map(escaped, value))
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
-    return OmegaConf.to_yaml(escaped(asdict(config)))
+    values = asdict(config)
+    values["threads"] = {key: value for key, value in values["threads"].items() if key not in unset}
+    return OmegaConf.to_yaml(escaped(values))
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

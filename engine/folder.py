@@ -16,6 +16,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from forkwise.configs.errors import UserError
 from forkwise.data.vocabulary import ModelVocabulary
@@ -34,12 +35,7 @@ def load_vocabulary(name: str | Path, config: PreTrainedConfig) -> ModelVocabula
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if tokenizer.eos_token is None:
         raise UserError(f"cannot load the model '{name}': its tokenizer has no end token")
-    try:
-        generation = GenerationConfig.from_pretrained(name)
-    except OSError:
-        generation = GenerationConfig.from_model_config(config)
-    stops = generation.eos_token_id or []
-    return ModelVocabulary(tokenizer, [stops] if isinstance(stops, int) else stops)
+    return ModelVocabulary(tokenizer, _stop_tokens(_generation_config(name, config)))
 
 
 def load_model(name: str | Path) -> tuple[PreTrainedModel, ModelVocabulary]:
@@ -75,3 +71,27 @@ def _reading(name: str | Path) -> Iterator[None]:
         yield
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"cannot load the model '{name}': {shorten(str(error), 300)}") from error
+
+
+def write_stop_tokens(folder: Path, vocabulary: ModelVocabulary) -> None:
+    """Make stock `generate` stop at every token that ends a reply.
+
+    A base model often lists only the end of a document, and not its template's end of turn.
+    """
+    generation = _generation_config(folder, load_model_config(folder))
+    if vocabulary.ends - set(stops := _stop_tokens(generation)):
+        generation.eos_token_id = list(dict.fromkeys([vocabulary.end, *stops, *vocabulary.ends]))
+        generation._from_model_config = False  # or transformers may derive it again
+        generation.to_json_file(folder / GENERATION_CONFIG_NAME)
+
+
+def _generation_config(name: str | Path, config: PreTrainedConfig) -> GenerationConfig:
+    try:
+        return GenerationConfig.from_pretrained(name)
+    except OSError:
+        return GenerationConfig.from_model_config(config)
+
+
+def _stop_tokens(generation: GenerationConfig) -> list[int]:
+    stops = generation.eos_token_id
+    return [stops] if isinstance(stops, int) else list(stops or ())

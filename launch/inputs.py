@@ -1,7 +1,7 @@
 """Everything that a run reads, gathered and checked before any model loads."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
@@ -50,7 +50,9 @@ def texts_of(problems: Iterable[Problem]) -> Iterator[str]:
         yield problem.text
 
 
-def gather_inputs(config: Config, finished: Mapping[str, Path]) -> Inputs:
+def gather_inputs(
+    config: Config, finished: Mapping[str, Path], unset: Collection[str] = ()
+) -> Inputs:
     """`finished` has the trace file of each stage that is finished or has a checkpoint."""
     sources, held_out = check_inputs(config)
     own, train, syntheses = {}, {}, {}
