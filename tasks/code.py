@@ -13,6 +13,7 @@ from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
 from forkwise.data.markup import Branch, escape, race, spawn
 from forkwise.data.problems import Problem
+from forkwise.data.reply import reply_of
 from forkwise.rewards.execution import Outcome, check_tests, run_tests
 from forkwise.tasks.code_blocks import as_response, fenced, last_program
 from forkwise.tasks.code_files import read_row
@@ -70,13 +71,13 @@ class Code:
             check_tests(problem.answer)
         except UserError as error:
             raise UserError(f"{problem.place()}: {error}") from None
-        if (code := last_program(response)) is None:
+        if (code := last_program(reply_of(response))) is None:
             return False
         outcome = run_tests(code, problem.answer, seconds=self.seconds, megabytes=self.megabytes)
         return outcome is Outcome.PASSED
 
     def final_answer(self, response: str) -> str:
-        return last_program(response) or ""
+        return last_program(reply_of(response)) or ""
 
 
 def _write(puzzle: Puzzle, widest: int, rng: Random) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
+from forkwise.data.reply import reply_of
 from forkwise.rewards.expressions import outcome, reaches
 from forkwise.tasks.countdown_races import explore
 from forkwise.tasks.countdown_search import search
@@ -79,10 +80,10 @@ class Countdown:
         return f"{walk.text(walk.time())}\\boxed{{{walk.solution}}}" if walk.solution else None
 
     def is_correct(self, response: str, problem: Problem) -> bool:
-        return reaches(response, *_puzzle(problem))
+        return reaches(reply_of(response), *_puzzle(problem))
 
     def final_answer(self, response: str) -> str:
-        return outcome(response)
+        return outcome(reply_of(response))
 
 
 def _reachable(numbers: Sequence[int], rng: Random) -> list[int]:

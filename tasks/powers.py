@@ -18,6 +18,7 @@ from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
+from forkwise.data.reply import reply_of
 from forkwise.tasks.grouping import random_cuts, runs
 from forkwise.tasks.options import check_range
 
@@ -73,7 +74,7 @@ class Powers:
         return self._write(terms, random_cuts(len(terms), widest, rng))
 
     def is_correct(self, response: str, problem: Problem) -> bool:
-        numbers = re.findall(r"-?\d+", response)
+        numbers = re.findall(r"-?\d+", reply_of(response))
         return bool(numbers) and numbers[-1] == problem.answer
 
     def every_trace(self, problem: Problem) -> Iterator[str]:

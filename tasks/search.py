@@ -18,6 +18,7 @@ from random import Random
 from forkwise.configs.schema import Threads
 from forkwise.data.markup import Branch, race
 from forkwise.data.problems import Problem
+from forkwise.data.reply import reply_of
 from forkwise.tasks.options import check_range, check_share
 
 _RING, _DEAD_END, _DOOR = 23, 0, 1
@@ -70,7 +71,7 @@ class Search:
         return self.final_answer(response) == problem.answer
 
     def final_answer(self, response: str) -> str:
-        return "".join(response.split()[-1:])
+        return "".join(reply_of(response).split()[-1:])
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Protocol, runtime_checkable
 
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem, Reader
+from forkwise.data.reply import reply_of
 from forkwise.data.trace import Status
 from forkwise.rewards import is_correct
 from forkwise.rewards.extraction import final_answer
@@ -20,7 +21,7 @@ class Task(Protocol):
         """
 
     def is_correct(self, response: str, problem: Problem) -> bool:
-        """Judge the plain text that follows a response's last join."""
+        """Judge a response's reply: the plain text after its last join and its thinking."""
 
 
 @runtime_checkable
@@ -38,7 +39,8 @@ def reader_of(task: Task | None) -> Reader | None:
 def answer_of(task: Task, conclusion: str) -> str:
     """What a vote counts. A task whose answers are not mathematics has `final_answer`."""
     own = getattr(task, "final_answer", None)
-    return str(own(conclusion)) if own else normalize(final_answer(conclusion))
+    reply = reply_of(conclusion)
+    return str(own(reply)) if own else normalize(final_answer(reply))
 
 
 def same_answer(task: Task, first: str, second: str) -> bool:
@@ -47,6 +49,14 @@ def same_answer(task: Task, first: str, second: str) -> bool:
     return first == second or (not own and is_correct(f"\\boxed{{{first}}}", second))
 
 
+def judge_reply(task: Task, problem: Problem, conclusion: str) -> bool:
+    """The task's verdict on the reply alone. Thinking that no reply follows is wrong."""
+    reply = reply_of(conclusion)
+    if conclusion and not reply:
+        return False
+    return task.is_correct(reply, problem)
+
+
 def judge_episode(task: Task, problem: Problem, status: Status, conclusion: str) -> bool:
     """The verdict for rewards and evaluation alike: an episode that did not complete is wrong."""
-    return status is Status.COMPLETE and task.is_correct(conclusion, problem)
+    return status is Status.COMPLETE and judge_reply(task, problem, conclusion)
