@@ -3,6 +3,7 @@
 from forkwise.data.files import replace_text
 from forkwise.launch.arguments import RunDir
 from forkwise.launch.run_folder import RunFolder
+from forkwise.launch.stdout import result_stream
 
 
 def report(run: RunDir) -> None:
@@ -11,4 +12,4 @@ def report(run: RunDir) -> None:
     from forkwise.report.page import report_page
 
     replace_text(folder.report, report_page(record))
-    print(folder.report)
+    print(folder.report, file=result_stream())

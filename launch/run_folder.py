@@ -9,6 +9,7 @@ from forkwise.configs.errors import UserError
 from forkwise.configs.recipe import read_stored_config
 from forkwise.data.checkpoints import latest, read_progress
 from forkwise.data.files import replace_text, write_rows
+from forkwise.data.ownership import Output
 from forkwise.data.problems import Problem, trace_row
 from forkwise.report.record import RunRecord, StageRecord
 
@@ -28,6 +29,11 @@ class RunFolder:
         self.slurm = root / "slurm"
         self.stop = root / "stop"
         self._summary = root / "summary.json"
+
+    def output(self, path: Path) -> Output:
+        """A file or folder of this run, with the record of what forkwise wrote there."""
+        name = ".".join(path.relative_to(self.root).parts)
+        return Output(path, self.root / ".forkwise" / f"{name}.json")
 
     def stage(self, name: str) -> Path:
         return self.root / "stages" / name

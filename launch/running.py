@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Annotated
 
 import rich
@@ -9,18 +10,20 @@ from typer import Exit, Option
 
 from forkwise.configs.combinations import check_machines
 from forkwise.configs.hosts import read_hosts
-from forkwise.configs.recipe import load_config
+from forkwise.configs.recipe import given_keys, load_config
 from forkwise.configs.schema import Config
 from forkwise.data.checkpoints import Paused
 from forkwise.launch.arguments import Overrides, Recipe
 from forkwise.launch.console import console
 from forkwise.launch.exporting import check_export, export_run
+from forkwise.launch.inheriting import inherit_settings
 from forkwise.launch.inputs import gather_inputs
 from forkwise.launch.launcher import take_launcher
 from forkwise.launch.run_checks import check_run, open_run
 from forkwise.launch.slurm import submit, write_script
 from forkwise.launch.sources import check_inputs
 from forkwise.launch.ssh import run_on_hosts
+from forkwise.launch.stdout import result_stream
 from forkwise.report.table import evaluation_table, retention_table
 
 if TYPE_CHECKING:
@@ -38,14 +41,16 @@ def run(
     """Run every stage of a recipe. The same command again resumes."""
     launched = take_launcher()
     config = load_config(recipe, overrides or (), launched.ranks if launched else None)
+    given = given_keys(recipe, overrides or ())
     if script or sbatch:
-        _queue(config, sbatch)
+        _queue(config, inherit_settings(config, given), sbatch)
     elif config.launch.hostfile and not launched:
         check_machines(config, len(hosts := read_hosts(config.launch.hostfile)))
+        inherit_settings(config, given)
         check_run(config)
         raise Exit(run_on_hosts(hosts, config.launch.port, [recipe, *(overrides or ())]))
     elif not launched or launched.ranks == 1:
-        _lead(config, None)
+        _lead(config, given, None)
     else:
         from forkwise.launch.cluster import Cluster
 
@@ -54,7 +59,7 @@ def run(
             cluster.follow()
             return
         try:
-            _lead(config, cluster)
+            _lead(config, given, cluster)
         finally:
             cluster.dismiss()
 
@@ -62,31 +67,36 @@ def run(
 def synth(recipe: Recipe, overrides: Overrides = None) -> None:
     """Write only the traces of a recipe's SFT stages, and print their paths."""
     config = load_config(recipe, overrides or ())
-    inputs = gather_inputs(config, check_run(config))
+    unset = inherit_settings(config, given_keys(recipe, overrides or ()))
+    inputs = gather_inputs(config, check_run(config), unset)
     with open_run(config, inputs) as folder:
         for name, stage in config.stages.items():
             if folder.trace_file(name).exists():
-                print(folder.trace_file(name))
+                print(folder.trace_file(name), file=result_stream())
             elif stage.kind == "sft":
                 console.print(f"{name}: its traces come from the model, when `run` gets to it")
 
 
-def _queue(config: Config, sbatch: bool) -> None:
+def _queue(config: Config, unset: Collection[str], sbatch: bool) -> None:
     """What would fail after hours in the queue fails now."""
     from forkwise.launch.planning import check_plan, gpu, model_config
 
-    check_run(config)
-    check_inputs(config)
+    begun = check_run(config)
+    if config.teacher.url:  # its traces are paid for in the job
+        check_inputs(config)
+    else:
+        gather_inputs(config, begun, unset)
     check_plan(config, model_config(config), gpu(config, None))
     check_export(config)
-    script = write_script(config)
-    print(script, flush=True)
+    script = write_script(config, unset)
+    print(script, file=result_stream(), flush=True)
     if sbatch:
         submit(script)
 
 
-def _lead(config: Config, cluster: Cluster | None) -> None:
-    inputs = gather_inputs(config, check_run(config))
+def _lead(config: Config, given: Collection[str], cluster: Cluster | None) -> None:
+    unset = inherit_settings(config, given)
+    inputs = gather_inputs(config, check_run(config), unset)
     check_export(config)
     with open_run(config, inputs) as folder:
         from forkwise.launch.pipeline import run_pipeline
@@ -96,9 +106,13 @@ def _lead(config: Config, cluster: Cluster | None) -> None:
         except Paused:
             console.print("The run has paused. The same command goes on from here.")
             raise Exit(_PAUSED) from None
-    rich.print(evaluation_table("stage", {n: s["eval"] for n, s in folder.finished().items()}))
+    evaluations = {name: stage["eval"] for name, stage in folder.finished().items()}
+    rich.print(evaluation_table("stage", evaluations), file=result_stream())
     if len(inputs.held_out) > 1:
-        rich.print(retention_table(folder.scores()))
-    print(f"The final model is in {folder.model}, and the report is {folder.report}")
+        rich.print(retention_table(folder.scores()), file=result_stream())
+    print(
+        f"The final model is in {folder.model}, and the report is {folder.report}",
+        file=result_stream(),
+    )
     if config.export.repo or config.export.gguf:
         export_run(folder, config.export)

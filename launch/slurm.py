@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 from forkwise.configs.combinations import check_machines
@@ -13,6 +14,7 @@ from forkwise.configs.recipe import to_yaml
 from forkwise.configs.schema import Config
 from forkwise.data.files import replace_text
 from forkwise.launch.run_folder import RunFolder
+from forkwise.launch.stdout import result_stream
 
 _NAME = re.compile(r"\w[\w.,-]*", re.ASCII)  # a directive has no quoting to rely on
 
@@ -46,7 +48,7 @@ fi
 """
 
 
-def write_script(config: Config) -> Path:
+def write_script(config: Config, unset: Collection[str] = ()) -> Path:
     """With a copy of the settings, so that a recipe may be edited while the job waits."""
     slurm, folder = config.slurm, RunFolder(Path(config.run.dir).resolve())
     each, left_over = divmod(config.launch.ranks, slurm.nodes)
@@ -84,7 +86,7 @@ def write_script(config: Config) -> Path:
         patience=60 * (slurm.warning_minutes - 1),
     )
     folder.slurm.mkdir(parents=True, exist_ok=True)
-    replace_text(recipe, to_yaml(config))
+    replace_text(recipe, to_yaml(config, unset))
     replace_text(script, text)
     return script
 
@@ -93,5 +95,6 @@ def submit(script: Path) -> None:
     """From the script's folder, where Slurm then writes the job's output."""
     if not shutil.which("sbatch"):
         raise UserError(f"sbatch is not on the PATH. The script is {script}")
-    if subprocess.run(["sbatch", script.name], cwd=script.parent, check=False).returncode:
+    command = ["sbatch", script.name]
+    if subprocess.run(command, cwd=script.parent, stdout=result_stream(), check=False).returncode:
         raise UserError(f"sbatch refused {script}")
