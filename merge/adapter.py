@@ -15,7 +15,7 @@ from torch import Tensor
 
 from forkwise.configs.errors import UserError
 from forkwise.merge.checkpoint import Checkpoint, Entry, read_entries
-from forkwise.merge.roles import Role
+from forkwise.merge.roles import Role, read_architecture
 
 CONFIG = "adapter_config.json"
 
@@ -59,6 +59,9 @@ def open_adapter(folder: Path, name: str) -> Adapter:
 
 def adapted(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     architecture, entries = base.architecture, dict(base.entries)
+    if (adapter.folder / "config.json").is_file():  # it replaces the base's in the result
+        own = read_architecture(adapter.folder).configuration
+        architecture = replace(architecture, configuration=own)
     changes = _changes(base, adapter)
     tied = architecture.tied
     if tied and "rows" in changes.get(tied[0], {}):  # PEFT gives a tied head the same rows

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from forkwise.configs.errors import UserError
+from forkwise.merge.configuration import differences
 from forkwise.merge.roles import Architecture, Role, read_architecture
 
 WEIGHTS = "model.safetensors"
@@ -97,7 +98,9 @@ def _mismatch(earlier: Checkpoint, last: Checkpoint) -> str | None:
     if before.model_type != after.model_type:
         return f"one is {before.model_type} and the other {after.model_type}"
     if after.tied and not before.tied:
-        return "only the later one ties its head to its embeddings"
+        return "only the later one ties its head to its embeddings (tie_word_embeddings)"
+    if before.tied and not after.tied and not _untied_by_training(earlier, last):
+        return "tie_word_embeddings is true in one and false in the other"
     for key, entry in {**earlier.entries, **last.entries}.items():
         old, new = earlier.find(key), last.find(key)
         if old is None or new is None:
@@ -107,7 +110,14 @@ def _mismatch(earlier: Checkpoint, last: Checkpoint) -> str | None:
         fixed = slice(1 if entry.role is Role.TOKENS else 0, None)
         if old.shape[fixed] != new.shape[fixed]:
             return f"{entry.name} is {old.shape} in one and {new.shape} in the other"
-    return None
+    return ", and ".join(differences(before.configuration, after.configuration)) or None
+
+
+def _untied_by_training(earlier: Checkpoint, last: Checkpoint) -> bool:
+    """A stage may give the head weights of its own, which then start from the embeddings."""
+    first, *others = (earlier.entry(key) for key in earlier.architecture.tied)
+    was_tied = all(other is first or torch.equal(other.load(), first.load()) for other in others)
+    return was_tied and last.architecture.head in last.entries
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 from forkwise.configs.errors import UserError
+from forkwise.merge.configuration import Configuration, read_configuration
 
 
 class Role(Enum):
@@ -31,6 +32,7 @@ class Architecture:
     tied: tuple[str, ...]  # names of the one tensor that is both embedding and head, if any
     token_rows: int
     head: str  # the name of its weight
+    configuration: Configuration
 
     def role(self, key: str, shape: Sequence[int]) -> Role:
         if key in self.roles:
@@ -61,7 +63,15 @@ def read_architecture(folder: Path) -> Architecture:
     tied = tuple(table_names) if len(table_names) > 1 else ()
     (head_path,) = (path for path, module in model.named_modules() if module is head)
     head_name = f"{head_path}.weight".removeprefix(prefix)
-    return Architecture(model.config.model_type, prefix, roles, tied, len(table), head_name)
+    return Architecture(
+        model.config.model_type,
+        prefix,
+        roles,
+        tied,
+        len(table),
+        head_name,
+        read_configuration(model),
+    )
 
 
 def _role(module: nn.Module, parameter: nn.Parameter) -> Role:
