@@ -22,7 +22,8 @@ WAYS = {"smollm2": (*METHODS, "none", "twin"), "continual": (*METHODS, "none", "
 def configure(recipe: str, folder: Path, way: str, settings: list[str]) -> Config:
     merging = [f"merge.method={way}"] if way in METHODS else ["merge.method=sum", "merge.step=1"]
     twin = ["threads.max_width=1"] if way == "twin" else []
-    config = load_config(recipe, [*settings, *merging, *twin, f"run.dir={folder / way}"])
+    halved = "eval.subset=first"  # ways with no step of `auto` score the others' half of `prose`
+    config = load_config(recipe, [halved, *settings, *merging, *twin, f"run.dir={folder / way}"])
     if way == "joint":  # the steps of all the later stages, on all their tasks at once
         (name, base), *later = config.stages.items()
         joint = later[0][1]

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from forkwise.configs.errors import UserError
+
 # No trace may go past these, whatever the settings.
 MAX_WIDTH = 256
 MAX_DEPTH = 8
@@ -214,11 +216,17 @@ class Auto:
 
 @dataclass
 class Merge:
-    method: MergeMethod = "gcwm-protect"
+    method: MergeMethod = "sum"  # at a step of 1, the stage's own weights
     memory: Memory = "all_history"
-    max_correction: float | None = _within(0.25, 0)
+    max_correction: Any = AUTO  # a number, the method's own cap, or none
     step: Any = field(default=1.0, metadata=_STEP)
     auto: Auto = field(default_factory=Auto)
+
+    def __post_init__(self) -> None:
+        cap = self.max_correction
+        if cap not in (AUTO, None) and not (type(cap) in (int, float) and 0 <= cap < float("inf")):
+            wanted = f"{AUTO}, null or a number of at least 0"
+            raise UserError(f"merge.max_correction must be {wanted}, not {cap}")
 
 
 @dataclass

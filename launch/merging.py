@@ -16,6 +16,7 @@ from forkwise.configs.schema import Memory, Merge, MergeMethod
 from forkwise.launch.console import progress_bar, quiet_libraries
 from forkwise.launch.run_folder import FORMAT_VERSION
 from forkwise.launch.sources import check_model_name
+from forkwise.launch.stdout import result_stream
 from forkwise.merge.conflicts import Conflict, summarize
 from forkwise.report.heatmap import heat_map
 
@@ -34,7 +35,9 @@ def merge(
         Literal["stacked", "continued"] | None, Option(help="How an adapter follows another.")
     ] = None,
     memory: Memory = Merge.memory,
-    max_correction: Annotated[float | None, Option(min=0, help="A cap for gcwm.")] = None,
+    max_correction: Annotated[
+        float | None, Option(min=0, help="Cap the method's change to each update.")
+    ] = None,
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
     device: Literal["auto", "cpu", "cuda"] = "auto",
 ) -> None:
@@ -65,8 +68,11 @@ def merge(
         with progress_bar("merge") as update:
             conflicts = write_merge(plan, folder, getattr(torch, dtype, None), update)
         write_report(folder, how, step, conflicts)
-    print(", ".join(f"{k} {v:.4g}" for k, v in summarize(conflicts).items() if v is not None))
-    print(f"The merged model is in {out}, with conflicts.json and conflicts.svg")
+    figures = (f"{k} {v:.4g}" for k, v in summarize(conflicts).items() if v is not None)
+    print(", ".join(figures), file=result_stream())
+    print(
+        f"The merged model is in {out}, with conflicts.json and conflicts.svg", file=result_stream()
+    )
 
 
 def write_report(folder: Path, method: Method, step: float, conflicts: Sequence[Conflict]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,12 +14,27 @@ from forkwise.merge.ties import ties
 
 Gate = tuple[float, float | None]  # a delta's conflict, and the gate that follows from it
 
+# Adam moves an entry by its rate however small the delta, and so can outweigh an RL stage. The
+# other methods' corrections scale with the delta, and need no cap unless the user sets one.
+_OWN_CAPS = {"gcwm": 0.25}
+
 
 @dataclass(frozen=True)
 class Method:
     name: MergeMethod
     memory: Memory = "all_history"
-    max_correction: float | None = None  # for `gcwm`, as a share of the new deltas' sum
+    max_correction: float | Literal["auto"] | None = None
+
+    @property
+    def cap(self) -> float | None:
+        """The largest norm of a matrix's correction, as a share of that of the new deltas' sum."""
+        return _OWN_CAPS.get(self.name) if self.max_correction == "auto" else self.max_correction
+
+    def allowed_share(self, correction: float, update: float) -> float:
+        """How much of a correction the cap lets through, given its norm and the update's."""
+        if self.cap is None or correction <= self.cap * update:
+            return 1.0
+        return self.cap * update / correction
 
 
 @dataclass(frozen=True)
@@ -34,7 +50,15 @@ def merge_increment(
 ) -> Increment:
     """The merge of all the deltas, less the merge of the first `settled`."""
     if method.name == "gcwm-protect":
-        return _protected(base, deltas, settled, method.memory)
+        free = _protected(base, deltas, settled, method.memory)
+    else:
+        free = _merged(base, deltas, settled, method)
+    sizes = float(free.correction.norm()), float(_sum(deltas[settled:]).norm())
+    return Increment(free.correction * method.allowed_share(*sizes), free.gates)
+
+
+def _merged(base: Tensor, deltas: Sequence[Tensor], settled: int, method: Method) -> Increment:
+    """For the methods that take all the deltas at once."""
     correct = _CORRECTIONS[method.name]
     gates: list[Gate] = []
     before = correction = torch.zeros_like(base)
@@ -50,10 +74,7 @@ def merge_increment(
         elif count > settled:
             level, gate = measure_conflict(active)
             gates.append((level, gate if method.name == "gcwm" else None))
-    correction = correction - before
-    if method.name == "gcwm" and method.max_correction is not None:
-        correction = _capped(correction, method.max_correction * _sum(deltas[settled:]).norm())
-    return Increment(correction, gates)
+    return Increment(correction - before, gates)
 
 
 def running_state(
@@ -73,12 +94,6 @@ def _protected(base: Tensor, deltas: Sequence[Tensor], settled: int, memory: Mem
         correction += passed - delta
         gates.append((level, gate))
     return Increment(correction, gates)
-
-
-def _capped(correction: Tensor, limit: Tensor) -> Tensor:
-    """Adam moves an entry by its rate however small the delta, and so can outweigh an RL stage."""
-    size = correction.norm()
-    return correction * (limit / size) if size > limit else correction
 
 
 def _sum(deltas: Sequence[Tensor]) -> Tensor:

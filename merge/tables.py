@@ -9,7 +9,7 @@ from torch import Tensor
 from forkwise.configs.schema import Memory
 from forkwise.merge.checkpoint import Checkpoint
 from forkwise.merge.conflicts import Conflict
-from forkwise.merge.continual import running_state
+from forkwise.merge.continual import Method, running_state
 from forkwise.merge.protect import protect_inputs
 from forkwise.merge.sources import Update
 
@@ -49,22 +49,34 @@ class GatedHead:
     """What `gcwm-protect` adds to the head's new deltas, which are those from `settled` on."""
 
     def __init__(
-        self, table: Table, updates: Sequence[Update], settled: int, memory: Memory, device: str
+        self, table: Table, updates: Sequence[Update], settled: int, method: Method, device: str
     ) -> None:
         self._table, self._base, self._new = table, updates[0].start, updates[settled:]
         counts = range(settled + 1, len(updates) + 1)
-        self._gates = [_gate(table, updates[:count], memory, device) for count in counts]
+        self._gates = [_gate(table, updates[:count], method.memory, device) for count in counts]
         self._squares = torch.zeros(2 + len(self._new))  # of the base, the correction, each delta
+        self._share = 1.0
+        if method.cap is not None:  # the cap is of the whole matrix, so it takes a pass
+            squares = torch.zeros(2)
+            for added, deltas in map(self._uncapped, table.chunks()):
+                squares += torch.stack([added, torch.stack(deltas).sum(0)]).square().sum((1, 2))
+            self._share = method.allowed_share(*squares.sqrt().tolist())
 
     def correction(self, rows: slice) -> Tensor:
+        added, deltas = self._uncapped(rows)
+        added *= self._share
+        members = (self._table.read(self._base, rows), added, *deltas)
+        self._squares += torch.stack([member.square().sum() for member in members])
+        return added
+
+    def _uncapped(self, rows: slice) -> tuple[Tensor, list[Tensor]]:
+        """The correction of some rows, and their new deltas."""
         table = self._table
         deltas = [table.delta(update.start, update.end, rows) for update in self._new]
         pairs = zip(deltas, self._gates, strict=True)
         added = torch.stack([delta @ change for delta, (change, _, _) in pairs]).sum(0)
         added[table.sources[self._new[0].start][rows] < 0] = 0
-        members = (table.read(self._base, rows), added, *deltas)
-        self._squares += torch.stack([member.square().sum() for member in members])
-        return added
+        return added, deltas
 
     def conflicts(self, name: str) -> list[Conflict]:
         """Once every row has had its correction."""

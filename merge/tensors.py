@@ -110,7 +110,7 @@ class Merger:
         table, head = Table(values, self._sources[key], self.template), None
         is_head = self.template.find(self.template.architecture.head) is entry
         if is_head and method and method.name == "gcwm-protect":
-            head = GatedHead(table, plan.updates, plan.settled, method.memory, plan.device)
+            head = GatedHead(table, plan.updates, plan.settled, method, plan.device)
         merged = torch.empty(entry.shape, dtype=dtype)
         for rows in table.chunks():
             old, new = table.read(self._running, rows), table.last(rows)

@@ -33,6 +33,7 @@ stages:
   second: {<<: *specialist, tasks: [search]}
   third: {<<: *specialist, tasks: [arithmetic]}
 merge:
+  method: gcwm-protect
   step: auto
   # Every task counts alike, the stage's own among them.
   auto: {steps: [0.2, 0.4, 0.6, 0.8, 1], problems: 150, keep: 0, accuracy_drop: 1}

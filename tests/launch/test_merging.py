@@ -188,7 +188,9 @@ def test_a_bad_setting_is_named(tmp_path, forkwise, setting, message):
 
 def test_the_command_writes_a_conflict_report(smoke, tmp_path, forkwise):
     chain = [smoke / "initial", *(smoke / f"stages/{name}/model" for name in ("sft", "grpo"))]
-    assert forkwise("merge", *chain, "--out", tmp_path / "out").code == 0
+    assert (
+        forkwise("merge", *chain, "--out", tmp_path / "out", "--method", "gcwm-protect").code == 0
+    )
     report = json.loads((tmp_path / "out/conflicts.json").read_text())
     rows = [row for row in report["rows"] if row["matrix"] == MATRIX]
     base, sft, grpo = (weights(folder)[MATRIX] for folder in chain)

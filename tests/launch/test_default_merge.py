@@ -1,0 +1,120 @@
+"""A merge with no settings returns the stage as it was trained, and a cap binds every method."""
+
+import json
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from forkwise.configs.errors import UserError
+from forkwise.configs.recipe import load_config
+from forkwise.merge import tables
+from forkwise.merge.continual import Method, merge_increment
+from tests.launch.conftest import read_stages
+from tests.merge.models import WORDS, save, save_chain, stored, tiny, trained
+from tests.merge.test_adapters import adapter, same_output
+
+SHORT = ["wandb.mode=disabled", "eval.problems=4", "stages.sft.steps=6", "stages.grpo.steps=1"]
+
+
+def assert_same_model(merged, stage):
+    """Equal weights, config, tokenizer, template, stop tokens and settings give equal answers."""
+    assert_close(stored(merged), stored(stage), rtol=0, atol=0)
+    for path in stage.iterdir():
+        if path.suffix in (".json", ".jinja") and not path.name.startswith("."):
+            assert (merged / path.name).read_bytes() == path.read_bytes(), path.name
+
+
+def assert_every_stage_is_kept(run):
+    for name in ("sft", "grpo"):
+        assert_same_model(run / f"stages/{name}-merged/model", run / f"stages/{name}/model")
+    assert_same_model(run / "model", run / "stages/grpo/model")
+
+
+def test_a_run_from_random_weights_keeps_every_stage(smoke):
+    assert_every_stage_is_kept(smoke)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_run_from_a_trained_model_keeps_every_stage(smoke, tmp_path, forkwise, rank):
+    settings = [f"run.dir={tmp_path}", f"model.name={smoke / 'model'}", f"lora.rank={rank}"]
+    result = forkwise("run", "smoke", *settings, *SHORT)
+    assert result.code == 0, result.err
+    assert_every_stage_is_kept(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("stages", [1, 2])
+def test_the_command_returns_the_last_stage(tmp_path, forkwise, dtype, stages):
+    model = tiny(tie_word_embeddings=True).to(dtype)
+    chain = [save(model, tmp_path / "base", WORDS)]
+    for seed in range(stages):
+        model = trained(model, seed, rows=21)
+        chain.append(save(model, tmp_path / f"stage{seed}", [*WORDS, "<spawn>"]))
+    (chain[-1] / "generation_config.json").write_text('{"eos_token_id": [1, 7]}')
+    (chain[-1] / "chat_template.jinja").write_text("{{ messages }}")
+    (chain[-1] / "forkwise.json").write_text('{"threads": {"join": "full"}}')
+    assert forkwise("merge", *chain, "--out", tmp_path / "out").code == 0
+    assert_same_model(tmp_path / "out", chain[-1])
+
+
+def test_the_command_returns_what_an_adapter_computes(tmp_path, forkwise):
+    base = save(model := tiny(), tmp_path / "base")
+    adapted = adapter(model, tmp_path / "lora", base)
+    assert forkwise("merge", base, tmp_path / "lora", "--out", tmp_path / "out").code == 0
+    same_output(tmp_path / "out", adapted)
+
+
+@pytest.mark.parametrize("method", ["gcwm-protect", "gcwm", "ties"])
+def test_the_cap_holds_for_every_method_and_for_the_head(tmp_path, forkwise, monkeypatch, method):
+    monkeypatch.setattr(tables, "_CHUNK", 7 * 16)
+    chain, cap = save_chain(tiny(), tmp_path, [0.002, 0.002]), 0.01
+    for name, options in {"free": [], "capped": ["--max-correction", cap]}.items():
+        result = forkwise("merge", *chain, "--out", tmp_path / name, "--method", method, *options)
+        assert result.code == 0, result.err
+    base, last, free, capped = (stored(tmp_path / n) for n in ("base", "stage2", "free", "capped"))
+    changed = [key for key in last if not torch.equal(free[key], last[key])]
+    assert len(changed) == 7 + (method == "gcwm-protect")
+    for key in changed:
+        correction = free[key] - last[key]
+        share = cap * (last[key] - base[key]).norm() / correction.norm()
+        assert share < 1
+        assert_close(capped[key], last[key] + share * correction, rtol=0, atol=1e-7)
+    report = json.loads((tmp_path / "capped/conflicts.json").read_text())
+    for row in report["rows"]:
+        added = capped[row["matrix"]] - last[row["matrix"]]
+        assert row["correction"] == pytest.approx(float(added.norm()), rel=1e-3)
+
+
+def test_a_run_applies_the_cap(smoke, tmp_path, forkwise):
+    settings = [f"run.dir={tmp_path}", f"model.name={smoke / 'model'}", *SHORT]
+    result = forkwise("run", "smoke", *settings, "merge={method: ties, max_correction: 0.05}")
+    assert result.code == 0, result.err
+    assert read_stages(tmp_path)[1]["merge"]["correction"] == pytest.approx(0.05, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "method", "cap"),
+    [
+        ("smollm2", "gcwm-protect", None),
+        ("continual", "gcwm-protect", None),
+        ("quickstart", "gcwm", 0.25),
+    ],
+)
+def test_a_measured_recipe_merges_as_it_was_measured(recipe, method, cap):
+    merge = load_config(recipe).merge
+    base, first, second = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0))
+    found, expected = (
+        merge_increment(base, [0.01 * first, 1e-4 * second], 1, how).correction
+        for how in (
+            Method(merge.method, merge.memory, merge.max_correction),
+            Method(method, max_correction=cap),
+        )
+    )
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("value", ["-1", "none", "true", ".inf", ".nan", "[1]"])
+def test_a_bad_cap_is_named(value):
+    with pytest.raises(UserError, match=r"merge\.max_correction must be auto, null or a number"):
+        load_config("smoke", [f"merge.max_correction={value}"])
