@@ -1,6 +1,6 @@
 """A problem, which tasks draw and files hold."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -26,6 +26,10 @@ class Problem:
         """The whole conversation that the model is to continue."""
         return (*self.history, ("user", self.question))
 
+    def has_gold(self) -> bool:
+        """Whether a response can be judged. A task may judge its own draws with no answer text."""
+        return bool(self.answer) or not (self.source and self.text)
+
     def place(self) -> str:
         """For messages."""
         return self.source or f"the problem {self.question[:60]!r}"
@@ -47,6 +51,13 @@ def trace_row(problem: Problem) -> dict[str, Any]:
     """A problem and its trace as one row of a trace file."""
     row = {"question": problem.question, "answer": problem.answer, "text": problem.text}
     return history_fields(problem.history) | row
+
+
+def texts_of(problems: Iterable[Problem]) -> Iterator[str]:
+    """Every turn and trace of the problems, for a new tokenizer to learn from."""
+    for problem in problems:
+        yield from (text for _, text in problem.turns())
+        yield problem.text
 
 
 # A task's own way to read a row. It returns None where the standard columns apply.

@@ -56,7 +56,7 @@ def respond(
         question=question,
         history=tuple(history),
         text=render(trace.root, vocabulary),
-        conclusion=conclusion(trace.root, vocabulary),
+        conclusion=conclusion(trace.root, vocabulary, trace.prompt),
         status=trace.status,
         critical_path=critical_path(trace.root),
         latency=latency(trace.root, hardware),

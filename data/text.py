@@ -17,11 +17,12 @@ from forkwise.configs.errors import UserError
 from forkwise.configs.schema import MAX_DEPTH, MAX_WIDTH, Threads
 from forkwise.data.grammar import Draft, Next, Violation
 from forkwise.data.markup import CANCELLED, MARK, escape, unescape
-from forkwise.data.trace import End, Fork, Span, Status, Tag, Thread
+from forkwise.data.trace import End, Fork, Ids, Span, Status, Tag, Thread
 from forkwise.data.vocabulary import Vocabulary
 
 MAX_CHARACTERS = 1_000_000
 MAX_THREADS = 1024
+_OPENING_TOKENS = 16  # enough to spell a think tag and the white space after it
 
 ANY_SHAPE = Threads(max_width=MAX_WIDTH, max_depth=MAX_DEPTH)
 
@@ -79,11 +80,24 @@ def _up_to_first_open(thread: Thread) -> Thread:
     return Thread((*thread.parts[:-1], replace(fork, children=children)))
 
 
-def conclusion(thread: Thread, vocabulary: Vocabulary) -> str:
-    """The plain text after a thread's last join. The answer is read from here alone."""
-    if not thread.parts or isinstance(last := thread.parts[-1], Fork):
+def conclusion(thread: Thread, vocabulary: Vocabulary, prompt: Ids = ()) -> str:
+    """The plain text after a thread's last join and its thinking. Answers are read from here alone.
+
+    It is empty if the thinking never ends, whether the thread or the `prompt` opened it.
+    """
+    if not thread.parts or isinstance(thread.parts[-1], Fork):
         return ""
-    return "".join(piece for piece, tag in _decode(last, vocabulary) if not tag)
+    texts = [
+        "".join(piece for piece, tag in _decode(part, vocabulary) if not tag)
+        for part in thread.parts
+        if isinstance(part, Span) and part.sampled
+    ]
+    opening, closing = vocabulary.thinking_marks
+    opened = vocabulary.decode(prompt[-_OPENING_TOKENS:]).rstrip().endswith(opening)
+    if opening in "".join([opening * opened, *texts]).rpartition(closing)[2]:
+        return ""
+    last = texts[-1] if thread.parts[-1].sampled else ""
+    return last.rpartition(closing)[2].lstrip() if closing in last else last
 
 
 def _spelled(span: Span, vocabulary: Vocabulary) -> list[str]:

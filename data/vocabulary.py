@@ -7,13 +7,12 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from forkwise.data.chat_template import END_THINK, THINK, ChatTemplate, ReplyFormat
 from forkwise.data.problems import Turn
 from forkwise.data.trace import RUNTIME_TAGS, Ids, Tag
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-_PLACEHOLDER = "\x00placeholder\x00"
 
 
 class Vocabulary(Protocol):
@@ -23,6 +22,7 @@ class Vocabulary(Protocol):
     tags: Mapping[int, Tag]
     end: int  # closes a synthesized response
     ends: frozenset[int]  # any of these closes a sampled one
+    thinking_marks: tuple[str, str]  # the texts that open and close a think block
 
     def encode(self, text: str) -> Ids:
         """Plain text. Whatever looks like a tag stays text."""
@@ -36,6 +36,7 @@ class Characters:
     def __init__(self) -> None:
         self.end = sys.maxunicode + 1
         self.ends = frozenset([self.end])
+        self.thinking_marks = THINK, END_THINK
         self.tags: Mapping[int, Tag] = dict(enumerate(Tag, self.end + 1))
         self.ids: Mapping[Tag, int] = {tag: token for token, tag in self.tags.items()}
 
@@ -51,17 +52,27 @@ class ModelVocabulary:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Collection[int] = ()) -> None:
         self.tokenizer = tokenizer
+        self._template = ChatTemplate(tokenizer)
         special = {t.content: i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
-        self._special = re.compile("|".join(map(re.escape, special)))
+        self.special = re.compile("|".join(map(re.escape, special)))
         known = {tag: special[tag] for tag in Tag if tag in special}
         forks = known.keys() >= set(Tag) - {Tag.RACE, Tag.END_RACE}  # it may spawn, and never race
         self.ids: Mapping[Tag, int] = known if forks else {}
         self.tags: Mapping[int, Tag] = {token: tag for tag, token in self.ids.items()}
         self.end = special[self._end_of_turn()]
         self.ends = frozenset([self.end, special[str(tokenizer.eos_token)], *stops])
+        self.thinking_marks = self.reply_format().marks()
 
     def encode(self, text: str) -> Ids:
-        return self._encode(text, split_special_tokens=True)
+        return tuple(
+            self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+        )
+
+    def encode_template(self, text: str) -> Ids:
+        """Encode the chat template's own text, in which special tokens count."""
+        return tuple(
+            self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False)
+        )
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
@@ -75,15 +86,22 @@ class ModelVocabulary:
             start = self.tokenizer.bos_token_id
             lines = "".join(f"{text}\n" for _, text in turns)
             return (*([] if start is None else [start]), *self.encode(lines))
-        if not any(self._special.search(text) for _, text in turns):
-            return self._encode(self._chat(turns))
+        turns = self._template.fitted(turns)
+        if not any(self.special.search(text) for _, text in turns):
+            return self.encode_template(self._template.render(turns))
         # In pieces, so that the template's special tokens count and the turns' do not.
-        pieces = self._chat([(role, f"\0{n}\0") for n, (role, _) in enumerate(turns)]).split("\0")
+        marked = [(role, f"\0{number}\0") for number, (role, _) in enumerate(turns)]
         return tuple(
             token
-            for at, piece in enumerate(pieces)
-            for token in (self.encode(turns[int(piece)][1]) if at % 2 else self._encode(piece))
+            for at, piece in enumerate(self._template.render(marked).split("\0"))
+            for token in (
+                self.encode(turns[int(piece)][1]) if at % 2 else self.encode_template(piece)
+            )
         )
+
+    def reply_format(self, turns: Sequence[Turn] = ()) -> ReplyFormat:
+        """What the chat template writes around a reply to the turns."""
+        return self._template.reply_format(turns) if self.tokenizer.chat_template else ReplyFormat()
 
     def text_start(self) -> Ids:
         """What the tokenizer puts before plain text."""
@@ -95,25 +113,7 @@ class ModelVocabulary:
         runtime = [token for tag, token in self.ids.items() if tag in RUNTIME_TAGS]
         return [*runtime, *range(len(self.tokenizer), rows)]
 
-    def _encode(self, text: str, split_special_tokens: bool = False) -> Ids:
-        return tuple(
-            self.tokenizer.encode(
-                text, add_special_tokens=False, split_special_tokens=split_special_tokens
-            )
-        )
-
-    def _chat(self, turns: Sequence[Turn], asking: bool = True) -> str:
-        messages = [{"role": role, "content": text} for role, text in turns]
-        return str(
-            self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=asking
-            )
-        )
-
     def _end_of_turn(self) -> str:
         """Some chat templates close a reply with a token other than the tokenizer's EOS."""
-        if self.tokenizer.chat_template:
-            chat = self._chat([("user", "?"), ("assistant", _PLACEHOLDER)], asking=False)
-            if closing := self._special.search(chat.partition(_PLACEHOLDER)[2]):
-                return closing[0]
-        return str(self.tokenizer.eos_token)
+        closing = self.special.search(self.reply_format().after_reply)
+        return closing[0] if closing else str(self.tokenizer.eos_token)

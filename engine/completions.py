@@ -67,7 +67,7 @@ class Completions:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=(self._loop, self._client), daemon=True).start()
         weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop).atexit = False
-        self._model = settings.model or self._run(self._served_model(name)).result()
+        self.model = settings.model or self._run(self._served_model(name)).result()
 
     def start(self, key: int, context: Ids, request: Request) -> None:
         call = self._calls[key] = _Call(key, context, request)
@@ -139,7 +139,7 @@ class Completions:
             # Untyped: the client's own types cost more for each token than a small model does.
             stream = await self._client.post(
                 "/completions",
-                body={"model": self._model, "stream": True, **fields},
+                body={"model": self.model, "stream": True, **fields},
                 options={"headers": self._headers},
                 cast_to=object,
                 stream=True,

@@ -1,6 +1,6 @@
 """Loading a model folder, which is a plain transformers checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from textwrap import shorten
@@ -19,7 +19,9 @@ from transformers import (
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from forkwise.configs.errors import UserError
+from forkwise.data.template_arguments import set_template_arguments
 from forkwise.data.vocabulary import ModelVocabulary
+from forkwise.engine.settings import Settings, write_settings
 from forkwise.engine.support import check_architecture
 
 
@@ -30,11 +32,15 @@ def load_model_config(name: str | Path) -> PreTrainedConfig:
     return config
 
 
-def load_vocabulary(name: str | Path, config: PreTrainedConfig) -> ModelVocabulary:
+def load_vocabulary(
+    name: str | Path, config: PreTrainedConfig, template: Mapping[str, Any] | None = None
+) -> ModelVocabulary:
+    """A model's tokenizer and stop tokens. `template` replaces its chat template's arguments."""
     with _reading(name):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if tokenizer.eos_token is None:
         raise UserError(f"cannot load the model '{name}': its tokenizer has no end token")
+    set_template_arguments(tokenizer, template or {})
     return ModelVocabulary(tokenizer, _stop_tokens(_generation_config(name, config)))
 
 
@@ -71,6 +77,16 @@ def _reading(name: str | Path) -> Iterator[None]:
         yield
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"cannot load the model '{name}': {shorten(str(error), 300)}") from error
+
+
+def save_model(
+    folder: Path, model: PreTrainedModel, vocabulary: ModelVocabulary, settings: Settings
+) -> None:
+    """Write a model folder that plain transformers prompts and stops as forkwise does."""
+    model.save_pretrained(folder)
+    vocabulary.tokenizer.save_pretrained(folder)
+    write_stop_tokens(folder, vocabulary)
+    write_settings(folder, settings)
 
 
 def write_stop_tokens(folder: Path, vocabulary: ModelVocabulary) -> None:

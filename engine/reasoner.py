@@ -26,6 +26,7 @@ from forkwise.engine.settings import read_settings
 from forkwise.engine.support import check_prompts, context_length, enable_trees
 
 _COLDEST = 1e-6
+_LOADED = ("engine", "server", "template")  # the sections of settings that loading depends on
 
 Watch = Callable[[Callable[[], Thread]], None]  # after each step; it may ask for the tree so far
 
@@ -40,6 +41,7 @@ class Reasoner:
         self.name = str(model)
         self.usage = _overridden(read_settings(model).usage, settings)
         self.weights: PreTrainedModel | None = None
+        self.served_model: str | None = None  # its name on the server, if there is one
         self._rng = Random(seed)
         self._load()
 
@@ -47,7 +49,7 @@ class Reasoner:
         """The same weights under other settings, each as `key=value`."""
         other = copy(self)
         other.usage = _overridden(self.usage, settings)
-        if (other.usage.engine, other.usage.server) != (self.usage.engine, self.usage.server):
+        if any(getattr(other.usage, key) != getattr(self.usage, key) for key in _LOADED):
             other._load()
         return other
 
@@ -139,12 +141,12 @@ class Reasoner:
         dtype = compute_dtype(self.usage.engine)
         if self.usage.server.url:
             self.weights, self.config = None, load_model_config(self.name)
-            self.vocabulary = load_vocabulary(self.name, self.config)
         elif self.weights is None or self.weights.dtype != dtype:
-            self.weights, self.vocabulary = load_model(self.name)
+            self.weights = load_model(self.name)[0]
             self.config = self.weights.config
             enable_trees(self.weights)
             place(self.weights, dtype, best_device())
+        self.vocabulary = load_vocabulary(self.name, self.config, self.usage.template)
         self._idle = [self._new_decoder()]  # kept between calls, for CUDA graphs or connections
 
     def _take_decoder(self) -> Decoder:
@@ -158,6 +160,7 @@ class Reasoner:
         rows = self.config.get_text_config().vocab_size
         # A tokenizer is not safe to use from two threads.
         backend = Completions(self.usage.server, self.name, deepcopy(self.vocabulary), rows)
+        self.served_model = backend.model
         return RemoteDecoder(backend, context_length(self.config))
 
 

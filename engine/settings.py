@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Settings:
-    """What a model was trained with: threads, hardware, and each task's options, latest last."""
+    """What a model was trained with: its usage, and each task's options, latest last."""
 
     usage: Usage = field(default_factory=Usage)
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -35,7 +35,11 @@ def read_settings(name: str | Path) -> Settings:
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
         if stored["format_version"] <= FORMAT_VERSION:
-            usage = Usage(Threads(**stored["threads"]), Latency(**stored.get("latency", {})))
+            usage = Usage(
+                Threads(**stored["threads"]),
+                Latency(**stored.get("latency", {})),
+                template=dict(stored.get("template", {})),
+            )
             check_values(usage)
             tasks = {task: dict(options) for task, options in stored["tasks"].items()}
             return Settings(usage, tasks)
@@ -49,6 +53,7 @@ def write_settings(folder: Path, settings: Settings) -> None:
         "format_version": FORMAT_VERSION,
         "threads": asdict(settings.usage.threads),
         "latency": asdict(settings.usage.latency),
+        "template": settings.usage.template,
         "tasks": settings.tasks,
     }
     (folder / SETTINGS_FILE).write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")

@@ -1,6 +1,6 @@
 """What the engine can run. Other models, and problems too long for one, are refused by name."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrain
 
 from forkwise.configs.errors import UserError
 from forkwise.data.layout import pack
+from forkwise.data.left_out import LeftOut
 from forkwise.data.problems import Problem
 from forkwise.data.trace import Fork, Span, Thread, Trace
 from forkwise.data.vocabulary import ModelVocabulary
@@ -57,20 +58,38 @@ def context_length(config: PreTrainedConfig) -> int:
     return int(config.get_text_config().max_position_embeddings)
 
 
-def check_fits(tokens: int, config: PreTrainedConfig, problem: Problem) -> None:
-    """Nothing is ever cut to fit."""
-    if tokens > context_length(config):
-        raise UserError(
-            f"{problem.place()}: needs a context of {tokens} tokens, "
-            f"and the model has {context_length(config)}"
-        )
-
-
 def check_prompts(
     problems: Iterable[Problem], config: PreTrainedConfig, vocabulary: ModelVocabulary
 ) -> None:
+    """Refuse a problem that the model cannot be asked. Nothing is ever cut to fit."""
     for problem in problems:
-        check_fits(len(vocabulary.conversation(problem.turns())) + 1, config, problem)
+        try:
+            tokens = len(vocabulary.conversation(problem.turns())) + 1
+        except UserError as error:
+            raise UserError(f"{problem.place()}: {error}") from None
+        if tokens > context_length(config):
+            raise UserError(
+                f"{problem.place()}: needs a context of {tokens} tokens, "
+                f"and the model has {context_length(config)}"
+            )
+
+
+def usable_prompts(
+    problems: Sequence[Problem], config: PreTrainedConfig, vocabulary: ModelVocabulary, name: str
+) -> tuple[list[Problem], LeftOut]:
+    """The training problems that the model can be asked, and the rows of files that it cannot."""
+    check_prompts((problem for problem in problems if not problem.source), config, vocabulary)
+    kept, left_out, room = [], LeftOut(), context_length(config)
+    for problem in problems:
+        try:
+            if not problem.source or len(vocabulary.conversation(problem.turns())) < room:
+                kept.append(problem)
+            else:
+                left_out.add(problem, f"that overflow the model's context of {room} tokens")
+        except UserError as error:
+            left_out.add(problem, f"because {error}")
+    left_out.refuse_most_of(problems, name)
+    return kept, left_out
 
 
 def _refusal(config: PreTrainedConfig, reason: str) -> UserError:

@@ -16,8 +16,8 @@ _OF_A_MODEL = [
     *(f"threads.{key}" for key in asdict(Config().threads)),
     *(f"latency.{key}" for key in asdict(Config().latency)),
 ]
-# The defaults of the last two differ between releases, and a run ends as it began.
-_OF_A_RUN = [*_OF_A_MODEL, "merge.method", "eval.subset"]
+# The defaults of the last three differ between releases, and a run ends as it began.
+_OF_A_RUN = [*_OF_A_MODEL, "merge.method", "merge.max_correction", "eval.subset"]
 _LIMITS = frozenset({"max_width", "max_depth", "max_tokens"})
 
 

@@ -1,17 +1,16 @@
 """The model that a run starts from."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from forkwise.configs.schema import Config, Usage
-from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.engine.folder import load_model
-from forkwise.engine.settings import Settings, read_settings, write_settings
-from forkwise.engine.support import check_prompts, enable_trees
-from forkwise.launch.inputs import Inputs, texts_of
-from forkwise.rl.setup import add_tags, new_model, new_tokenizer
+from forkwise.data.problems import texts_of
+from forkwise.engine.folder import load_model, save_model
+from forkwise.engine.settings import Settings, read_settings
+from forkwise.engine.support import check_prompts, enable_trees, usable_prompts
+from forkwise.launch.inputs import Inputs
+from forkwise.rl.setup import add_tags, new_model, starting_vocabulary
 from forkwise.tasks.held_out import ProblemSet
 
 
@@ -19,22 +18,21 @@ def write_initial_model(config: Config, inputs: Inputs, target: Path) -> None:
     """Fill the empty folder `target` with the model that the first stage trains."""
     torch.manual_seed(config.seed)
     problems = [problem for stage in inputs.train.values() for problem in stage]
+    _, vocabulary = starting_vocabulary(config, texts_of(problems))
     if config.model.name is None:
-        tokenizer: Any = new_tokenizer(texts_of(problems))
-        model, tasks = new_model(config.model.scratch, tokenizer), {}
+        model, earlier = new_model(config.model.scratch, vocabulary.tokenizer), Settings()
     else:
-        model, vocabulary = load_model(config.model.name)
-        tokenizer, tasks = vocabulary.tokenizer, read_settings(config.model.name).tasks
-        add_tags(model, tokenizer)
+        (model, own), earlier = load_model(config.model.name), read_settings(config.model.name)
+        add_tags(model, own.tokenizer)
     enable_trees(model)
     # Now, and not when a later stage comes to them. Drawn training problems are too many.
-    checked = [problem for problem in problems if problem.source]
+    for name, stage in inputs.train.items():
+        if name not in inputs.syntheses:
+            rows = [problem for problem in stage if problem.source]
+            usable_prompts(rows, model.config, vocabulary, f"stages.{name}")[1].report()
     for held_out in inputs.held_out.values():
         if isinstance(held_out, ProblemSet):
-            checked += [*held_out.test, *held_out.validation]
-    check_prompts(checked, model.config, ModelVocabulary(tokenizer))
-    settings = Settings(Usage(config.threads, config.latency), tasks)
+            check_prompts([*held_out.test, *held_out.validation], model.config, vocabulary)
+    usage = Usage(config.threads, config.latency, template=earlier.usage.template | config.template)
     first = config.tasks_of(next(iter(config.stages))).values()
-    model.save_pretrained(target)
-    tokenizer.save_pretrained(target)
-    write_settings(target, settings.trained_on(first))
+    save_model(target, model, vocabulary, Settings(usage, earlier.tasks).trained_on(first))

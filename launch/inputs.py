@@ -1,16 +1,18 @@
 """Everything that a run reads, gathered and checked before any model loads."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Config, GrpoStage, SftStage
+from forkwise.data.left_out import LeftOut
 from forkwise.data.problem_files import read_problems
-from forkwise.data.problems import Problem
+from forkwise.data.problems import Problem, texts_of
 from forkwise.launch.console import console, progress_bar
+from forkwise.launch.fitting import fit_forks, fit_max_tokens, mark_misfits
 from forkwise.launch.sources import check_inputs
 from forkwise.tasks.held_out import HeldOut, ProblemSet, digest_of
 from forkwise.tasks.synthesis import Synthesis, synthesize, thin
@@ -43,42 +45,56 @@ def sample_texts(config: Config) -> list[str]:
     return list(texts_of(found))
 
 
-def texts_of(problems: Iterable[Problem]) -> Iterator[str]:
-    """Every turn and trace of the problems, for a new tokenizer to learn from."""
-    for problem in problems:
-        yield from (text for _, text in problem.turns())
-        yield problem.text
+def gather_inputs(config: Config, begun: Mapping[str, Path], unset: Collection[str] = ()) -> Inputs:
+    """Read, draw and write what each stage trains on.
 
-
-def gather_inputs(
-    config: Config, finished: Mapping[str, Path], unset: Collection[str] = ()
-) -> Inputs:
-    """`finished` has the trace file of each stage that is finished or has a checkpoint."""
+    `begun` has the trace file of each stage that is finished or has a checkpoint. The keys of
+    `config.threads` in `unset` are changed to fit the traces.
+    """
     sources, held_out = check_inputs(config)
     own, train, syntheses = {}, {}, {}
+    pools: dict[str, list[tuple[Task, list[Problem]]]] = {}  # of the stages that need traces
     for name, stage in config.stages.items():
         seed = f"{config.seed}/{name}"
         own[name] = {label: sources[label].held_out for label in config.tasks_of(name)}
         used = [sources[label] for label in own[name]]
         if isinstance(stage, GrpoStage):
-            train[name] = used[0].problems.train(stage.steps * stage.prompts, seed)
+            train[name] = _with_gold(
+                name, used[0].problems.train(stage.steps * stage.prompts, seed)
+            )
             continue
         assert isinstance(stage, SftStage)
         if stage.traces == "self":  # they are sampled when the stage comes
-            pool = used[0].problems.train(stage.prompts, seed)
+            pool = _with_gold(name, used[0].problems.train(stage.prompts, seed))
             train[name] = Random(seed).sample(pool, min(stage.prompts, len(pool)))
-            continue
-        if stage.traces == "teacher" and name in finished:  # asked again, it might differ
-            train[name] = read_problems(finished[name])
-            continue
-        count, rng = -(-stage.steps * stage.batch_size // len(used)), Random(seed)
-        parts = [
-            _write_traces(config, name, s.held_out.task, s.problems.train(count, seed), rng)
-            for s in used
-        ]
-        syntheses[name] = sum(parts, Synthesis([], 0, Counter()))
+        elif stage.traces == "teacher" and name in begun:  # asked again, it might differ
+            train[name] = read_problems(begun[name])
+        else:
+            count = -(-stage.steps * stage.batch_size // len(used))
+            pools[name] = [(s.held_out.task, s.problems.train(count, seed)) for s in used]
+    fit_forks(config.threads, [pool for parts in pools.values() for _, pool in parts], unset)
+    for name, parts in pools.items():
+        rng, syntheses[name] = Random(f"{config.seed}/{name}"), Synthesis([], 0, Counter())
+        for task, pool in parts:
+            marked = mark_misfits(name, pool, config.threads, begun=name in begun)
+            syntheses[name] += _write_traces(config, name, task, marked, rng)
         train[name] = accept(name, syntheses[name])
-    return Inputs(held_out, own, train, syntheses)
+    fit_max_tokens(config, {name: train[name] for name in pools if name not in begun}, unset)
+    return Inputs(held_out, own, {name: train[name] for name in config.stages}, syntheses)
+
+
+def _with_gold(stage: str, problems: list[Problem]) -> list[Problem]:
+    """The problems whose answers can be judged, for a stage that learns from verdicts."""
+    kept, left_out = [], LeftOut()
+    for problem in problems:
+        if problem.has_gold():
+            kept.append(problem)
+        else:
+            left_out.add(problem, f"with no gold answer, which {stage} needs")
+    left_out.report()
+    if not kept:
+        raise UserError(f"stages.{stage} has nothing to train on: no row has a gold answer")
+    return kept
 
 
 def accept(stage: str, synthesis: Synthesis) -> list[Problem]:

@@ -14,13 +14,14 @@ from forkwise.data.layout import pack
 from forkwise.data.problem_files import list_places, read_problems
 from forkwise.data.problems import Problem, history_fields
 from forkwise.data.response import Row
-from forkwise.data.text import parse
 from forkwise.data.trace import Thread, Trace, depth, widths
+from forkwise.data.training_text import training_trace
 from forkwise.engine.settings import read_settings
 from forkwise.launch.arguments import Json, Overrides, TaskName
 from forkwise.launch.console import quiet_libraries
 from forkwise.launch.judging import split_settings
 from forkwise.launch.sources import check_model_name
+from forkwise.launch.stdout import result_stream
 from forkwise.report.live import printable
 from forkwise.report.tokens import token_spans, token_table
 from forkwise.tasks.registry import load_task
@@ -43,7 +44,8 @@ def inspect(
     usage, given = split_settings(overrides or ())
     if (usage and not model) or (given.options and not task):
         raise UserError(
-            "inspect takes task.columns, task.options with --task, and threads with --model"
+            "inspect takes task.columns, task.options with --task, "
+            "and threads and template with --model"
         )
     if model:
         check_model_name(model)
@@ -52,17 +54,21 @@ def inspect(
     rows = [_row(problem, checker) for problem in problems]
     if model:
         _add_tokens(rows, problems, model, usage, len(rows) if as_json else _ROWS_SHOWN)
+    out = result_stream()
     if as_json:
-        print(*map(json.dumps, rows), sep="\n")
+        print(*map(json.dumps, rows), sep="\n", file=out)
         return
     for row in rows[:_ROWS_SHOWN]:
-        print(*(printable(f"{k}: {v}") for k, v in row.items() if k != "spans"), "", sep="\n")
+        fields = (printable(f"{key}: {value}") for key, value in row.items() if key != "spans")
+        print(*fields, "", sep="\n", file=out)
         if model:
-            rich.print(token_table(row["spans"]))
+            rich.print(token_table(row["spans"]), file=out)
     traces = [row["widths"] for row in rows if "widths" in row]
-    print(f"{len(rows)} problems, {len(traces)} with a trace, {sum(map(bool, traces))} with a fork")
+    forked = sum(map(bool, traces))
+    print(f"{len(rows)} problems, {len(traces)} with a trace, {forked} with a fork", file=out)
     if model:
-        print(f"the longest needs a context of {max(row['context'] for row in rows)} tokens")
+        longest = max(row["context"] for row in rows)
+        print(f"the longest needs a context of {longest} tokens", file=out)
 
 
 def _row(problem: Problem, checker: Task | None) -> Row:
@@ -74,7 +80,7 @@ def _row(problem: Problem, checker: Task | None) -> Row:
     if problem.text:
         root = read_trace(problem)
         row |= {"text": problem.text, "widths": widths(root), "depth": depth(root)}
-        if checker:
+        if checker and problem.has_gold():
             row["correct"] = is_solved(checker, root, problem)
     return row
 
@@ -83,20 +89,19 @@ def _add_tokens(
     rows: list[Row], problems: Sequence[Problem], model: str, settings: list[str], shown: int
 ) -> None:
     """No weight is read. A model that lacks the tags gets them, as a run would add them."""
-    from forkwise.data.vocabulary import ModelVocabulary
-    from forkwise.engine.folder import load_model_config, load_vocabulary
     from forkwise.engine.support import context_length
-    from forkwise.rl.setup import add_tag_tokens
+    from forkwise.rl.setup import tagged_vocabulary
 
     quiet_libraries()
-    rules, config = override(read_settings(model).usage, settings).threads, load_model_config(model)
-    add_tag_tokens(tokenizer := load_vocabulary(model, config).tokenizer)
-    vocabulary, room = ModelVocabulary(tokenizer), context_length(config)
+    usage = override(read_settings(model).usage, settings)
+    config, vocabulary = tagged_vocabulary(model, usage.template)
+    room = context_length(config)
     for number, (row, problem) in enumerate(zip(rows, problems, strict=True)):
-        if problem.text:
-            read_trace(problem, rules)  # names a row that is past a limit
-        root = parse(problem.text, vocabulary, rules) if problem.text else Thread(())
-        trace = Trace(vocabulary.conversation(problem.turns()), root)
+        try:
+            trace = Trace(vocabulary.conversation(problem.turns()), Thread(()))
+            trace = training_trace(problem, vocabulary, usage.threads) if problem.text else trace
+        except UserError as error:
+            raise UserError(f"{problem.place()}: {error}") from None
         needed = max(pack(trace).extent(), len(trace.prompt) + 1)
         row |= {"prompt_tokens": len(trace.prompt), "context": needed, "fits": needed <= room}
         if number < shown:

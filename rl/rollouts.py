@@ -93,7 +93,7 @@ class Rollouts:
         return self.own_reward(response, problem, default)
 
     def _outcome(self, trace: Trace, problem: Problem) -> Outcome:
-        ending = conclusion(trace.root, self.vocabulary)
+        ending = conclusion(trace.root, self.vocabulary, trace.prompt)
         correct = judge_episode(self.task, problem, trace.status, ending)
         hardware = self.job.config.latency
         return Outcome(correct, latency(trace.root, hardware), total_tokens(trace.root))

@@ -2,25 +2,54 @@
 
 import string
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     LlamaConfig,
     LlamaForCausalLM,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
     PreTrainedTokenizerFast,
 )
 
-from forkwise.configs.schema import Scratch
+from forkwise.configs.schema import Config, Scratch
+from forkwise.data.template_arguments import set_template_arguments
 from forkwise.data.trace import Tag
+from forkwise.data.vocabulary import ModelVocabulary
+from forkwise.engine.folder import load_model_config, load_vocabulary
+from forkwise.engine.settings import read_settings
 
 # A word, or a number with the sign before it (" =7", "^12"), or any one character.
 _PIECE = r" ?[^\s\w<>]?\d+| ?[^\W\d]+|[\s\S]"
 _MAX_WORDS = 4096
 _START, _END, _UNKNOWN = "<s>", "</s>", "<unk>"
+
+
+def starting_vocabulary(
+    config: Config, texts: Iterable[str]
+) -> tuple[PreTrainedConfig, ModelVocabulary]:
+    """The first model's configuration and vocabulary, with no weight read.
+
+    A model that is made from scratch takes its tokens from `texts`.
+    """
+    if config.model.name is not None:
+        return tagged_vocabulary(config.model.name, config.template)
+    set_template_arguments(tokenizer := new_tokenizer(texts), config.template)
+    return new_config(config.model.scratch, tokenizer), ModelVocabulary(tokenizer)
+
+
+def tagged_vocabulary(
+    name: str, template: Mapping[str, Any]
+) -> tuple[PreTrainedConfig, ModelVocabulary]:
+    """A model's configuration, and its vocabulary with the tags and further template arguments."""
+    model = load_model_config(name)
+    own = load_vocabulary(name, model, read_settings(name).usage.template | dict(template))
+    add_tag_tokens(own.tokenizer)
+    return model, ModelVocabulary(own.tokenizer, own.ends)
 
 
 def new_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -15,10 +16,10 @@ from forkwise.data.trace import length
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.attention import use_tree_attention
 from forkwise.engine.decoder import Decoder
-from forkwise.engine.folder import load_model
+from forkwise.engine.folder import load_model, save_model
 from forkwise.engine.local import LocalDecoder
-from forkwise.engine.settings import read_settings, write_settings
-from forkwise.engine.support import check_prompts, context_length
+from forkwise.engine.settings import read_settings
+from forkwise.engine.support import context_length, usable_prompts
 from forkwise.rl.arguments import grpo_config, sft_config
 from forkwise.rl.grid import Grid
 from forkwise.rl.job import Job, Log
@@ -47,10 +48,8 @@ def train(job: Job, log: Log, decoder: Callable[..., Decoder] = LocalDecoder) ->
     with course.copy.filled(torch.float32, torch.device("cpu") if first else None) as model:
         if first:
             check_finite(f"stages.{job.name}", model.parameters())
-            model.save_pretrained(job.out)
-            course.vocabulary.tokenizer.save_pretrained(job.out)
-            tasks = job.config.tasks_of(job.name).values()
-            write_settings(job.out, read_settings(job.start).trained_on(tasks))
+            settings = read_settings(job.start).trained_on(job.config.tasks_of(job.name).values())
+            save_model(job.out, model, course.vocabulary, settings)
     return held
 
 
@@ -60,6 +59,8 @@ def build_trainer(job: Job, decoder: Callable[..., Decoder] = LocalDecoder) -> A
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
     config, stage, grid = job.config, job.stage, Grid(job.config.sharding.tensor)
     model, vocabulary = _load(job.start)
+    usable, _ = usable_prompts(job.problems, model.config, vocabulary, f"stages.{job.name}")
+    job = replace(job, problems=usable)  # the others were named when the run began
     copy = PlainCopy(model, grid)
     if config.lora.rank:
         torch.manual_seed(config.seed)
@@ -73,8 +74,6 @@ def build_trainer(job: Job, decoder: Callable[..., Decoder] = LocalDecoder) -> A
     if not isinstance(stage, GrpoStage):
         return TreeSFTTrainer(model, sft_config(job), course, optimizers=optimizers)
 
-    used = sorted({index for step in course.steps for index in step})
-    check_prompts((job.problems[index] for index in used), model.config, vocabulary)
     (task,) = config.tasks_of(job.name).values()
     reward = load_reward(config.reward.function) if config.reward.function else None
     rollouts = Rollouts(job, load_task(task.name, task.options), vocabulary, grid, reward)

@@ -10,6 +10,7 @@ from forkwise.data.problems import Problem
 from forkwise.data.response import Response
 from forkwise.data.trace import Status, Trace
 from forkwise.engine.reasoner import Reasoner
+from forkwise.engine.support import usable_prompts
 from forkwise.tasks.synthesis import Synthesis
 from forkwise.tasks.task import Task, judge_episode
 
@@ -24,7 +25,7 @@ def sample_traces(
     progress: Callable[[int, int], None],
 ) -> tuple[Synthesis, list[Trace]]:
     """What was kept as text, and the same as the ids that were sampled, to train on."""
-    reasoner.check_prompts(problems)
+    problems, _ = usable_prompts(problems, reasoner.config, reasoner.vocabulary, "self-training")
     kept: list[tuple[Problem, Response]] = []
     dropped: Counter[str] = Counter()
     questions = [problem.turns() for problem in problems]

@@ -1,6 +1,5 @@
 """Traces for SFT: written by the task, and checked before anything trains on them."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +8,13 @@ from typing import Any
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
+from forkwise.data.left_out import LeftOut
 from forkwise.data.problems import Problem
 from forkwise.data.text import ANY_SHAPE, conclusion, parse
-from forkwise.data.trace import End, Fork, Tag, Thread, forks
+from forkwise.data.trace import Tag, Thread, forks
+from forkwise.data.training_text import split_thinking
 from forkwise.data.vocabulary import Characters
-from forkwise.tasks.task import Task
-
-_log = logging.getLogger(__name__)
+from forkwise.tasks.task import Task, judge_reply
 
 _CHARACTERS = Characters()
 
@@ -47,40 +46,39 @@ def read_trace(problem: Problem, rules: Threads = ANY_SHAPE) -> Thread:
 
 
 def is_solved(task: Task, root: Thread, problem: Problem) -> bool:
-    """Whether a tree from `read_trace` ends in the problem's answer."""
-    return bool(task.is_correct(conclusion(root, _CHARACTERS), problem))
+    """Whether a tree from `read_trace` ends in the problem's answer, if that is known."""
+    return not problem.has_gold() or judge_reply(task, problem, conclusion(root, _CHARACTERS))
 
 
 def synthesize(
     task: Task, problems: Sequence[Problem], spawn_share: float, rules: Threads, rng: Random
 ) -> Synthesis:
     """One trace for each problem. A problem that brings its own keeps it."""
-    traces, forked, blind = [], 0, 0
-    dropped: Counter[str] = Counter()
+    traces, forked, left_out = [], 0, LeftOut()
     for problem in problems:
         may_fork = rng.random() < spawn_share and rules.max_depth > 0
         limits = rules if may_fork else replace(rules, max_width=1)
         if problem.fault or not (text := problem.text or task.trace(problem, rng, limits)):
-            dropped[problem.fault or "with no worked solution"] += 1
+            left_out.add(problem, problem.fault or "with no worked solution")
             continue
         traced = replace(problem, text=text)
-        root = read_trace(traced, rules)
+        try:
+            root = parse(text, _CHARACTERS, rules)
+            split_thinking(text)
+        except UserError as error:
+            if not (problem.source and problem.text):  # the task's own code is at fault
+                raise UserError(f"{problem.place()}: {error}") from None
+            left_out.add(problem, f"that cannot be read ({error})")
+            continue
         found = forks(root)
         if found and limits.max_width == 1 and not problem.text:
             raise UserError(f"{problem.place()}: the task forked when asked for a sequential trace")
         if not is_solved(task, root, problem):
-            dropped["with a wrong answer"] += 1
+            left_out.add(problem, "with a wrong answer")
             continue
         traces.append(traced)
         forked += bool(found)
-        blind += any(map(_joins_nothing, found))
-    if blind:
-        _log.warning(
-            "In %d traces no thread of a spawn returns a result, so the parent sees none of their "
-            "work. Imported traces need threads.join=full or cache.",
-            blind,
-        )
-    return Synthesis(traces, forked, dropped)
+    return Synthesis(traces, forked, left_out.report())
 
 
 def thin(synthesis: Synthesis, keep_sequential: float, rng: Random) -> Synthesis:
@@ -88,8 +86,3 @@ def thin(synthesis: Synthesis, keep_sequential: float, rng: Random) -> Synthesis
     kept = [p for p in synthesis.traces if Tag.THREAD in p.text or rng.random() < keep_sequential]
     left_out = Counter({"without a fork (keep_sequential)": len(synthesis.traces) - len(kept)})
     return Synthesis(kept, synthesis.forked, synthesis.dropped + left_out)
-
-
-def _joins_nothing(fork: Fork) -> bool:
-    returns = any(child.end is not End.GAVE_UP for child in fork.children)
-    return fork.join == "results" and not fork.race and not returns

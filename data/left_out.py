@@ -1,0 +1,41 @@
+"""Problems that training cannot use, which are named, counted and left out."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from forkwise.configs.errors import UserError
+from forkwise.data.problem_files import list_places
+from forkwise.data.problems import Problem
+
+_log = logging.getLogger(__name__)
+
+
+class LeftOut:
+    def __init__(self) -> None:
+        self._sources: dict[str, list[str]] = defaultdict(list)  # by reason; empty for a draw
+
+    def add(self, problem: Problem, reason: str) -> None:
+        """Note one problem. The reason completes the words "dropped 3 ..."."""
+        self._sources[reason].append(problem.source)
+
+    def report(self) -> Counter[str]:
+        """Name the rows of files in a warning, and count all problems by reason."""
+        for finding in self._findings():
+            _log.warning("%s.", finding)
+        return Counter({reason: len(sources) for reason, sources in self._sources.items()})
+
+    def refuse_most_of(self, problems: Sequence[Problem], name: str) -> None:
+        """Raise if more than half of the rows that came from files are left out."""
+        rows = sum(bool(problem.source) for problem in problems)
+        lost = sum(bool(source) for sources in self._sources.values() for source in sources)
+        if 2 * lost > rows:
+            findings = "; ".join(self._findings())
+            raise UserError(f"{name}: {lost} of {rows} rows cannot be trained on. {findings}")
+
+    def _findings(self) -> list[str]:
+        return [
+            f"{list_places(rows)}: dropped {len(rows)} {reason}"
+            for reason, sources in self._sources.items()
+            if (rows := list(filter(None, sources)))
+        ]
