@@ -1,47 +1,81 @@
-"""Which columns of a row hold its question, its gold answer and its trace."""
+"""A row as a problem: which of its columns hold the gold, and how its parts come together."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Columns
-from forkwise.data.cells import column_name, filled, find, unpacked
-from forkwise.data.chats import is_chat, read_chat
-from forkwise.data.foreign import Fault, import_trace, without_instruction
+from forkwise.data import choices as multiple_choice
+from forkwise.data.cells import (
+    Note,
+    Row,
+    column_name,
+    filled,
+    find,
+    is_blank,
+    is_prose,
+    missing_column,
+    present,
+    unpacked,
+)
+from forkwise.data.choices import AnswerKey, Choices, read_choices
+from forkwise.data.foreign import Fault, import_trace
 from forkwise.data.golds import as_text, is_missing_mark, stated_answer
-from forkwise.data.markup import MARK
+from forkwise.data.markup import MARK, escape
 from forkwise.data.problems import Problem
+from forkwise.data.row_prompts import (
+    AFTER,
+    CHAT,
+    CONTEXT,
+    HISTORY,
+    QUESTION,
+    SYSTEM,
+    read_conversation,
+)
+from forkwise.data.row_responses import (
+    REASONING,
+    REASONING_AND_REPLY,
+    RESPONSE,
+    RowResponse,
+    read_response,
+)
 from forkwise.data.trace import Status
 
 # Each in order of preference.
-_CHAT = ("messages", "conversations", "conversation")
-_QUESTION = ("question", "problem", "prompt", "query", "instruction", *_CHAT, "input")
-_VERL_GOLD = "reward_model.ground_truth"
 _ANSWER = (
-    *("answer", _VERL_GOLD, "ground_truth", "final_answer", "gold", "gold_answer"),
-    *("correct_answer", "expected_answer", "answers"),
+    *("answer", "reward_model.ground_truth", "ground_truth", "final_answer", "gold"),
+    *("gold_answer", "correct_answer", "expected_answer", "answers"),
 )
 _VAGUE_ANSWER = ("target", "label")  # these also hold other things, so a solution comes first
-_RESPONSE = ("output", "response", "completion")
-_DIFFICULTY = ("difficulty", "level")
-_REASONING_AND_REPLY = (
-    ("response_reasoning", "response_content"),  # ThreadWeaver
-    ("deepseek_thinking_trajectory_parallel", "deepseek_attempt"),  # Multiverse
+_CHOICE = (
+    *("answer_key", "answer_idx", "answer_index", "correct", "correct_option", "correct_choice"),
+    *("correct_index", "gold_index", "cop", *_VAGUE_ANSWER),
 )
-_BESIDE_THE_QUESTION = ("input", "context", "passage", "choices", "options")
-_RIVALS = {"question": (*_QUESTION[:-1], "body"), "answer": _ANSWER, "difficulty": _DIFFICULTY}
-KNOWN = frozenset([*_QUESTION, *_ANSWER, *_VAGUE_ANSWER, *_RESPONSE, "solution", "text"])
+_SOLUTION = ("solution", "rationale", "explanation")
+_DIFFICULTY = ("difficulty", "level")
+_PAIRED = tuple(name for pair in REASONING_AND_REPLY for name in pair)
+_RIVALS = {
+    "question": (*(name for name in QUESTION if name not in (*CHAT, "input")), "body"),
+    "answer": (*_ANSWER, *_CHOICE),
+    "solution": _SOLUTION,
+    "text": (*RESPONSE, *_PAIRED),
+    "difficulty": _DIFFICULTY,
+    "system": SYSTEM,
+    "choices": multiple_choice.LISTS[:-1],
+    "reasoning": (*REASONING, *_PAIRED[::2]),
+}
+KNOWN = frozenset(
+    [*QUESTION, *SYSTEM, *HISTORY, *CONTEXT, *AFTER, *multiple_choice.LISTS, "body", "text"]
+) | {*_ANSWER, *_CHOICE, *_SOLUTION, *RESPONSE, *REASONING, *_PAIRED}
 
+_ABOUT_THE_ROW = re.compile(
+    r"(?:.*_)?(?:id|type|source|subject|topic|category|domain|title|url|license|metadata|level)"
+)
 _UNFINISHED = [status for status in Status if status is not Status.COMPLETE]
 _DECIMAL_COMMA = re.compile(r"-?(?:\d+,\d\d?|0,\d+)")
-_NUMBERS = re.compile(r"[\d\s,\[\]]*")
-_HINT = "; name it with task.columns.{}, or choose a task that reads this file with --task"
-
-Row = Mapping[str, Any]
-Note = Callable[[str], None]  # takes what the user should know of this row
 
 
 class NoGold(UserError):
@@ -55,37 +89,58 @@ def known_names(columns: Columns) -> frozenset[str]:
 
 def renamed(row: Row, columns: Columns) -> Row:
     """With the columns that were set by hand under their usual names, and their rivals gone."""
-    given = {part: name for part, name in vars(columns).items() if name}
+    given = {part: column_name(name) for part, name in vars(columns).items() if name}
     if not given:
         return row
-    own = {}
-    for part, name in given.items():
-        if not (found := find(row, [column_name(name)])):
-            raise UserError(f"task.columns.{part}: no column named {name} (found: {_names(row)})")
-        (own[part],) = found.values()
-    gone = {name.split(".")[0] for part in given for name in _RIVALS.get(part, ())} - {*_CHAT}
-    gone |= {*map(column_name, given.values())}
-    gone |= {pair[0] for pair in _REASONING_AND_REPLY if "text" in given}
+    own = {part: find(row, [name]).get(name) for part, name in given.items()}
+    gone = {name.split(".")[0] for part in given for name in _RIVALS[part]} | {*given.values()}
     return {name: value for name, value in row.items() if name not in gone} | own
 
 
-def read_problem(row: Row, note: Note) -> Problem:
-    question, reply = _question(row, note)
-    response, plain = _response(row, reply)
-    text = fault = ""
-    if row.get("status") not in _UNFINISHED:  # a rollout that was cut short is no trace
-        try:
-            text = import_trace(response, plain=plain)
-        except Fault as error:
-            fault = str(error)
-    solution = row.get("solution")
-    # GSM8K's marks let the task find the threads, and a bare answer is no trace.
-    stated = stated_answer(response) if "####" in response else None
-    bare = len(response.split()) == 1 and not stated_answer(response)
-    if plain and (stated or bare) and not MARK.search(text) and not fault:
-        solution, text, response = solution or response, "", ""
-    answer, steps = _answer(row, solution, response, note)
-    return Problem(question, answer, steps, text, fault=fault)
+def answer_key(rows: Iterable[Row]) -> AnswerKey:
+    """How the golds of these rows name their choices."""
+
+    def golds() -> Iterator[tuple[Choices, str]]:
+        for row in rows:
+            with suppress(UserError):  # the row is named when it is read
+                if choices := _choices(row):
+                    yield choices, _choice_gold(row)
+
+    return AnswerKey(golds())
+
+
+def read_problem(row: Row, columns: Columns, key: AnswerKey, note: Note) -> Problem:
+    """The problem of a row. One with a response needs no gold, and its answer is then empty."""
+    chat, choices = read_conversation(row, note), _choices(row)
+    response = read_response(row, replace(chat, reply="") if columns.text else chat, note)
+    solution = next(iter(filled(row, _SOLUTION).values()), None)
+    if _is_solution(response, solution):
+        solution, response = solution or response.reply, RowResponse("", "")
+    worked = solution.strip() if isinstance(solution, str) else ""
+    try:
+        answer, steps = _answer(row, solution, response, bool(choices), note)
+    except NoGold:
+        if not (response.reply or (worked and not _is_bare(worked) and not stated_answer(worked))):
+            raise
+        answer, steps = "", ""
+        response = response if response.reply else replace(response, reply=worked)
+    problem = Problem(chat.question, answer, steps, history=chat.history)
+    if choices:
+        letter = answer and key.letter(choices, answer, note)
+        question = choices.after(chat.question)
+        problem = replace(problem, question=question, answer=letter, choices=choices.texts)
+    if response.thinking and not response.reply:
+        response = replace(response, reply=_reply_of(problem))
+    for name in _unread(row, choices):
+        note(f"the column {name} is not read; if the model needs it, name it in task.columns")
+    if row.get("status") in _UNFINISHED:  # a rollout that was cut short is no trace
+        if not answer:
+            raise NoGold("no answer, and the response was cut short")
+        return problem
+    try:
+        return replace(problem, text=import_trace(response.text(), plain=response.plain))
+    except Fault as error:
+        return replace(problem, fault=str(error))
 
 
 def difficulty(row: Row) -> str:
@@ -95,75 +150,92 @@ def difficulty(row: Row) -> str:
     return ""
 
 
-def _question(row: Row, note: Note) -> tuple[str, str]:
-    """And the reply, where the row has a chat."""
-    if not (found := filled(row, _QUESTION) or find(row, _QUESTION)):
-        raise _missing(row, "question")
-    (name, question), *others = found.items()
-    if name == "input" and _NUMBERS.fullmatch(str(question)):  # a puzzle's numbers
-        raise _missing(row, "question")
-    reply = ""
-    if is_chat(chat := unpacked(question, list)):
-        question, reply = read_chat(chat)
-    elif name in _CHAT or re.match(r"\s*\[\s*\{\s*[\"'](role|content)", str(question)):
-        raise UserError(f"the column {name} must hold a list of messages, as JSON")
-    if not isinstance(question, str) or not question.strip():
-        raise UserError("the question must be text, and not empty")
-    before = row.get("body") if name == "question" else ""  # SVAMP and ASDiv
-    after = row.get("input") if name == "instruction" else ""  # Alpaca
-    question = "\n".join(p for p in (before, question, after) if isinstance(p, str) and p.strip())
-    for other, value in (dict(others) | filled(row, _BESIDE_THE_QUESTION)).items():
-        if is_chat(chat := unpacked(value, list)):
-            with suppress(UserError):  # beside a question, a chat is only looked at for its reply
-                reply = reply or read_chat(chat)[1]
-        elif str(value).strip() not in question:
-            note(f"the question is read from {name}, and leaves out {other}")
-    return without_instruction(question), reply
+def _choices(row: Row) -> Choices | None:
+    return read_choices(row, _choice_gold(row))
 
 
-def _response(row: Row, reply: str) -> tuple[str, bool]:
-    """The row's response, if any, and whether its column is one for plain text."""
-    # These come first: beside them, `text` holds the whole conversation in a chat template.
-    for names in _REASONING_AND_REPLY:
-        if names[0] in row:
-            reasoning, said = (_text(row, name).strip() for name in names)
-            if reasoning and not reasoning.lower().startswith("<think>"):
-                reasoning = f"<think>\n{reasoning}\n</think>"
-            return f"{reasoning}\n{said}".strip(), True
-    if not reply and (text := _text(row, "text")).strip():
-        return text, False
-    cells = filled(row, _RESPONSE).values()
-    values = [
-        reply,
-        *(read_chat(chat)[1] if is_chat(chat := unpacked(v, list)) else v for v in cells),
-    ]
-    return next((v.strip() for v in values if isinstance(v, str) and v.strip()), ""), True
+def _choice_gold(row: Row) -> str:
+    found = filled(row, [*_ANSWER, *_CHOICE])
+    with suppress(UserError):
+        return _gold(next(iter(found.values()), None))[0]
+    return ""
 
 
-def _answer(row: Row, solution: Any, response: str, note: Note) -> tuple[str, str]:
-    """And the worked steps."""
+def _is_bare(text: str) -> bool:
+    return len(text.split()) == 1 and not is_prose(text) and not stated_answer(text)
+
+
+def _is_solution(response: RowResponse, solution: Any) -> bool:
+    """A bare answer is no trace, and GSM8K's marks let the task find the threads."""
+    reply = response.reply
+    if not response.plain or response.thinking or "</think>" in reply.lower() or MARK.search(reply):
+        return False
+    try:
+        if import_trace(reply) != escape(reply):
+            return False
+    except Fault:
+        return False
+    if _is_bare(reply):
+        return True
+    stated = stated_answer(reply) if "####" in reply else None
+    # Where a box gives the answer, the mark is a Markdown heading.
+    return stated is not None and stated[1] != reply and solution in (None, reply)
+
+
+def _reply_of(problem: Problem) -> str:
+    """What follows the thinking, in a row that has no reply of its own."""
+    if stated_answer(problem.solution):
+        return problem.solution
+    sentence = "\n" in problem.answer or (
+        is_prose(problem.answer) and problem.answer[-1] in ".!?。"
+    )
+    last = problem.answer if sentence else f"The answer is \\boxed{{{problem.answer}}}."
+    return f"{problem.solution}\n{last}" if is_prose(problem.solution) else last
+
+
+def _answer(
+    row: Row, solution: Any, response: RowResponse, has_choices: bool, note: Note
+) -> tuple[str, str]:
+    """The gold, and the worked steps that lead to it."""
     worked = solution if isinstance(solution, str) else ""
     found = filled(row, _ANSWER)
+    if has_choices:  # its other columns name the same choice in other ways
+        found = dict(list(filled(row, [*_ANSWER, *_CHOICE]).items())[:1])
     if not found and (stated := stated_answer(worked)):
         answer, steps = stated
-    elif not found and len((bare := as_text(solution)).split()) == 1:
+    elif not found and _is_bare(bare := as_text(solution)):
         answer, steps = bare.strip(), ""
     elif found := found or find(row, _ANSWER) or _vague_answers(row, note):
         answer, steps = _from_columns(found, note)
-        steps = worked.partition("\n####")[0].strip() or steps
-    elif own := stated_answer(response):
+        steps = _steps(worked) or steps
+    elif own := _own_answer(response):
         # Sets of traces are often published with no gold, once the wrong ones have been removed.
         note("with no answer column, the trace's own answer counts as right")
-        answer, steps = own[0], worked.strip()
-    elif "solution" in row or response:
+        answer, steps = own, worked.strip()
+    elif "solution" in row or worked or response.text():
         raise NoGold("no answer column, and no last line '#### 42' or \\boxed{42} in the solution")
     else:
-        raise _missing(row, "answer")
+        raise missing_column(row, "answer")
     if not answer or is_missing_mark(answer):
         raise NoGold(f"the answer is {answer or 'empty'}")
-    if _DECIMAL_COMMA.fullmatch(answer):
+    if _DECIMAL_COMMA.fullmatch(answer) and not has_choices:
         note("an answer such as 3,5 is read as two numbers; write a decimal as 3.5")
     return answer, steps
+
+
+def _own_answer(response: RowResponse) -> str:
+    """The answer that a response ends in. A box in the thinking may be a guess."""
+    _, end, reply = response.text().rpartition("</think>")
+    if end and _is_bare(reply):
+        return reply.strip()
+    return (stated_answer(reply) or ("", ""))[0]
+
+
+def _steps(solution: str) -> str:
+    """A solution without GSM8K's last line. With more after it, `####` is a Markdown heading."""
+    steps, mark, last = solution.strip().rpartition("\n####")
+    heading = last.count("\n") > 1 or "\\boxed" in last.partition("\n")[2]
+    return (steps if mark and not heading else solution).strip()
 
 
 def _vague_answers(row: Row, note: Note) -> dict[str, Any]:
@@ -173,34 +245,33 @@ def _vague_answers(row: Row, note: Note) -> dict[str, Any]:
     return found
 
 
+def _gold(cell: Any) -> tuple[str, str]:
+    """GSM8K has the answer and its steps in one column."""
+    gold = as_text(unpacked(cell, list)).strip()
+    return stated_answer(gold) or (gold, "")
+
+
 def _from_columns(found: Mapping[str, Any], note: Note) -> tuple[str, str]:
-    """Of the first. GSM8K has the answer and its steps in one column."""
-
-    def read(value: Any) -> tuple[str, str]:
-        gold = as_text(unpacked(value, list)).strip()
-        return stated_answer(gold) or (gold, "")
-
     (name, value), *others = found.items()
-    answer, steps = read(value)
+    answer, steps = _gold(value)
     if isinstance(parts := unpacked(value, list), list) and parts[1:]:
         note("a list of answers is read as one answer, which needs all of its parts")
     for other, rival in others:
         with suppress(UserError):  # it is no answer at all
-            if read(rival)[0] != answer:
+            if _gold(rival)[0] != answer:
                 note(f"the answer is read from {name}, and {other} differs")
     return answer, steps
 
 
-def _text(row: Row, name: str) -> str:
-    text = row.get(name) or ""
-    if not isinstance(text, str):
-        raise UserError(f"the column {name!r} must hold a trace as text")
-    return text
-
-
-def _missing(row: Row, part: str) -> UserError:
-    return UserError(f"no column for the {part} (found: {_names(row)}){_HINT.format(part)}")
-
-
-def _names(row: Row) -> str:
-    return ", ".join(name[:40] for name in list(row)[:30]) or "none"
+def _unread(row: Row, choices: Choices | None) -> Iterator[str]:
+    """The columns that reach no part of the problem, though they hold choices or prose."""
+    taken = choices.columns if choices else ()
+    yield from (name for name in present(row, multiple_choice.LISTS) if name not in taken)
+    for name, cell in row.items():
+        if name in KNOWN or name in taken or _ABOUT_THE_ROW.fullmatch(name) or is_blank(cell):
+            continue
+        text = cell[0] if isinstance(cell, list) else cell
+        if isinstance(text, str) and is_prose(text):
+            read = (str(value) for known, value in row.items() if known in KNOWN)
+            if not any(text.strip() in value for value in read):
+                yield name

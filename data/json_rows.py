@@ -7,10 +7,16 @@ from decimal import Decimal
 from typing import Any
 
 from forkwise.configs.errors import UserError
+from forkwise.data.cells import Cells
 
 _HOLD_ROWS = ("data", "rows", "items", "records", "problems")
 _START = re.compile(r"\S")
+_NEXT_ROW = re.compile(r"(?<=\n)(?=[^\s}\]])")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class _Broken(Exception):
+    """The place of a value that cannot be read, and the reason."""
 
 
 class _Object(dict[str, Any]):
@@ -26,19 +32,37 @@ class _Object(dict[str, Any]):
 _DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_Object)
 
 
-def json_rows(text: str, name: str, known: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """Each with its place. `known` are the usual names of columns."""
-    values = list(_values(text, name))
+def json_rows(
+    text: str, name: str, known: Collection[str], *, by_line: bool
+) -> Iterator[tuple[str, Cells]]:
+    """Each row with its place. In a file that is read `by_line`, a broken line spoils no other."""
+    try:
+        values = list(_values(text, name))
+    except _Broken as broken:
+        if not by_line or text.lstrip().startswith("["):
+            raise UserError(": ".join(broken.args)) from None
+        values = list(_values_by_line(text, name))
     if len(values) == 1 and (rows := _rows_inside(values[0][1], name, known)) is not None:
         values = [(f"{name}, row {number}", row) for number, row in enumerate(rows, 1)]
     for source, row in values:
-        if not isinstance(row, dict):
-            raise UserError(f"{source}: expected a JSON object with a question and an answer")
-        yield source, row
+        if not isinstance(row, dict | UserError):
+            row = UserError("expected a JSON object with a question and an answer")
+        yield source, row.items() if isinstance(row, dict) else row
 
 
-def _values(text: str, name: str) -> Iterator[tuple[str, Any]]:
-    line, counted, end = 1, 0, 0
+def _values_by_line(text: str, name: str) -> Iterator[tuple[str, Any]]:
+    line = 1
+    for piece in _NEXT_ROW.split(text):
+        try:
+            yield from _values(piece.rstrip(), name, line)
+        except _Broken as broken:
+            place, reason = broken.args
+            yield place, UserError(reason)
+        line += piece.count("\n")
+
+
+def _values(text: str, name: str, first_line: int = 1) -> Iterator[tuple[str, Any]]:
+    line, counted, end = first_line, 0, 0
     while found := _START.search(text, end):
         start = found.start()
         line, counted = line + text.count("\n", counted, start), start
@@ -48,14 +72,14 @@ def _values(text: str, name: str) -> Iterator[tuple[str, Any]]:
             if _SURROGATE.search(text, start, end):
                 json.dumps(value, ensure_ascii=False, default=str).encode()
         except UserError as error:
-            raise UserError(f"{source}: {error}") from None
+            raise _Broken(source, str(error)) from None
         except UnicodeEncodeError:
-            raise UserError(f"{source}: an escape stands for half of a Unicode character") from None
+            raise _Broken(source, "an escape stands for half of a Unicode character") from None
         except json.JSONDecodeError as error:
-            place = f"line {error.lineno}, column {error.colno}"
-            raise UserError(f"{source}: not valid JSON ({error.msg}: {place})") from None
+            place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+            raise _Broken(source, f"not valid JSON ({error.msg}: {place})") from None
         except (ValueError, ArithmeticError, RecursionError):
-            raise UserError(f"{source}: too large or too deeply nested") from None
+            raise _Broken(source, "too large or too deeply nested") from None
         yield source, value
 
 

@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 from forkwise.configs.errors import UserError
-from forkwise.data.rows import SUFFIXES, is_dataset, read_rows, read_text
+from forkwise.data.rows import names_rows, read_rows, read_text
+from forkwise.data.shards import SUFFIXES, format_of
 
 # Model-written paragraphs on everyday subjects, so that a recipe needs no file.
 _PACKAGED = {"prose": Path(__file__).with_name("prose.txt")}
@@ -13,13 +14,15 @@ _PACKAGED = {"prose": Path(__file__).with_name("prose.txt")}
 def read_passages(name: str) -> list[str]:
     """The paragraphs of a text file, or the `text` column of a file of rows."""
     path = _PACKAGED.get(name, Path(name))
-    if path.suffix.lower() in (".txt", ".md"):
+    if format_of(path) in (".txt", ".md") and path.is_file():
         found = re.split(r"\n\s*\n", read_text(path))
-    elif path.suffix.lower() not in SUFFIXES and not is_dataset(name):
+    elif format_of(path) not in SUFFIXES and (path.is_file() or not names_rows(name)):
         raise UserError(f"{path}: a text is `prose`, a .txt or .md file, or a file of rows")
     else:
         found = []
         for source, row in read_rows(name, ["text"]):
+            if isinstance(row, UserError):
+                raise UserError(f"{source}: {row}")
             if not isinstance(row.get("text"), str):
                 raise UserError(f"{source}: no text in a column named text")
             found.append(row["text"])

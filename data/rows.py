@@ -1,21 +1,36 @@
-"""The rows of a file or of a Hub dataset, each with its place."""
+"""The rows of a file, a folder, a glob or a Hub dataset, each with its place."""
 
+import bz2
+import gzip
+import lzma
 import re
-from collections.abc import Collection, Iterable, Iterator
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
-from textwrap import shorten
-from typing import Any
+from typing import IO, Any
 
 from forkwise.configs.errors import UserError
-from forkwise.data.cells import column_name, is_blank
+from forkwise.data.arrow_rows import hub_rows, parquet_rows, saved_rows
+from forkwise.data.cells import Cells, column_name, is_blank
 from forkwise.data.json_rows import json_rows
+from forkwise.data.shards import (
+    COMPRESSED,
+    JSON,
+    SUFFIXES,
+    TABLE,
+    find_files,
+    format_of,
+    is_glob,
+    is_workbook,
+    path_and_part,
+)
+from forkwise.data.sheet_rows import sheet_rows
 from forkwise.data.table_rows import table_rows
 
-_JSON, _TABLE, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".txt"), ".parquet"
-SUFFIXES = (*_JSON, *_TABLE, _PARQUET)
 _DATASET = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))??(?::([\w.]+(?:\[[-\d%:]*\])?))?")
 
-_Pairs = Iterable[tuple[str, Any]]
+_Placed = Iterator[tuple[str, Cells]]
 
 
 def is_dataset(source: str | Path) -> bool:
@@ -23,92 +38,94 @@ def is_dataset(source: str | Path) -> bool:
     if not isinstance(source, str) or not (found := _DATASET.fullmatch(source)):
         return False
     path = Path(found[1])
-    return not path.parent.exists() and path.suffix.lower() not in (*SUFFIXES, ".py")
+    return not path.parent.exists() and path.suffix.lower() not in (*SUFFIXES, *COMPRESSED, ".py")
 
 
 def names_rows(source: str) -> bool:
     """Whether a command's argument is a file, a folder, a glob or a Hub dataset, and no task."""
-    return Path(source).exists() or is_dataset(source) or any(mark in source for mark in "*?[")
+    return path_and_part(source)[0].exists() or is_dataset(source) or is_glob(source)
 
 
-def read_rows(source: str | Path, known: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Column names come in lower case, with `_` for a space. `known` are those that matter."""
-    run_together = {name.replace("_", ""): name for name in known}  # as in GroundTruth
-    for place, pairs in _pairs(source, known):
-        row: dict[str, Any] = {}
-        for title, value in pairs:
-            name = column_name(title)
-            first = row.setdefault(name := run_together.get(name, name), value)
-            if first is not value and first != value and name in known:
-                raise UserError(f"{place}: two columns are named {name}, and they differ")
-        if not all(map(is_blank, row.values())):
+def read_rows(
+    source: str | Path, known: Collection[str]
+) -> Iterator[tuple[str, dict[str, Any] | UserError]]:
+    """Each row, or the reason why it cannot be read. `known` are the columns that matter.
+
+    Column names come in lower case, with `_` for a space.
+    """
+    run_together = {name.replace("_", ""): name for name in sorted(known)}  # as in GroundTruth
+    for place, cells in _cells(source, known):
+        row = cells if isinstance(cells, UserError) else _by_name(cells, known, run_together)
+        if isinstance(row, UserError) or not all(map(is_blank, row.values())):
             yield place, row
 
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return TextIOWrapper(_content(path), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
         raise UserError(f"{path}: not UTF-8 text; save it as UTF-8") from None
 
 
-def _pairs(source: str | Path, known: Collection[str]) -> Iterator[tuple[str, _Pairs]]:
-    path, name = Path(source), str(source)
-    if is_dataset(source):
-        return _numbered(name, _dataset(name))
-    if not path.is_file():
-        raise UserError(
-            f"{path}: {'a folder; name a file in it' if path.is_dir() else 'no such file'}"
-        )
-    if (kind := path.suffix.lower()) in _JSON:
-        return ((place, row.items()) for place, row in json_rows(read_text(path), name, known))
-    if kind in _TABLE:
+def _by_name(
+    cells: Iterable[tuple[str, Any]], known: Collection[str], run_together: dict[str, str]
+) -> dict[str, Any] | UserError:
+    row: dict[str, Any] = {}
+    for title, value in cells:
+        name = column_name(title)
+        name = name if name in known else run_together.get(name, name)
+        first = row.setdefault(name, value)
+        if first is not value and first != value and name in known:
+            return UserError(f"two columns are named {name}, and they differ")
+    return row
+
+
+def _cells(source: str | Path, known: Collection[str]) -> _Placed:
+    name = str(source)
+    if is_dataset(source) and (found := _DATASET.fullmatch(name)):
+        yield from _numbered(name, hub_rows(name, found[1], found[2], found[3]))
+        return
+    path, part = path_and_part(name)
+    if not (files := find_files(name)):
+        nothing = "no file of rows in it" if path.is_dir() else "no such file"
+        raise UserError(f"{source}: {nothing}")
+    for file in files:
+        yield from _of_file(file, part if file == path else "", known)
+
+
+def _of_file(path: Path, sheet: str, known: Collection[str]) -> _Placed:
+    name, kind = str(path), format_of(path)
+    if path.is_dir() or kind == ".arrow":
+        return _numbered(name, saved_rows(path))
+    if kind in JSON:
+        return json_rows(read_text(path), name, known, by_line=kind != ".json")
+    if kind in TABLE:
         return table_rows(read_text(path), name, known)
-    if kind == _PARQUET:
-        return _numbered(name, _parquet(path))
-    raise UserError(f"{path}: save the rows as .jsonl, .json, .csv, .tsv or .parquet")
+    if kind == ".parquet":
+        return _numbered(name, parquet_rows(_content(path), name))
+    if is_workbook(path):
+        return sheet_rows(_content(path), name, sheet, known)
+    raise UserError(f"{path}: save the rows as .jsonl, .json, .csv, .tsv, .xlsx or .parquet")
 
 
-def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[tuple[str, _Pairs]]:
+def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> _Placed:
     return ((f"{name}, row {number}", row.items()) for number, row in enumerate(rows, 1))
 
 
-def _parquet(path: Path) -> list[dict[str, Any]]:
-    from pyarrow import ArrowException, parquet
-
+def _content(path: Path) -> IO[bytes]:
+    stored = path.read_bytes()
     try:
-        with parquet.ParquetFile(path, page_checksum_verification=True) as file:
-            return _as_rows(file.read())
-    except (ArrowException, OSError, ValueError, OverflowError) as error:
-        reason = " ".join(str(error).split())
-        raise UserError(f"{path}: not a readable Parquet file ({reason})") from None
+        return BytesIO(_DECOMPRESS.get(path.suffix.lower(), bytes)(stored))
+    except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
+        raise UserError(f"{path}: not a readable {path.suffix} file ({error})") from None
 
 
-def _dataset(source: str) -> list[dict[str, Any]]:
-    import datasets
+def _from_zstd(stored: bytes) -> bytes:
+    import pyarrow
 
-    found = _DATASET.fullmatch(source)
-    assert found
-    name, config, split = found.groups()
-    try:
-        loaded = datasets.load_dataset(name, config, split=split)
-    except Exception as error:  # it fails in many ways, with no common base class
-        raise UserError(
-            f"{source} is no file, and the Hub does not give it as a dataset "
-            f"(owner/name:split, or owner/name:config:split): {shorten(str(error), 300)}"
-        ) from error
-    if split is None:
-        if len(loaded) > 1:
-            choices = " or ".join(f"{source}:{each}" for each in loaded)
-            raise UserError(f"{source} has several splits: name {choices}")
-        (loaded,) = loaded.values()
-    return _as_rows(loaded.with_format("arrow")[:])
+    return bytes(pyarrow.input_stream(memoryview(stored), compression="zstd").read())
 
 
-def _as_rows(table: Any) -> list[dict[str, Any]]:
-    """A float32 of 2.7 would widen to 2.700000047683716. Its text is the shortest that fits."""
-    for index, column in enumerate(table.columns):
-        if column.type == "float":
-            wide = column.cast("string").cast("double")
-            table = table.set_column(index, table.column_names[index], wide)
-    return list(table.to_pylist())
+_DECOMPRESS: dict[str, Callable[[bytes], bytes]] = dict(
+    zip(COMPRESSED, (gzip.decompress, bz2.decompress, lzma.decompress, _from_zstd), strict=True)
+)

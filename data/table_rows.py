@@ -3,13 +3,13 @@
 import csv
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from io import StringIO
-from itertools import islice, product
+from itertools import islice, pairwise, product
 
 from forkwise.configs.errors import UserError
-from forkwise.data.cells import column_name
+from forkwise.data.cells import Cells, column_name
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # rows
@@ -22,47 +22,69 @@ _IN_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:[.,]\d{3})+")
 
 _log = logging.getLogger(__name__)
 
-_Record = tuple[int, list[str]]  # its first line, and its cells
+Record = tuple[int, list[str]]  # its first line, and its cells
 
 
-def table_rows(
-    text: str, name: str, known: Collection[str]
-) -> Iterator[tuple[str, list[tuple[str, str]]]]:
-    """Each with its place, as pairs of a column's name and a cell. `known` find the header."""
+def table_rows(text: str, name: str, known: Collection[str]) -> Iterator[tuple[str, Cells]]:
+    """Each row with its place. The `known` names of columns find the header."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     if not (found := _find_header(text, known)):
         if text.strip():
             raise UserError(f"{name}: no header that names the columns, such as question,answer")
         return
-    separator, padded, (first, titles) = found
-    header = list(map(column_name, titles))
-    named = list(filter(None, header))
-    named_set, records = set(named), []
-    for line, cells in _records(text, name, separator, padded):
-        names = [column_name(cell) for cell in cells if cell.strip()]
-        if line <= first or all(map(_RULE.fullmatch, cells)):
-            continue
-        if set(names) != named_set:
-            records.append((line, cells))
-        elif names != named:  # files that were joined repeat the header
-            raise UserError(f"{name}, line {line}: a second header, with another order of columns")
+    separator, padded, titles = found
+    header = list(map(column_name, titles[1]))
+    records = below_header(_records(text, name, separator, padded), titles, f"{name}, line")
     if separator == ";":
         _read_decimal_commas(records, header, name)
     width = max(index for index, title in enumerate(header, 1) if title)
-    for line, cells in records:
-        if any(map(str.strip, cells[width:])):
+    for (line, cells), (after, _) in pairwise(records):
+        # Leaving it out would keep the second half of a question as a row.
+        if len(cells) == 1 < width and after == line + 1:
             raise UserError(
-                f"{name}, line {line}: more cells than the header's {width}; "
-                f"put a cell that holds {separator!r} in double quotes"
+                f"{name}, line {line}: one cell, where the header has {width}; "
+                "put a cell that holds a line break in double quotes"
             )
-        # A trace's first space is one of its tokens.
-        pairs = zip(header, cells, strict=False)
-        yield f"{name}, line {line}", [(k, v if k == "text" else v.strip()) for k, v in pairs if k]
+    too_wide = UserError(
+        f"more cells than the header's {width}; "
+        f"put a cell that holds {separator!r} in double quotes"
+    )
+    for line, cells in records:
+        spills = any(map(str.strip, cells[width:]))
+        yield f"{name}, line {line}", too_wide if spills else named_cells(header, cells)
+
+
+def header_score(record: Record, known: Collection[str]) -> tuple[int, bool, int]:
+    """The header is the row with the most known names, or else the first that holds only names."""
+    line, cells = record
+    titles = [cell.strip() for cell in cells if cell.strip()]
+    names = len(titles) > 1 and all(map(_NAME.fullmatch, titles))
+    return sum(title in known for title in {*map(column_name, titles)}), names, -line
+
+
+def below_header(records: Iterable[Record], header: Record, place: str) -> list[Record]:
+    """The records that hold rows. With a record's number, `place` names it in a message."""
+    named = list(filter(None, map(column_name, header[1])))
+    named_set, below = set(named), []
+    for line, cells in records:
+        names = [column_name(cell) for cell in cells if cell.strip()]
+        if line <= header[0] or all(map(_RULE.fullmatch, cells)):
+            continue
+        if set(names) != named_set:
+            below.append((line, cells))
+        elif names != named:  # files that were joined repeat the header
+            raise UserError(f"{place} {line}: a second header, with another order of columns")
+    return below
+
+
+def named_cells(header: list[str], cells: list[str]) -> list[tuple[str, str]]:
+    # A trace's first space is one of its tokens.
+    return [(k, v if k == "text" else v.strip()) for k, v in zip(header, cells, strict=False) if k]
 
 
 def _records(
     text: str, name: str, separator: str, padded: bool, strict: bool = True
-) -> Iterator[_Record]:
+) -> Iterator[Record]:
     reader = csv.reader(StringIO(text), delimiter=separator, skipinitialspace=padded, strict=strict)
     line = 1
     try:
@@ -77,22 +99,20 @@ def _records(
         ) from None
 
 
-def _find_header(text: str, known: Collection[str]) -> tuple[str, bool, _Record] | None:
-    """The row with the most known names, or else the first that holds only names."""
+def _find_header(text: str, known: Collection[str]) -> tuple[str, bool, Record] | None:
+    """The separator, whether spaces pad it, and the header."""
     best, found = (0, False, 0), None
     for separator, padded in product(_SEPARATORS, (True, False)):
         with suppress(UserError):
             for line, cells in islice(_records(text, "", separator, padded, False), _HEADER_WITHIN):
-                titles = [cell.strip() for cell in cells if cell.strip()]
-                names = len(titles) > 1 and all(map(_NAME.fullmatch, titles))
-                score = len({*map(column_name, titles)} & {*known}), names, -line
+                score = header_score((line, cells), known)
                 # Spaces after a separator are padding only in a file whose header has them.
                 if score > best or (score == best and not any(c[:1] == " " for c in cells)):
                     best, found = score, (separator, padded, (line, cells))
     return found
 
 
-def _read_decimal_commas(records: list[_Record], header: list[str], name: str) -> None:
+def _read_decimal_commas(records: list[Record], header: list[str], name: str) -> None:
     """A spreadsheet that writes semicolons writes 3.5 as 3,5. Of 1,200 alone that is unlikely."""
     for index, title in enumerate(header):
         rows = [cells for _, cells in records if index < len(cells)]

@@ -94,7 +94,8 @@ def test_decimal_commas_beside_semicolons_are_read_and_pointed_out(tmp_path, cap
 
 def test_nested_cells_as_pandas_writes_them(tmp_path):
     rows = [verl_row("It's 1?", ["2"], None)]
-    assert read(tmp_path, pd.DataFrame(rows).to_csv(), "a.csv") == [Problem("It's 1?", "2")]
+    expected = Problem("It's 1?", "2", history=(("system", "Be brief."),))
+    assert read(tmp_path, pd.DataFrame(rows).to_csv(), "a.csv") == [expected]
 
 
 def test_a_header_of_unusual_names_is_found_under_a_title(tmp_path):
@@ -113,10 +114,10 @@ def test_a_header_of_unusual_names_is_found_under_a_title(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("question,answer\nq,1\n\nAdd 1, 2,3\n", "line 4: more cells than the header's 2"),
+        ("question,answer\n\n\nAdd 1, 2,3\n", "line 4: more cells than the header's 2"),
         ('question,answer\n"a\nb",1\n"open,2\nq,3\n', "line 4: a quoted cell does not end"),
         ("question,answer,Answer\nq,1,2\n", "line 2: two columns are named answer"),
-        ("question,answer\nbroken\nline,2\n", "line 2: no column for the answer"),
+        ("question,answer\nbroken\nline,2\n", "line 2: one cell, where the header has 2"),
         ("question,answer\nq,1\nanswer,question\n2,q\n", "line 3: a second header"),
         ("What is 1+1?,2\n", "no header"),
         ("question;answer\nq,1\n", "line 2: no column for the answer"),

@@ -1,5 +1,7 @@
 import json
+import re
 from contextlib import suppress
+from dataclasses import replace
 
 import pyarrow
 import pytest
@@ -65,13 +67,14 @@ def test_an_answer_column_wins_over_a_solution_column(tmp_path):
         ('{"question": "q", "answer": 1e99999999999999999999}', "too large"),
         ('{"question": "q", "answer": 1, "text": 1}', "'text' must hold a trace"),
         ('{"prompt": [{"role": "user"}], "answer": 1}', "the question must be text"),
-        ('{"prompt": [{"role": "user"}, {"role": "user"}], "answer": 1}', "one 'user' turn"),
+        ('{"prompt": [{"role": "user"}, {"role": "cook"}], "answer": 1}', "not 'cook'"),
     ],
     ids=range(14),
 )
-def test_a_bad_row_is_named(tmp_path, row, cause):
-    with pytest.raises(UserError, match=f"problems.jsonl, line 4: .*{cause}"):
-        read(tmp_path, CLEAN + "\n" + row)
+def test_a_bad_row_is_named_counted_and_left_out(tmp_path, caplog, row, cause):
+    assert len(read(tmp_path, f"{CLEAN}\n{row}\n{CLEAN}")) == 4
+    assert re.search(f"problems.jsonl, line 4: left out: .*{cause}", caplog.text)
+    assert "problems.jsonl: 1 of 5 rows are left out" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -80,8 +83,8 @@ def test_a_bad_row_is_named(tmp_path, row, cause):
         ("a.jsonl", "\n", "holds no problems"),
         ("a.jsonl", CLEAN.encode("utf-16"), "not UTF-8"),
         ("a.csv", "question,answer", "holds no problems"),
-        ("a.xlsx", "", "save the rows as .jsonl"),
-        ("a.jsonl", '{"question": "q", "answer": ""}', "line 1: left out: the answer is empty"),
+        ("a.pdf", "", "save the rows as .jsonl"),
+        ("a.jsonl", '{"question": "q", "answer": ""}', "line 1: the answer is empty"),
         ("a.json", '{"train": [{}], "test": [{}]}', "the rows could be train or test"),
         ("a.parquet", CLEAN, "not a readable Parquet file"),
         ("a.parquet", "", "not a readable Parquet file"),
@@ -93,8 +96,8 @@ def test_a_bad_file_is_named(tmp_path, name, content, cause):
 
 
 def test_every_bad_row_is_named_at_once(tmp_path):
-    with pytest.raises(UserError, match=r"line 3: .*Also bad: line 4, .*line 13 and 2 more"):
-        read(tmp_path, CLEAN + '{"question": "q"}\n' * 13)
+    with pytest.raises(UserError, match=r"line 1, line 2, .*line 10 and 3 more: no column"):
+        read(tmp_path, '{"question": "q"}\n' * 13)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +113,8 @@ def test_every_bad_row_is_named_at_once(tmp_path):
     ids=str,
 )
 def test_a_row_with_no_gold_is_named_and_left_out(tmp_path, caplog, gold):
-    assert len(read(tmp_path, CLEAN + json.dumps({"question": "q", **gold}))) == 2
+    (path := tmp_path / "problems.jsonl").write_text(CLEAN + json.dumps({"question": "q", **gold}))
+    assert len(read_problems(path, need_gold=True)) == 2
     assert "problems.jsonl, line 3: left out" in caplog.text
 
 
@@ -140,7 +144,7 @@ def chat(*turns):
         ({"messages": chat(("user", "q"), ("assistant", "a\n#### 3"))}, Problem("q", "3", "a")),
         (
             {"messages": chat(("system", "s"), ("user", "q"), ("assistant", r"a \boxed{3}"))},
-            Problem("q", "3", text=r"a \boxed{3}"),
+            Problem("q", "3", text=r"a \boxed{3}", history=(("system", "s"),)),
         ),
         (
             {"messages": chat(("user", [{"type": "text", "text": "q"}])), "gold": 1},
@@ -166,8 +170,8 @@ def test_the_usual_layouts(tmp_path, row, expected):
     [
         ({"result": 4, "label": "easy"}, "the answer is read from label"),
         ({"answer": 12, "ground_truth": 2}, "and ground_truth differs"),
-        ({"answer": 1, "context": "Tom is 5."}, "leaves out context"),
-        ({"answer": 1, "input": "3 4 5"}, "leaves out input"),
+        ({"answer": 1, "clue": "Tom is 5 now."}, "the column clue is not read"),
+        ({"answer": 1, "options": {"top_k": 3}}, "the column options is not read"),
         ({"answer": "3,5"}, "is read as two numbers"),
         ({"answer": "a\n#### 2", "gold": 2.0, "context": "", "problem": "q"}, None),
     ],
@@ -241,14 +245,14 @@ def read_target(columns):
     return Problem(f"Make {columns['target']}.", str(columns["target"]))
 
 
-def test_a_task_reads_its_own_rows_and_leaves_the_rest(tmp_path):
+def test_a_task_reads_its_own_rows_and_leaves_the_rest(tmp_path, caplog):
     path = tmp_path / "own.jsonl"
     path.write_text('{"Target": 7}\n{"question": "One?", "answer": "1"}\n')
     problems = read_problems(path, read_target)
     assert problems == [Problem("Make 7.", "7"), Problem("One?", "1")]
     assert problems[0].source == f"{path}, line 1"
-    with pytest.raises(UserError, match=r"line 1: no column for the question .*--task"):
-        read_problems(path)
+    assert read_problems(path) == problems[1:]
+    assert re.search(r"line 1: left out: no column for the question .*--task", caplog.text)
 
 
 def test_the_error_of_a_task_s_reader_gains_its_place(tmp_path):
@@ -281,7 +285,8 @@ def test_verl_s_layout_in_either_kind_of_file(tmp_path):
         verl_row(output=None),
     ]
     problems = read(tmp_path, as_parquet(rows), "a.parquet")
-    assert problems == [
+    assert {problem.history for problem in problems} == {(("system", "Be brief."),)}
+    assert [replace(problem, history=()) for problem in problems] == [
         Problem("One?\nProblem: Two?", "1", text=OURS),
         Problem("A story.\nProblem: One?", "1", text=r"A <\task> alone."),
         Problem("q", "1", fault="with an unclosed <Path>"),
@@ -315,7 +320,7 @@ def test_parquet_golds_that_are_floats(tmp_path):
                 "deepseek_attempt": "1",
                 "text": "a whole conversation",
             },
-            f"<Think>{OURS}</Think>\n1",
+            f"<think>{OURS}\n</think>\n1",
         ),
     ],
     ids=range(7),
@@ -374,7 +379,7 @@ def test_any_row_gives_a_problem_or_a_message(folder, columns):
     with suppress(UserError):
         (problem,) = read(folder, json.dumps(verl_row() | columns))
         assert problem.question.strip()
-        assert problem.answer.strip()
+        assert problem.answer.strip() or problem.text or problem.fault
         assert not (problem.text and problem.fault)
 
 

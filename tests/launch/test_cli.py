@@ -64,7 +64,7 @@ main()
     ],
 )
 def test_a_mistake_is_named_before_torch_is_imported(tmp_path, command, named):
-    (tmp_path / "bad.jsonl").write_text('{"question": "q", "answer": 1}\n{"question": "q"}\n')
+    (tmp_path / "bad.jsonl").write_text('\n{"question": "q"}\n')
     (tmp_path / "trace.jsonl").write_text('{"question": "q", "answer": 1, "text": "<spawn>"}\n')
     arguments = [sys.executable, "-c", RUN_AND_LIST_HEAVY_IMPORTS, *command.split()]
     done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
