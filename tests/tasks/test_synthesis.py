@@ -1,3 +1,4 @@
+import re
 from random import Random
 
 import pytest
@@ -22,10 +23,22 @@ def test_what_is_dropped_is_counted_by_reason():
     )
 
 
-def test_a_trace_that_is_too_wide_names_its_row():
-    problem = Problem("q", "4", text=FORKED, source="mine.jsonl, line 3")
-    with pytest.raises(UserError, match=r"mine\.jsonl, line 3: .* over 1 tasks"):
-        synthesize(Maths(), [problem], 0.5, Threads(1), Random(0))
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (FORKED, "over 1 tasks"),
+        ("<think>So 4", "never closed"),
+        ("<think>a</think>b<think>c</think>So 4", "more than one think block"),
+        ("<think>So 4</think>", "no reply follows"),
+        ("<think><spawn><task>a</spawn><thread></think></thread>So 4", "ends inside a thread"),
+    ],
+)
+def test_a_trace_that_cannot_be_used_is_named_and_left_out(caplog, text, cause):
+    bad, good = Problem("q", "4", text=text, source="a.csv, line 3"), Problem("q", "4", text="4")
+    made = synthesize(Maths(), [bad, good], 0.5, Threads(1), Random(0))
+    assert made.traces == [good]
+    assert made.dropped.total() == 1
+    assert re.search(rf"a\.csv, line 3: dropped 1 .*{cause}", caplog.text)
 
 
 @pytest.mark.parametrize(
