@@ -16,9 +16,9 @@ from forkwise.configs.errors import UserError
 from forkwise.data.response import Response, Row
 from forkwise.engine.decoder import Failure
 from forkwise.engine.service import Event, Full, Order, Service
+from forkwise.launch import connections
 from forkwise.launch.chat_format import ChatRequest, Reply, error_body
 
-_BODY_SECONDS = 20
 _GONE = 499  # no one reads it
 
 
@@ -81,14 +81,15 @@ async def _read(request: Request, max_bytes: int) -> ChatRequest:
         raise too_large
     body = bytearray()
     try:
-        async with asyncio.timeout(_BODY_SECONDS):
+        async with asyncio.timeout(connections.PATIENCE_SECONDS):
             async for piece in request.stream():
                 body += piece
                 if len(body) > max_bytes:
                     raise too_large
         return ChatRequest.model_validate_json(body)
     except TimeoutError:
-        raise HTTPException(408, f"the request took over {_BODY_SECONDS} s to arrive") from None
+        late = f"the request took over {connections.PATIENCE_SECONDS:g} s to arrive"
+        raise HTTPException(408, late, {"Connection": "close"}) from None
     except ClientDisconnect:
         raise _refusal(None) from None
     except ValidationError as error:

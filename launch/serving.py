@@ -15,8 +15,6 @@ from forkwise.launch.console import console, quiet_libraries
 from forkwise.launch.judging import model_settings
 from forkwise.launch.sources import check_model_name
 
-_SECONDS_TO_FINISH = 25  # for the answers under way, once it is told to stop
-
 _log = logging.getLogger(__name__)
 
 
@@ -47,13 +45,11 @@ def serve(
         from forkwise.engine.reasoner import Reasoner
         from forkwise.engine.service import Service
         from forkwise.launch.chat_routes import chat_app
+        from forkwise.launch.connections import server_config
 
         quiet_libraries()
         service = Service(Reasoner(model, *settings), batch_size, max_queue)
-        app = chat_app(service, model, api_key, max_bytes)
-        config = uvicorn.Config(
-            app, log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_FINISH
-        )
+        config = server_config(chat_app(service, model, api_key, max_bytes))
         listener.listen(config.backlog)
         shown = f"[{address}]" if ":" in address else address
         console.print(f"serving {model} at http://{shown}:{port}/v1")
