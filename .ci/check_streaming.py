@@ -31,10 +31,12 @@ SHAPE = {
 LARGEST = 2 * SHAPE["vocab_size"] * SHAPE["hidden_size"]
 # The peak is read in the process itself: a child's own count starts from that of its parent.
 COMMAND = """
-import atexit, re
+import re
 from forkwise.launch.cli import main
-atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
-main()
+try:
+    main()
+finally:
+    print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 

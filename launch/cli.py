@@ -2,7 +2,7 @@
 
 import json
 import sys
-from io import TextIOWrapper
+from collections.abc import Callable
 from typing import Annotated
 
 import rich
@@ -26,6 +26,7 @@ from forkwise.launch.reporting import report
 from forkwise.launch.running import run, synth
 from forkwise.launch.serving import serve
 from forkwise.launch.speed import bench, calibrate
+from forkwise.launch.stdout import reserved_stdout, result_stream
 from forkwise.report.live import printable
 from forkwise.report.plan import plan_pages
 
@@ -37,10 +38,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-app.command()(run)
 
-
-@app.command()
 def plan(
     recipe: Recipe,
     overrides: Overrides = None,
@@ -54,22 +52,31 @@ def plan(
     quiet_libraries()
     found = whole_plan(config, model_config(config), gpu(config, memory))
     if as_json:
-        print(json.dumps(found))
+        print(json.dumps(found), file=result_stream())
     else:
-        rich.print(*plan_pages(found), sep="\n")
+        rich.print(*plan_pages(found), sep="\n", file=result_stream())
 
 
-app.command()(synth)
-app.command()(report)
-app.command("eval")(evaluate_model)
-for command in (inspect, generate, export, serve, merge, bench, calibrate):
-    app.command()(command)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "run": run,
+    "plan": plan,
+    "synth": synth,
+    "report": report,
+    "eval": evaluate_model,
+    "inspect": inspect,
+    "generate": generate,
+    "export": export,
+    "serve": serve,
+    "merge": merge,
+    "bench": bench,
+    "calibrate": calibrate,
+}
+for name, command in _COMMANDS.items():
+    app.command(name)(reserved_stdout()(command))  # and not the whole app, whose help is a result
 
 
 def main() -> None:
     show_warnings()
-    if isinstance(sys.stdout, TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:] and sys.argv[1].startswith("--local_rank="):  # from DeepSpeed's launcher
         del sys.argv[1]
     try:

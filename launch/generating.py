@@ -1,7 +1,6 @@
 """The `generate` command."""
 
 import json
-import sys
 import time
 from collections.abc import Callable
 
@@ -16,6 +15,7 @@ from forkwise.launch.arguments import Json, Model, Overrides, Seed, ServerUrl, T
 from forkwise.launch.console import console, quiet_libraries
 from forkwise.launch.judging import model_settings
 from forkwise.launch.sources import check_model_name
+from forkwise.launch.stdout import result_stream
 from forkwise.report.live import side_by_side
 
 _FRAME_SECONDS = 0.05
@@ -42,11 +42,12 @@ def generate(
     quiet_libraries()
     reasoner = Reasoner(model, *settings, seed=seed)
     reasoner.check_prompts([Problem(question, "", source="the question")])
-    if as_json or not sys.stdout.isatty():
+    if as_json or not result_stream().isatty():
         response = reasoner.generate(question, temperature=temperature)
-        print(json.dumps(response_row(response, reasoner.vocabulary)) if as_json else response.text)
+        text = json.dumps(response_row(response, reasoner.vocabulary)) if as_json else response.text
+        print(text, file=result_stream())
     else:
-        with Live(console=Console(), auto_refresh=False) as live:
+        with Live(console=Console(file=result_stream()), auto_refresh=False) as live:
             due = 0.0
 
             def draw(tree: Thread) -> None:

@@ -19,6 +19,7 @@ from forkwise.engine.settings import read_settings
 from forkwise.launch.arguments import Json, Overrides
 from forkwise.launch.console import console, progress_bar, quiet_libraries
 from forkwise.launch.sources import check_model_name
+from forkwise.launch.stdout import result_stream
 from forkwise.report.table import benchmark_table
 
 _MODEL = f"A model folder, a Hub id, or random weights of a shape: {', '.join(SHAPES)}."
@@ -62,9 +63,9 @@ def bench(
         raise Exit(1) from error
     finally:  # an entry takes minutes, so those that ended are never lost
         if results and as_json:
-            print(json.dumps(results))
+            print(json.dumps(results), file=result_stream())
         elif results:
-            rich.print(benchmark_table(results))
+            rich.print(benchmark_table(results), file=result_stream())
 
 
 def calibrate(
@@ -88,7 +89,7 @@ def calibrate(
     )
     values = asdict(fitted)
     settings = [f"latency.{key}={values[key]}" for key in asdict(usage.latency)]
-    print(json.dumps(values) if as_json else " ".join(settings))
+    print(json.dumps(values) if as_json else " ".join(settings), file=result_stream())
 
 
 def _entries(names: list[str]) -> list[str]:

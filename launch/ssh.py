@@ -10,6 +10,7 @@ from pathlib import Path
 
 from forkwise.configs.errors import RankFailure
 from forkwise.launch.launcher import LIFELINE
+from forkwise.launch.stdout import result_stream
 
 # No keys or tokens: everyone on a machine can read a command line.
 _PASSED = ("NCCL_", "GLOO_", "OMP_", "PATH", "PYTHONPATH", "HF_HOME", "HF_HUB_OFFLINE")
@@ -30,7 +31,8 @@ def run_on_hosts(hosts: Mapping[str, int], port: int, arguments: Sequence[str]) 
                 host,
                 command,
             ]
-            connections.append((host, subprocess.Popen(ssh, stdin=subprocess.PIPE)))
+            connection = subprocess.Popen(ssh, stdin=subprocess.PIPE, stdout=result_stream())
+            connections.append((host, connection))
         while (code := connections[0][1].poll()) is None:
             for rank, (host, connection) in enumerate(connections):
                 if rank and connection.poll():

@@ -1,9 +1,11 @@
 """Standard output, which holds a command's result and nothing else."""
 
+import atexit
+import ctypes
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from contextvars import ContextVar
 from typing import TextIO
 
@@ -23,26 +25,21 @@ def reserved_stdout() -> Iterator[None]:
 
     That takes in libraries, compiled code, child processes and the user's own task.
     """
-    original, kept = sys.stdout, os.dup(_STDOUT)
-    divert_stdout()
-    try:
-        with (
-            open(
-                kept, "w", 1, original.encoding, errors="backslashreplace", closefd=False
-            ) as stream,
-            redirect_stdout(sys.stderr),
-        ):
-            token = _result.set(stream)
-            try:
-                yield
-            finally:
-                _result.reset(token)
-    finally:
-        original.flush()  # a library may have kept it
-        os.dup2(kept, _STDOUT)
-        os.close(kept)
+    with ExitStack() as stack:
+        # Exit hooks write later still. The one registered last runs first.
+        stack.callback(atexit.register, _divert)
+        stream = stack.enter_context(
+            os.fdopen(os.dup(_STDOUT), "w", 1, sys.stdout.encoding, errors="backslashreplace")
+        )
+        stack.callback(os.dup2, stream.fileno(), _STDOUT)
+        stack.callback(sys.stdout.flush)  # a library may have kept a reference to it
+        stack.callback(ctypes.CDLL(None).fflush, None)  # C has a buffer of its own
+        stack.callback(_result.reset, _result.set(stream))
+        _divert()
+        stack.enter_context(redirect_stdout(sys.stderr))
+        yield
 
 
-def divert_stdout() -> None:
-    """Point the descriptor of standard output at standard error."""
+def _divert() -> None:
+    sys.stdout.flush()
     os.dup2(_STDERR, _STDOUT)
