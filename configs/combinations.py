@@ -57,8 +57,11 @@ def _check_tasks(config: Config) -> None:
 
 
 def check_machines(config: Config, machines: int) -> None:
-    if machines > 1 and re.match(r"\w+://(localhost|127\.|\[::1\])", config.vllm.url or ""):
-        raise UserError("vllm.url must name the server so that every machine reaches it")
+    if machines > 1 and re.match(r"\w+://localhost", config.vllm.url or ""):  # a placeholder
+        raise UserError(
+            "vllm.url: forward a port from every machine to the server with `ssh -L`, and give "
+            "http://127.0.0.1:PORT. Whoever reaches the server can replace its weights"
+        )
 
 
 def check_sharding(config: Config) -> None:

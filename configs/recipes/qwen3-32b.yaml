@@ -1,8 +1,10 @@
 # Qwen3-32B on competition maths: 8 machines of 8 GPUs of 80 GB, and a vLLM server for the rollouts.
 # It has not run at this size.
 #
-#   forkwise run qwen3-32b task.train=train.parquet task.test=math500.jsonl vllm.url=URL --submit
+#   forkwise run qwen3-32b task.train=train.parquet task.test=math500.jsonl \
+#     vllm.url=http://127.0.0.1:8000 --submit
 #
+# That port of every machine is an ssh tunnel to the server: see docs/scaling.md.
 # In place of Slurm, give launch.hostfile. Traces come from task.train, as in qwen3-8b.
 model:
   name: Qwen/Qwen3-32B
