@@ -1,14 +1,17 @@
 """How likely a local model finds given traces or text."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from forkwise.configs.errors import UserError
 from forkwise.data.layout import pack, pack_within
 from forkwise.data.problems import Problem
-from forkwise.data.text import parse
-from forkwise.data.trace import Span, Tag, Thread, Trace
+from forkwise.data.trace import Fork, Span, Tag, Thread, Trace, total_tokens
+from forkwise.data.training_text import training_trace
 from forkwise.engine.reasoner import Reasoner
 from forkwise.engine.scoring import collate, score
 from forkwise.engine.support import context_length
@@ -17,12 +20,11 @@ _SCORED_TOKENS = 1024  # in one pass, and of one passage
 
 
 def trace_loss(reasoner: Reasoner, problems: Sequence[Problem]) -> float:
-    """SFT's loss on the problems' traces. Those that overflow the context are left out."""
-    vocabulary, rules = reasoner.vocabulary, reasoner.usage.threads
-    traces = [
-        Trace(vocabulary.conversation(p.turns()), parse(p.text, vocabulary, rules))
-        for p in problems
-    ]
+    """SFT's loss on the problems' traces. Those that SFT could not train on are left out."""
+    traces = []
+    for problem in problems:
+        with suppress(UserError):
+            traces.append(training_trace(problem, reasoner.vocabulary, reasoner.usage.threads))
     room = context_length(reasoner.config)
     return _loss(reasoner, [trace for trace in traces if pack(trace).extent() <= room])
 
@@ -36,15 +38,34 @@ def text_loss(reasoner: Reasoner, passages: Sequence[str]) -> float:
     return _loss(reasoner, traces)
 
 
-def greedy_gap(reasoner: Reasoner, traces: Sequence[Trace]) -> float:
-    """How far, in nats, a token of the traces is at most from being the model's first choice."""
+def greedy_gaps(reasoner: Reasoner, traces: Sequence[Trace], tokens: int) -> list[float]:
+    """How far, in nats, each trace's first sampled `tokens` are from the model's first choices."""
     ids = reasoner.vocabulary.ids
     masked = [ids[tag] for tag in (Tag.SPAWN, Tag.RACE, Tag.TASK) if tag in ids]  # at a limit
-    gap = 0.0
-    for log_probs, chosen in _scored(reasoner, traces):
+    beginnings = [replace(trace, root=_beginning(trace.root, tokens)) for trace in traces]
+    gaps: list[float] = []
+    for log_probs, chosen in _scored(reasoner, beginnings):
         others = log_probs.index_fill(1, chosen.new_tensor(masked, dtype=torch.long), -torch.inf)
-        gap = max(gap, float((others.amax(1) - chosen).max()))
-    return gap
+        gaps += (others.amax(1) - chosen).clamp(min=0).tolist()
+    return gaps
+
+
+def _beginning(thread: Thread, tokens: int) -> Thread:
+    """The thread as far as its first sampled `tokens` in reading order, which see nothing later."""
+    parts: list[Span | Fork] = []
+    for part in thread.parts:
+        if tokens <= 0:
+            break
+        if isinstance(part, Span):
+            parts.append(Span(part.ids[:tokens], sampled=True) if part.sampled else part)
+            tokens -= len(part.ids) * part.sampled
+            continue
+        children = []
+        for child in part.children:
+            children.append(_beginning(child, tokens))
+            tokens -= total_tokens(child)
+        parts.append(replace(part, children=tuple(children)))
+    return replace(thread, parts=tuple(parts))
 
 
 def _loss(reasoner: Reasoner, traces: Sequence[Trace]) -> float:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from forkwise.configs.schema import Config, Export
 from forkwise.launch.console import quiet_libraries
-from forkwise.launch.export_check import check_reload
+from forkwise.launch.export_check import check_files, check_reload
+from forkwise.launch.export_privacy import remove_private_values
 from forkwise.report.record import RunRecord
 
 _log = logging.getLogger(__name__)
@@ -13,30 +14,61 @@ _log = logging.getLogger(__name__)
 
 def check_base_for_gguf(config: Config) -> None:
     """Refuse a run whose model could not be written as GGUF, before it trains."""
+    from forkwise.engine.folder import load_vocabulary
     from forkwise.engine.gguf_file import check_gguf
+    from forkwise.engine.gguf_tokenizer import gguf_tokenizer
     from forkwise.launch.planning import model_config
 
-    check_gguf(model_config(config))
+    assert config.model.name
+    check_gguf(shape := model_config(config))
+    gguf_tokenizer(load_vocabulary(config.model.name, shape))
 
 
 def complete_export(copy: Path, evaluated: Path, record: RunRecord, settings: Export) -> None:
-    """Check `copy`, which holds the final model's files, and add the card and any GGUF."""
-    from forkwise.engine.folder import load_model, load_model_config, load_vocabulary
-    from forkwise.launch import hub
+    """Check `copy`, which holds the final model's files, and add the card and any GGUF.
+
+    `evaluated` is the last stage's model folder, which the user may have deleted.
+    """
+    check_files(copy, evaluated)
+    from forkwise.engine.folder import (
+        load_model,
+        load_model_config,
+        load_vocabulary,
+        write_stop_tokens,
+    )
     from forkwise.report.card import model_card
 
     quiet_libraries()
-    metadata = hub.lineage(record.config.model.name)
+    vocabulary = load_vocabulary(copy, load_model_config(copy))
+    write_stop_tokens(copy, vocabulary)  # an older run has only the base model's
+    remove_private_values(copy)
+    if settings.gguf:
+        from forkwise.engine.gguf_file import write_gguf
+
+        write_gguf(*load_model(copy), copy / "model.gguf")
+    check_reload(copy, record)
+    if not record.stages[-1].summary["eval"]["spawn_rate"]:
+        _log.warning("The model forks on none of its test problems, and its card says so.")
+    metadata, datasets = _lineage(record.config, settings), _public_datasets(record.config)
+    card = model_card(record, settings, metadata, datasets, vocabulary.ends)
+    (copy / "README.md").write_text(card, encoding="utf-8")
+
+
+def _lineage(config: Config, settings: Export) -> dict[str, str]:
+    from forkwise.launch.hub import lineage
+
+    metadata = lineage(config.model.name)
     if settings.license:
         metadata = {key: value for key, value in metadata.items() if key == "base_model"}
         metadata["license"] = settings.license
     if "license" not in metadata:
         _log.warning("The card names no licence, since no base model gives one: see --license.")
-    example = check_reload(copy, record)
-    if settings.gguf:
-        from forkwise.engine.gguf_file import write_gguf
+    return metadata
 
-        write_gguf(*load_model(copy), copy / "model.gguf")
-    ends = load_vocabulary(copy, load_model_config(copy)).ends
-    card = model_card(record, settings.repo or ".", metadata, example, ends, gguf=settings.gguf)
-    (copy / "README.md").write_text(card, encoding="utf-8")
+
+def _public_datasets(config: Config) -> set[str]:
+    from forkwise.launch.hub import is_public_dataset
+
+    tested = config.tasks_of([*config.stages][-1]).values()
+    sources = {task.test or task.train for task in tested}
+    return {source for source in sources if source and is_public_dataset(source)}

@@ -4,17 +4,19 @@ import glob
 import logging
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from textwrap import shorten
 
-from huggingface_hub import HfApi, ModelCard, get_token, hf_hub_download
+from huggingface_hub import HfApi, ModelCard, get_token, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Export
+from forkwise.data.rows import is_dataset
 
 OUR_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|model\.gguf")
+_MODEL_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _LICENCE = ("license", "license_name", "license_link")
 
 _log = logging.getLogger(__name__)
@@ -47,14 +49,13 @@ def claim(settings: Export) -> list[str]:
 
 
 def upload(
-    folder: Path, settings: Export, there: list[str], again: str, names: Collection[str] = ()
+    folder: Path, settings: Export, there: list[str], again: str, names: Collection[str]
 ) -> str:
     """Upload the files of `folder` that have these `names`, and return the repository's address.
 
     Weights that were `there` under other names go, since a loader might prefer them.
     """
     assert settings.repo
-    names = names or [path.name for path in folder.iterdir()]
     stale = [name for name in there if OUR_WEIGHTS.fullmatch(name) and name not in names]
     api = HfApi()
     with _explained("the upload failed", f"Nothing is lost. To try again: {again}"):
@@ -71,21 +72,41 @@ def upload(
 
 
 def lineage(base: str | None) -> dict[str, str]:
-    """A card's `base_model` and licence, from the card of the model that a run began with."""
+    """A card's `base_model` and licence, from the card of the model that a run began with.
+
+    A relative path looks like a Hub id from another directory, so a name is given only if the Hub
+    or its cache knows it.
+    """
     if base is None:
         return {}
-    local = Path(base).exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base)
-    found = {} if local else {"base_model": base}
+    local = Path(base).exists() or not _MODEL_ID.fullmatch(base)
     try:
         path = Path(base, "README.md") if local else Path(hf_hub_download(base, "README.md"))
         card = ModelCard.load(path, ignore_metadata_errors=True).data.to_dict()
     except Exception:  # missing, unreachable or malformed: the caller says that it has no licence
-        return found
-    wanted = ("base_model", *_LICENCE) if local else _LICENCE
-    found |= {key: card[key] for key in wanted if isinstance(card.get(key), str)}
+        return {"base_model": base} if not local and _is_on_hub(base) else {}
+    found = {key: card[key] for key in _LICENCE if isinstance(card.get(key), str)}
+    if not local:
+        found["base_model"] = base
+    elif _is_on_hub(earlier := str(card.get("base_model", ""))):  # trainers write paths there too
+        found["base_model"] = earlier
     if not re.match("https?://", link := found.pop("license_link", "")):
         link = f"https://huggingface.co/{base}/blob/main/{link}" if link and not local else ""
     return found | ({"license_link": link} if link else {})
+
+
+def is_public_dataset(source: str) -> bool:
+    """Whether a source of problems is a Hub dataset that anyone can see."""
+    with suppress(Exception):  # what the Hub does not confirm stays private
+        return is_dataset(source) and not HfApi().dataset_info(source.partition(":")[0]).private
+    return False
+
+
+def _is_on_hub(model: str) -> bool:
+    with suppress(Exception):  # not an id, unknown or unreachable
+        cached = isinstance(try_to_load_from_cache(model, "config.json"), str)
+        return cached or HfApi().repo_exists(model)
+    return False
 
 
 @contextmanager

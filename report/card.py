@@ -1,41 +1,52 @@
-"""The model card of an export."""
+"""The model card of an export, which tells nothing of the user's machine or files."""
 
 from collections.abc import Collection
 from importlib.metadata import version
-from pathlib import Path
 
 from huggingface_hub import EvalResult, ModelCardData
 
-from forkwise.data.response import Response
+from forkwise.configs.schema import Export, TaskConfig
+from forkwise.data.response import Row
 from forkwise.report.intervals import compare
 from forkwise.report.record import RunRecord
-from forkwise.report.rendering import render_template
+from forkwise.report.rendering import problem_count, render_template, truncated_share
+from forkwise.tasks.registry import BUILT_IN
 
 _METRICS = ("accuracy", "critical_path", "total_tokens", "spawn_rate")
+_PRIVATE = "private data"
+_QUESTION = "What is 17 * 24 + 38 * 19?"  # for the snippets, where no test problem may be quoted
 
 
 def model_card(
     run: RunRecord,
-    location: str,
+    export: Export,
     metadata: dict[str, str],
-    example: Response | None,
+    public: Collection[str],
     ends: Collection[int],
-    *,
-    gguf: bool,
 ) -> str:
-    """`metadata` has the base model and the licence. `ends` are the tokens that end a response."""
+    """Write the card of a finished run.
+
+    `metadata` has the base model and the licence, `public` the Hub datasets that may be named, and
+    `ends` the tokens that end a response.
+    """
     first, last = run.comparable()[0], run.stages[-1]
-    tested = run.config.tasks_of([*run.config.stages][-1])
-    data = ", ".join(Path(t.test or t.train or t.name).name for t in tested.values())
-    name = run.name if Path(location).is_absolute() else location.partition("/")[2]
+    tested = run.config.tasks_of([*run.config.stages][-1]).values()
+    data = ", ".join(dict.fromkeys(_data_name(task, public) for task in tested))
+    example = _example(last.rollouts) if all(map(_is_generated, tested)) else None
+    base = metadata.get("base_model", "model").rpartition("/")[2]
+    name = export.repo.partition("/")[2] if export.repo else f"forkwise-{base}"
+    figures = last.summary["eval"]
+    values = {key: figures[key] for key in _METRICS} | {"truncation_rate": truncated_share(figures)}
+    title = f"{data} ({problem_count(figures)})"
     results = [
-        EvalResult("text-generation", data, data, key, round(last.summary["eval"][key], 4))
-        for key in _METRICS
+        EvalResult("text-generation", data, title, key, round(value, 4))
+        for key, value in values.items()
+        if value is not None
     ]
     fields: dict[str, object] = {
         "library_name": "transformers",
         "pipeline_tag": "text-generation",
-        "tags": ["forkwise", "parallel-reasoning", *["gguf"] * gguf],
+        "tags": ["forkwise", "parallel-reasoning", *["gguf"] * export.gguf],
         "model_name": name,
         "eval_results": results,
         **metadata,
@@ -46,12 +57,30 @@ def model_card(
         name=name,
         run=run,
         data=data,
-        location=location,
+        location=export.repo or ".",
         metadata=metadata,
         example=example,
+        question=example["question"] if example else _QUESTION,
         ends=sorted(ends),
         first=first,
         gain=compare(last.rollouts, first.rollouts),
-        gguf=gguf,
+        gguf=export.gguf,
         version=version("forkwise"),
+    )
+
+
+def _is_generated(task: TaskConfig) -> bool:
+    """Whether forkwise made the problems up. A user's own task may draw them from anywhere."""
+    return task.name in BUILT_IN and not (task.test or task.train)
+
+
+def _data_name(task: TaskConfig, public: Collection[str]) -> str:
+    if _is_generated(task):
+        return task.name
+    return source if (source := task.test or task.train or "") in public else _PRIVATE
+
+
+def _example(rollouts: list[Row]) -> Row:
+    return min(
+        rollouts, key=lambda r: (not r["widths"], not r["correct"], r["status"] != "complete")
     )

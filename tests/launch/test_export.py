@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 from huggingface_hub import ModelCard
@@ -146,23 +145,11 @@ def test_a_model_that_has_changed_is_not_exported(run, forkwise):
     assert (run / "export/model.safetensors").read_bytes() == good
 
 
-def test_a_near_tie_is_excused_and_other_settings_are_not(run, forkwise, monkeypatch):
-    generate = Reasoner.generate_batch
-    with monkeypatch.context() as patch:  # as if another device had tipped a choice
-        patch.setattr(
-            Reasoner, "generate_batch", lambda *a: [replace(r, text="") for r in generate(*a)]
-        )
-        assert "but for near ties in 8" in forkwise("export", run).err
-    settings = run / "model/forkwise.json"
-    settings.write_text(settings.read_text().replace('"max_tokens": 48', '"max_tokens": 5'))
-    assert "gives other answers" in forkwise("export", run).err
-
-
 def test_a_file_that_the_user_put_into_the_export_is_not_lost(run, forkwise):
     (run / "export").mkdir()
     (mine := run / "export/model-q4.gguf").write_text("mine")
-    assert "move model-q4.gguf out of it" in forkwise("export", run).err
-    assert mine.exists()
+    assert forkwise("export", run).code == 0
+    assert mine.read_text() == "mine"
 
 
 def test_an_unfinished_run_is_not_exported(run, forkwise):
@@ -172,11 +159,12 @@ def test_an_unfinished_run_is_not_exported(run, forkwise):
 
 
 @pytest.mark.parametrize("rules", [{}, {"context": "isolated"}, {"join": "full"}], ids=str)
-def test_the_cards_own_runtime_writes_what_the_engine_does(tmp_path, forkwise, rules):
+def test_the_cards_own_runtime_writes_what_the_engine_does(tmp_path, forkwise, monkeypatch, rules):
     settings = [f"threads.{key}={value}" for key, value in rules.items()]
     settings += ["stages.sft.spawn_share=1", "stages.grpo.steps=1", "wandb.mode=disabled"]
     assert forkwise("run", "smoke", f"run.dir={tmp_path}", *settings).code == 0
     assert forkwise("export", tmp_path).code == 0
+    monkeypatch.chdir(tmp_path / "export")
     exec(snippets((tmp_path / "export/README.md").read_text())[1], scope := {})
     reasoner = Reasoner(tmp_path / "export")
     rows = read_rows(tmp_path / "stages/grpo-merged/rollouts.jsonl")
