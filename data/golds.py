@@ -6,10 +6,11 @@ from decimal import Decimal
 from typing import Any
 
 from forkwise.configs.errors import UserError
-from forkwise.data.braces import closing_brace
+from forkwise.data.extraction import MAX_ANSWER_CHARS, Statement, standing, statements
+from forkwise.data.reply import reply_of
 
-_LEAD = re.compile(r"\A\s*(?:final |the )*answer(?: is)?\b:?", re.IGNORECASE)
-_NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
+_MAX_GOLD_WORDS = 3
+_LEAD_IN = re.compile(r"(?!\s*assert\b)[A-Za-z ,*#]*")
 _MISSING = re.compile(r"NA|N/A|NULL|NaN|nan|null|<NA>|#N/A|#[A-Z/0]+[!?]")
 
 
@@ -35,19 +36,28 @@ def as_text(value: Any) -> str:
 
 
 def stated_answer(text: str) -> tuple[str, str] | None:
-    """The answer after a last line's `####` or in the last box, and the working before it."""
-    steps, mark, answer = text.rpartition("####")
-    first, _, rest = _LEAD.sub("", answer).strip().partition("\n")
-    # With more lines it may be a heading, or a comment in unit tests.
-    if mark and (not rest or (_NUMBER.fullmatch(first.strip()) and not last_box(rest))):
-        return last_box(first) or first.strip(), steps.strip()
-    if answer := last_box(text):
-        return answer, "" if text.strip(" $.\n") == f"\\boxed{{{answer}}}" else text.strip()
-    return None
+    """The answer that a worked solution states, as the checker reads it, and the working."""
+    reply = reply_of(text)
+    found = [each for each in statements(reply) if _is_gold(reply, each)]
+    if not found:
+        return None
+    said = standing(reply, found)
+    if said.kind == "hashes":
+        # A short gold may be a name with a number in it.
+        is_short = len(said.wording.split()) <= _MAX_GOLD_WORDS
+        return said.wording if is_short else said.value, text.rpartition("####")[0].strip()
+    if not said.value:
+        return None
+    is_after_hashes = "####" in reply[: said.start].rpartition("\n")[2]
+    steps = (text.rpartition("####")[0] if is_after_hashes else text).strip()
+    is_bare = text.strip(" $.\n") == reply[said.start : said.end]
+    return said.value, "" if is_bare else steps
 
 
-def last_box(text: str) -> str:
-    _, box, rest = text.rpartition("\\boxed")
-    if not box or not (rest := rest.lstrip()).startswith("{"):
-        return ""
-    return rest[1 : closing_brace(rest, 1, len(rest)) or 0].strip()
+def _is_gold(reply: str, said: Statement) -> bool:
+    """Prose and unit tests use the word "answer" too, so it marks only a closing value."""
+    if said.kind != "marker":
+        return True
+    before = re.split(r"\n|\. ", reply[max(0, said.start - MAX_ANSWER_CHARS) : said.start])[-1]
+    is_value = re.search(r"[\d\\]|\A\(?[A-Z]\)?\Z", said.value) or "####" in before
+    return bool(is_value and _LEAD_IN.fullmatch(before)) and "\n" not in reply[said.end :].rstrip()

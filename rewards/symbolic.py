@@ -10,23 +10,28 @@ import sympy
 import sympy.physics.units  # `simplify` needs it, and it cannot be imported once eval is closed.
 from latex2sympy2_extended import latex2sympy2
 from math_verify import verify
-from math_verify.grader import should_treat_as_complex
+from math_verify.grader import is_equation, should_treat_as_complex
 from sympy.parsing import sympy_parser
 
 # math-verify's unit rule would read 2m, 3ab and "40 thousand" as 2, 3 and 40.
 _NORMALIZATION = latex2sympy2.NormalizationConfig(
-    units=False, malformed_operators=True, nits=True, boxed="last"
+    units=False, malformed_operators=True, nits=True, boxed="none"
 )
+# R and r are two variables.
+_CONVERSION = latex2sympy2.ConversionConfig(lowercase_symbols=False)
 # math-verify takes a difference below 10**-digits for zero; its default is 15.
 _DIGITS = 100
 _BASE = re.compile(r"\d+_\{?(\d+)\}?")
+_E_NOTATION = re.compile(r"(?<![\w.])(\d+\.\d+|\d+(?=e\d|E))[eE]([-+]?\d+)(?![\w.])")
+_READ_PRODUCT = latex2sympy2._Latex2Sympy.convert_postfix_list
 
 
 def configure() -> None:
-    """Read decimals as exact fractions, and close sympy's route from a string to `eval`."""
+    """Read decimals exactly and 2(3) as a product, and close sympy's route from a string to `eval`."""
     # The parser hands number tokens to sympy.Number, which evaluates them as Python and
     # returns floats, which math-verify then rounds to six places.
     latex2sympy2._Latex2Sympy.parse_number = _exact_number
+    latex2sympy2._Latex2Sympy.convert_postfix_list = _product
     sympy_parser.eval_expr = _refuse_eval
 
 
@@ -39,6 +44,9 @@ def equal(answer: str, gold: str) -> bool:
     # Decided once for both sides, because a real x and a complex x are different symbols.
     real = not should_treat_as_complex(f"{answer} {gold}")
     ours, theirs = _parse(answer, real), _parse(gold, real)
+    # math-verify would take the 0 of x + 2y = 0 for the answer.
+    if is_equation(ours) != is_equation(theirs) and r"\in" not in answer + gold:
+        return False
     if not verify(
         theirs, ours, numeric_precision=_DIGITS, allow_set_relation_comp=True, timeout_seconds=None
     ):
@@ -48,7 +56,10 @@ def equal(answer: str, gold: str) -> bool:
 
 def _parse(latex: str, real: bool) -> Any:
     # math_verify.parse would search the text again, and settle for any fragment that parses.
-    return latex2sympy2.latex2sympy(latex, is_real=real, normalization_config=_NORMALIZATION)
+    latex = _E_NOTATION.sub(r"(\1 \\times 10^{\2})", latex).replace("°", r"^\circ")
+    return latex2sympy2.latex2sympy(
+        latex, is_real=real, normalization_config=_NORMALIZATION, conversion_config=_CONVERSION
+    )
 
 
 def _provably_differ(first: Any, second: Any) -> bool:
@@ -61,6 +72,13 @@ def _provably_differ(first: Any, second: Any) -> bool:
 
 def _exact_number(_parser: object, text: str) -> Any:
     return sympy.Rational(text.replace(",", ""))
+
+
+def _product(parser: object, factors: list[Any], first: int = 0) -> Any:
+    """The parser adds a whole number to any rational behind it, as if they were a mixed number."""
+    product = _READ_PRODUCT(parser, factors, first)
+    hides_it = first and isinstance(product, sympy.Rational)
+    return sympy.Mul(1, product, evaluate=False) if hides_it else product
 
 
 def _refuse_eval(*_arguments: object) -> NoReturn:

@@ -48,7 +48,7 @@ class Maths:
         return text + escape(f"The answer is \\boxed{{{problem.answer}}}.")
 
     def is_correct(self, response: str, problem: Problem) -> bool:
-        return is_correct(response, problem.answer)
+        return is_correct(response, problem.answer, problem.choices)
 
 
 def _numbers(text: str) -> frozenset[Decimal]:

@@ -4,11 +4,11 @@ from random import Random
 from typing import Protocol, runtime_checkable
 
 from forkwise.configs.schema import Threads
+from forkwise.data.extraction import final_answer
 from forkwise.data.problems import Problem, Reader
 from forkwise.data.reply import reply_of
 from forkwise.data.trace import Status
 from forkwise.rewards import is_correct
-from forkwise.rewards.extraction import final_answer
 from forkwise.rewards.notation import normalize
 
 

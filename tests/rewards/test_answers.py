@@ -12,8 +12,8 @@ from typing import Any
 
 import pytest
 
+from forkwise.data.extraction import MAX_ANSWER_CHARS
 from forkwise.rewards import is_correct, symbolic_client
-from forkwise.rewards.extraction import MAX_ANSWER_CHARS
 
 TOWER = "9^{9^{9^{9}}}"
 
@@ -51,7 +51,7 @@ def test_labelled_case(case: dict[str, Any]) -> None:
         ("First 12, then 1,250.", "1250", True),
         ("First 12, then 1,250.", "12", False),
         ("It falls to -3.5 degrees", "-3.5", True),
-        ("See pages 10-12", "12", True),
+        ("See pages 10-12", "-12", False),
         ("The chance is 3/4.", "0.75", True),
         ("About 40 thousand people", "40", False),
         ("#### Step 1\nAdd them to get 58.", "58", True),
