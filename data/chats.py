@@ -98,6 +98,8 @@ def _is_chat(value: Any) -> bool:
 def _turns(messages: Sequence[_Message], note: Note) -> tuple[Turn, ...]:
     if any(message.thinking for message in messages):
         note("the thinking of earlier replies is left out, as chat templates leave it out")
+    if any(message.role == "user" and not message.text.strip() for message in messages):
+        raise UserError("an earlier user turn is empty")
     said = (m for m in messages if m.text.strip() or not (m.thinking or m.role == "system"))
     return tuple((message.role, message.text) for message in said)
 

@@ -26,6 +26,7 @@ from forkwise.data.foreign import Fault, import_trace
 from forkwise.data.golds import as_text, is_missing_mark, stated_answer
 from forkwise.data.markup import MARK, escape
 from forkwise.data.problems import Problem
+from forkwise.data.reply import reply_of
 from forkwise.data.row_prompts import (
     AFTER,
     CHAT,
@@ -74,6 +75,7 @@ KNOWN = frozenset(
 _ABOUT_THE_ROW = re.compile(
     r"(?:.*_)?(?:id|type|source|subject|topic|category|domain|title|url|license|metadata|level)"
 )
+_ONE_WORD_SENTENCE = re.compile(r"[^\W\d]{2,}[.!?\u3002\uff01]+")
 _UNFINISHED = [status for status in Status if status is not Status.COMPLETE]
 _DECIMAL_COMMA = re.compile(r"-?(?:\d+,\d\d?|0,\d+)")
 
@@ -111,11 +113,16 @@ def answer_key(rows: Iterable[Row]) -> AnswerKey:
 
 def read_problem(row: Row, columns: Columns, key: AnswerKey, note: Note) -> Problem:
     """The problem of a row. One with a response needs no gold, and its answer is then empty."""
+    gold = row.get("answer")
+    if isinstance(gold, str) and gold.startswith("<think>") and not stated_answer(gold):
+        row = {**row, "answer": None, "response": row.get("response") or gold}  # it is a response
     chat, choices = read_conversation(row, note), _choices(row)
     response = read_response(row, replace(chat, reply="") if columns.text else chat, note)
     solution = next(iter(filled(row, _SOLUTION).values()), None)
     if _is_solution(response, solution):
-        solution, response = solution or response.reply, RowResponse("", "")
+        solution = solution or response.reply
+        if not _ONE_WORD_SENTENCE.fullmatch(response.reply):  # "Hello!" is a whole response too
+            response = RowResponse("", "")
     worked = solution.strip() if isinstance(solution, str) else ""
     try:
         answer, steps = _answer(row, solution, response, bool(choices), note)
@@ -168,7 +175,7 @@ def _is_bare(text: str) -> bool:
 def _is_solution(response: RowResponse, solution: Any) -> bool:
     """A bare answer is no trace, and GSM8K's marks let the task find the threads."""
     reply = response.reply
-    if not response.plain or response.thinking or "</think>" in reply.lower() or MARK.search(reply):
+    if not response.plain or response.thinking or reply_of(reply) != reply or MARK.search(reply):
         return False
     try:
         if import_trace(reply) != escape(reply):
@@ -225,10 +232,10 @@ def _answer(
 
 def _own_answer(response: RowResponse) -> str:
     """The answer that a response ends in. A box in the thinking may be a guess."""
-    _, end, reply = response.text().rpartition("</think>")
-    if end and _is_bare(reply):
-        return reply.strip()
-    return (stated_answer(reply) or ("", ""))[0]
+    text = response.text()
+    if (reply := reply_of(text)) != text and _is_bare(reply):
+        return reply
+    return (stated_answer(text) or ("", ""))[0]
 
 
 def _steps(solution: str) -> str:

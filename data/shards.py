@@ -10,7 +10,11 @@ JSON, TABLE = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".txt")
 SUFFIXES = (*JSON, *TABLE, ".parquet", ".arrow", ".xlsx", ".xlsm")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 
-_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_NO_ROWS = re.compile(
+    r"(?:dataset_(?:infos?|dict)|state|metadata|config|manifest|info|stats|schema)\.json"
+    r"|cache-.*\.arrow"  # `Dataset.map` leaves these
+    r"|~\$.*"  # Excel's lock on an open workbook
+)
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
@@ -82,10 +86,7 @@ def _of_folder(folder: Path, split: str) -> list[Path]:
 
 
 def _is_shard(path: Path) -> bool:
-    if path.is_dir():
-        return False
-    # Excel keeps a lock file, `~$book.xlsx`, beside an open workbook.
-    return format_of(path) in SUFFIXES and path.name not in _METADATA and path.name[:2] != "~$"
+    return format_of(path) in SUFFIXES and not _NO_ROWS.fullmatch(path.name) and not path.is_dir()
 
 
 def _split_of(path: Path) -> str:

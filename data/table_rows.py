@@ -15,6 +15,7 @@ _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # rows
 _NAME = re.compile(r"[^\W\d][\w .()/-]{0,40}")
 _RULE = re.compile(r"\s*(:?-{3,}:?)?\s*")  # under the header of a Markdown table
+_TOTAL = re.compile(r"(?:grand )?totals?:?|sum:?", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"-?(?:\d+|\d{1,3}(?:\.\d{3})+),\d+")
 _DECIMAL_POINT = re.compile(r"-?[\d,]*\.\d+")
 _UNSURE = re.compile(r"-?\d+,\d{3}")
@@ -74,7 +75,14 @@ def below_header(records: Iterable[Record], header: Record, place: str) -> list[
             below.append((line, cells))
         elif names != named:  # files that were joined repeat the header
             raise UserError(f"{place} {line}: a second header, with another order of columns")
+    if below[1:] and _is_total(below[-1][1]):
+        _log.warning("%s %d: passed over, as the sum of the rows above.", place, below.pop()[0])
     return below
+
+
+def _is_total(cells: list[str]) -> bool:
+    label, *numbers = filter(None, map(str.strip, cells))
+    return bool(_TOTAL.fullmatch(label)) and not any(map(str.isalpha, "".join(numbers)))
 
 
 def named_cells(header: list[str], cells: list[str]) -> list[tuple[str, str]]:

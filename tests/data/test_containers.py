@@ -155,6 +155,12 @@ def test_a_workbook_with_a_title_and_other_sheets(tmp_path):
         read_problems(path)
 
 
+def test_a_row_of_totals_is_no_problem(tmp_path, caplog):
+    workbook(P=[["question", "answer"], *ROWS, ["Total", 1228.5]]).save(tmp_path / "a.xlsx")
+    assert read_problems(tmp_path / "a.xlsx") == PROBLEMS
+    assert "row 5: passed over" in caplog.text
+
+
 def test_a_workbook_s_cells_are_read_as_they_are_shown(tmp_path, caplog):
     golds = [27.0, 0.1 + 0.2, 1e-7, 0.25, 0, True, datetime.date(2024, 1, 2), "#DIV/0!", "=1+1"]
     book = workbook(P=[["context", "question", "answer"], *(["Tom.", "q", g] for g in golds)])

@@ -172,6 +172,10 @@ def test_thinking_with_no_reply_ends_in_the_gold(tmp_path):
     assert problem.text == "<think>\n7+7=14\n</think>\nThe answer is \\boxed{14}."
 
 
+def test_a_sentence_of_one_word_is_trained_on(tmp_path):
+    assert read(tmp_path, replied({"content": "Gladly!"}))[0].text == "Gladly!"
+
+
 def test_a_guess_in_the_thinking_is_no_gold(tmp_path):
     rows = [replied({"reasoning": r"\boxed{3}?", "content": c}) for c in ("14", "I cannot tell.")]
     assert [problem.answer for problem in read(tmp_path, *rows)] == ["14", ""]
@@ -214,6 +218,7 @@ def test_a_trace_column_set_by_hand_wins_over_a_chat_s_reply(tmp_path):
         (replied({"content": "静かな小さなものが朝日に休む。"}), "静かな小さなものが朝日に休む。"),
         ({"question": ASK[1], "answer": None, "output": "A <task> it is."}, r"A <\task> it is."),
         ({"problem": ASK[1], "solution": "By induction."}, "By induction."),
+        ({"question": ASK[1], "answer": "<think>a</think>No, no."}, "<think>a</think>No, no."),
         (
             {
                 "instruction": ASK[1],
@@ -223,7 +228,7 @@ def test_a_trace_column_set_by_hand_wins_over_a_chat_s_reply(tmp_path):
             "No, thanks.",
         ),
     ],
-    ids=["chat", "no spaces", "a tag", "a proof", "Alpaca's template"],
+    ids=["chat", "no spaces", "a tag", "a proof", "thinking", "Alpaca's template"],
 )
 def test_a_response_needs_no_gold_unless_it_is_scored(tmp_path, row, text):
     assert read(tmp_path, row) == [Problem(ASK[1], "", text=text)]
@@ -240,8 +245,9 @@ def test_a_response_needs_no_gold_unless_it_is_scored(tmp_path, row, text):
         (replied({"content": "Wait.", "tool_calls": [{"id": "1"}]}), "tool calls"),
         ({"messages": chat(ASK, ("tool", "14"), ("assistant", REPLY))}, "tool calls"),
         ({"question": "q", "history": [["a"]]}, "pairs of a question and its reply"),
+        ({"messages": chat(("user", None), ("assistant", "7"), ASK)}, "user turn is empty"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_row_that_text_cannot_carry_is_named_counted_and_left_out(tmp_path, caplog, row, cause):
     good = {"question": "q", "answer": "1", "image": None}
