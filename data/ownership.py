@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from forkwise.configs.errors import UserError
-from forkwise.data.files import flush
+from forkwise.data.files import files_in, flush
 from forkwise.data.manifest import ITSELF, Entry, Manifest, digest, stamp_of
 
 
@@ -45,6 +45,13 @@ class Output:
         """Whether that file is there as forkwise wrote it."""
         return self._owned_entry(Manifest.load(self.record), name) is not None
 
+    def holds(self, name: str, sha256: str) -> bool:
+        """Whether that file has this content, whoever wrote it."""
+        entry = Manifest.load(self.record).files.get(name)
+        return (entry if entry and entry.sha256 == sha256 else Entry(sha256)).matches(
+            self.path / name
+        )
+
     def check(self, names: Iterable[str] = (ITSELF,)) -> None:
         """Refuse now, and not after the work, if one of these files could not be written."""
         manifest = Manifest.load(self.record)
@@ -62,9 +69,14 @@ class Output:
     def write_text(self, text: str) -> None:
         """Write the file whole. One that has this text already is not touched."""
         data = text.encode()
-        if not Entry(hashlib.sha256(data).hexdigest()).matches(self.path):
+        if not self.holds(ITSELF, hashlib.sha256(data).hexdigest()):
             with self.file() as draft:
                 draft.write_bytes(data)
+
+    def amend(self, text: str) -> None:
+        """Write a text that was made from the file as it is now, and so keeps any edit."""
+        self.adopt()
+        self.write_text(text)
 
     @contextmanager
     def file(self) -> Iterator[Path]:
@@ -84,8 +96,7 @@ class Output:
         """
         with self._draft() as draft:
             yield draft
-            names = [p.relative_to(draft).as_posix() for p in draft.rglob("*") if not p.is_dir()]
-            found = {n: (digests or {}).get(n) or digest(draft / n) for n in sorted(names)}
+            found = {n: (digests or {}).get(n) or digest(draft / n) for n in files_in(draft)}
             self._commit(draft, {n: sha for n, sha in found.items() if n not in keep})
 
     @contextmanager
@@ -171,7 +182,7 @@ class Output:
         same = {
             name
             for name, sha256 in new.items()
-            if (owned[name].sha256 == sha256 if name in owned else self._holds(name, sha256))
+            if (owned[name].sha256 == sha256 if name in owned else self.holds(name, sha256))
         }
         self.check(name for name in new if name not in same)
         # The user's own copy of a file does not become forkwise's by being equal to it.
@@ -193,9 +204,6 @@ class Output:
         flush(self.path.parent)
         files = {name: self._stamped(name, sha256) for name, sha256 in new.items()}
         Manifest(files, draft=manifest.draft).save(self.record)
-
-    def _holds(self, name: str, sha256: str) -> bool:
-        return Entry(sha256).matches(self.path / name)
 
     def _stamped(self, name: str, sha256: str) -> Entry:
         return Entry(sha256, stamp_of(self.path / name) or ())

@@ -3,22 +3,27 @@
 import logging
 import re
 import shlex
-import shutil
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Config, Export
-from forkwise.data.files import appearing
+from forkwise.data.files import files_in
+from forkwise.data.model_files import broken_file, weight_files
+from forkwise.data.ownership import NotOwned
+from forkwise.launch.adoption import adopt_copies
 from forkwise.launch.arguments import RunDir
-from forkwise.launch.console import quiet_libraries
-from forkwise.launch.export_check import check_reload
+from forkwise.launch.export_files import check_base_for_gguf, complete_export
+from forkwise.launch.final_model import copy_model, is_copy, merged_models
 from forkwise.launch.run_folder import RunFolder
+from forkwise.launch.stdout import result_stream
 from forkwise.report.record import RunRecord
 
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_CARD, _GGUF = "README.md", "model.gguf"
 
 _log = logging.getLogger(__name__)
 
@@ -38,14 +43,24 @@ def check_export(config: Config) -> None:
     """What would stop the export at the end of a long run stops it now."""
     _check_settings(config.export)
     if config.export.gguf and config.model.name:
-        from forkwise.engine.gguf_file import check_gguf
-        from forkwise.launch.planning import model_config
-
-        check_gguf(model_config(config))
+        check_base_for_gguf(config)
+    if config.export.repo or config.export.gguf:
+        _check_destination(RunFolder(Path(config.run.dir)), config.export)
     if config.export.repo:
         from forkwise.launch.hub import claim
 
         claim(config.export)
+
+
+def is_exported(folder: RunFolder, settings: Export) -> bool:
+    """Whether export/ already has the final model's weights, with all that `settings` add."""
+    digests = folder.digests(folder.model)
+    added = [_CARD, *[_GGUF] * settings.gguf]
+    return (
+        is_copy(folder, folder.export, {name: digests[name] for name in weight_files(folder.model)})
+        and all((folder.export / name).is_file() for name in added)
+        and _has_licence(folder.export / _CARD, settings)
+    )
 
 
 def export_run(folder: RunFolder, settings: Export) -> None:
@@ -53,26 +68,20 @@ def export_run(folder: RunFolder, settings: Export) -> None:
     record = folder.as_record()
     if not record.is_finished() or not folder.model.is_dir():
         raise UserError(f"{folder.root} has no final model yet: give its `run` command again")
+    _check_final_model(broken_file(folder.model))
     from forkwise.launch import hub
 
-    ours = {"README.md", *(path.name for path in folder.model.iterdir())}
-    for path in folder.export.glob("[!.]*"):
-        if path.name not in ours and not hub.OUR_WEIGHTS.fullmatch(path.name):
-            raise UserError(f"an export replaces {folder.export}: move {path.name} out of it first")
-    there = hub.claim(settings) if settings.repo else []
-    metadata = hub.lineage(record.config.model.name)
-    if settings.license:
-        metadata = {key: value for key, value in metadata.items() if key == "base_model"}
-        metadata["license"] = settings.license
-    if "license" not in metadata:
-        _log.warning("The card names no licence, since no base model gives one: see --license.")
-    _write(folder, record, settings, metadata)
-    print(f"The export is in {folder.export}", flush=True)
+    with folder.locked():
+        _check_destination(folder, settings)
+        there = hub.claim(settings) if settings.repo else []
+        names = _write(folder, record, settings)
+    print(f"The export is in {folder.export}", file=result_stream(), flush=True)
     if settings.repo:
         again = ["forkwise", "export", str(folder.root), "--repo", settings.repo]
         again += [f"--{flag}" for flag in ("public", "gguf") if getattr(settings, flag)]
         again += ["--license", settings.license] if settings.license else []
-        print(f"It is uploaded to {hub.upload(folder.export, settings, there, shlex.join(again))}")
+        address = hub.upload(folder.export, settings, there, shlex.join(again), names)
+        print(f"It is uploaded to {address}", file=result_stream())
 
 
 def _check_settings(settings: Export) -> None:
@@ -84,23 +93,50 @@ def _check_settings(settings: Export) -> None:
         raise UserError("GGUF needs the package gguf, which the extra forkwise[gguf] installs")
 
 
-def _write(
-    folder: RunFolder, record: RunRecord, settings: Export, metadata: dict[str, str]
-) -> None:
-    from forkwise.engine.folder import load_model, load_model_config, load_vocabulary
-    from forkwise.report.card import model_card
+def _check_destination(folder: RunFolder, settings: Export) -> None:
+    """Refuse an export that would replace an edited file, or that the kept card would belie."""
+    output, card = folder.output(folder.export), folder.export / _CARD
+    output.check(output.written().keys() - {_CARD, *[_GGUF] * (not settings.gguf)})
+    if not _keeps_card(folder):
+        return
+    way_out = "Edit it, or move it away to get a new card."
+    if not _has_licence(card, settings):
+        raise NotOwned(f"{card} stays, and does not say `license: {settings.license}`. {way_out}")
+    # A card of the release before records has the export's path in its examples.
+    if settings.repo and re.search(rb"""["']/[^\n"']*/export["']""", card.read_bytes()):
+        raise NotOwned(f"{card} stays, and would publish a path of this machine. {way_out}")
 
-    quiet_libraries()
-    with appearing(folder.export) as partial:
-        shutil.copytree(folder.model, partial, dirs_exist_ok=True)
-        example = check_reload(partial, record)
-        if example is None:
-            _log.warning("The model forks on none of its test problems, and its card says so.")
-        if settings.gguf:
-            from forkwise.engine.gguf_file import write_gguf
 
-            write_gguf(*load_model(partial), partial / "model.gguf")
-        location = settings.repo or str(folder.export.resolve())
-        ends = load_vocabulary(partial, load_model_config(partial)).ends
-        card = model_card(record, location, metadata, example, ends, gguf=settings.gguf)
-        (partial / "README.md").write_text(card, encoding="utf-8")
+def _keeps_card(folder: RunFolder) -> bool:
+    return (folder.export / _CARD).is_file() and not folder.output(folder.export).owns(_CARD)
+
+
+def _has_licence(card: Path, settings: Export) -> bool:
+    line = rf"""(?m)^license: *["']?{re.escape(settings.license or "")}["']?\s*$"""
+    return not settings.license or bool(re.search(line.encode(), card.read_bytes()))
+
+
+def _check_final_model(changed: Path | None) -> None:
+    if changed:
+        raise UserError(
+            f"{changed} is missing or has changed, so nothing is exported. Without that file, "
+            "the `run` command copies it again from the last stage."
+        )
+
+
+def _write(folder: RunFolder, record: RunRecord, settings: Export) -> list[str]:
+    """Returns the names of the export's files. What else lies in its folder is the user's."""
+    adopt_copies(folder, folder.export, [folder.model, *merged_models(folder)])
+    keep = [_CARD] * _keeps_card(folder)
+    with folder.output(folder.export).folder(keep=keep) as draft:
+        copy_model(folder, folder.model, draft)
+        complete_export(draft, folder.stage_model(record.stages[-1].name), record, settings)
+        _check_final_model(next(iter(folder.output(folder.model).changed()), None))
+        names = files_in(draft)
+    if keep:
+        _log.warning(
+            "%s is not as forkwise wrote it, and stays, though its figures may be out of date. "
+            "For a new card, move it away and export again.",
+            folder.export / _CARD,
+        )
+    return names

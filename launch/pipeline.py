@@ -1,14 +1,16 @@
 """A run: train, merge and score each stage in turn, passing over what is already done."""
 
-import shutil
+import logging
 from pathlib import Path
 
 from transformers import AutoConfig
 
 from forkwise.configs.schema import Config
-from forkwise.data.files import appearing, remove, replace_text
+from forkwise.data.checkpoints import prune
+from forkwise.data.ownership import NotOwned
 from forkwise.launch.cluster import Cluster
 from forkwise.launch.console import quiet_libraries
+from forkwise.launch.final_model import write_final_model
 from forkwise.launch.initial_model import write_initial_model
 from forkwise.launch.inputs import Inputs
 from forkwise.launch.memory import keep_freed_memory
@@ -23,6 +25,8 @@ from forkwise.launch.tracking import tracking
 from forkwise.report.page import report_page
 from forkwise.rl.sharding import name_accelerator
 
+_log = logging.getLogger(__name__)
+
 
 def run_pipeline(
     config: Config, inputs: Inputs, folder: RunFolder, cluster: Cluster | None
@@ -31,12 +35,16 @@ def run_pipeline(
     name_accelerator()
     keep_freed_memory()
     check_machine(config, cluster)
+    folder.in_progress.touch()
     if not folder.begun():
         folder.forget_initial()
-        with appearing(folder.initial_model) as partial:
+        with folder.output(folder.initial_model).folder() as partial:
             write_initial_model(config, inputs, partial)
     check_plan(config, AutoConfig.from_pretrained(folder.initial_model), this_device(config))
     done = folder.finished()
+    for name, stage in done.items():
+        if stage["eval"] and not folder.rollouts(name).exists():
+            folder.record(name, eval=None)
     running = folder.initial_model
     history: list[tuple[str, Path, Path]] = []
     with tracking(config, folder) as tracker:
@@ -46,14 +54,22 @@ def run_pipeline(
             history.append((name, running, run.model(name)))
             if name not in done:
                 train_stage(run, name, running, cluster)
-            remove(folder.checkpoints(name))
+            prune(folder.checkpoints(name), keep_latest=False)
             score_stage(run, name, name)
             if merge_name(name) not in done:
                 merge_stage(run, name, history)
             score_stage(run, merge_name(name), name)
             running = run.model(merge_name(name))
-        with appearing(folder.model) as partial:
-            shutil.copytree(running, partial, dirs_exist_ok=True)
+        write_final_model(folder, running)
         record = folder.as_record()
-        replace_text(folder.report, page := report_page(record))
+        page = report_page(record)
+        try:
+            folder.output(folder.report).write_text(page)
+        except NotOwned:
+            _log.warning(
+                "%s is not as forkwise wrote it, and stays. For a new one, move it away and give "
+                "`forkwise report`.",
+                folder.report,
+            )
         tracker.log_pipeline(record, page)
+    folder.in_progress.unlink()

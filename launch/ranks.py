@@ -43,7 +43,9 @@ def train_on_ranks(job: Job, log: Log, cluster: Cluster | None) -> Held:
 
         return train(job, log)
 
-    file, ranks = job.out.with_name("job.pickle"), job.config.launch.ranks
+    # The model's scratch folder is one that every machine sees, and that a kill does not orphan.
+    job.out.mkdir(parents=True, exist_ok=True)
+    file, ranks = job.out / "job.pickle", job.config.launch.ranks
     processes: list[RankProcess] = []
     with tempfile.TemporaryDirectory() as scratch:
         try:

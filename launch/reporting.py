@@ -1,6 +1,6 @@
 """The `report` command."""
 
-from forkwise.data.files import replace_text
+from forkwise.launch.adoption import adopt_run
 from forkwise.launch.arguments import RunDir
 from forkwise.launch.run_folder import RunFolder
 from forkwise.launch.stdout import result_stream
@@ -11,5 +11,6 @@ def report(run: RunDir) -> None:
     record = (folder := RunFolder(run)).as_record()
     from forkwise.report.page import report_page
 
-    replace_text(folder.report, report_page(record))
+    adopt_run(folder)
+    folder.output(folder.report).write_text(report_page(record))
     print(folder.report, file=result_stream())

@@ -21,7 +21,7 @@ class Run:
     tracker: Tracker
 
     def model(self, name: str) -> Path:
-        return self.folder.stage(name) / "model"
+        return self.folder.stage_model(name)
 
     def reasoner(self, model: Path) -> Reasoner:
         return Reasoner(model, *self.config.engine.as_settings(), seed=self.config.seed)

@@ -1,19 +1,24 @@
 """Taking up a run folder, and refusing one that holds other work."""
 
+import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.recipe import flatten, read_stored_config, to_yaml
 from forkwise.configs.schema import Config
-from forkwise.data.files import partial_of, replace_text
+from forkwise.data.model_files import weight_files
+from forkwise.data.ownership import NotOwned
+from forkwise.data.shards import find_files
+from forkwise.launch.adoption import adopt_run, is_earlier_run
+from forkwise.launch.final_model import is_copy
 from forkwise.launch.inputs import Inputs
-from forkwise.launch.run_folder import RunFolder, merge_name
+from forkwise.launch.run_files import check_unlisted_models, check_writable, stored_models
+from forkwise.launch.run_folder import PUT_BACK, RunFolder, merge_name, with_merges
 
 # A run may go on under other values of these: they do not change what it trains on or how.
 # A begun stage keeps the traces that its teacher wrote.
@@ -21,56 +26,92 @@ _HARMLESS = (
     *("run.", "wandb.", "launch.", "slurm.", "sharding.", "vllm.", "export."),
     *("teacher.", "engine.", "eval.batch_size"),
 )
-_LOCK = ".lock"
 
 
 def check_run(config: Config) -> dict[str, Path]:
     """Refuse a folder before any trace is paid for. Returns the trace files of begun stages."""
     folder = RunFolder(Path(config.run.dir))
     _check_place(folder, config)
+    if folder.config.exists():
+        check_unlisted_models(folder)
+    elif folder.begun() or weight_files(folder.model):
+        raise UserError(f"{folder.config} is missing, so the settings are unknown. {PUT_BACK}")
     _refuse(folder, _changed_settings(folder, config))
     return {name: path for name in folder.begun() if (path := folder.trace_file(name)).exists()}
 
 
+def is_finished(config: Config, inputs: Inputs) -> bool:
+    """After `check_run`: whether the command has nothing left to do. This writes nothing."""
+    folder = RunFolder(Path(config.run.dir))
+    _refuse(folder, _changed_problems(folder, inputs))
+    names, done = with_merges(config.stages), folder.finished()
+    if [*done] != names or folder.planned() != names or folder.in_progress.exists():
+        return False
+    return (
+        all(stage["eval"] and folder.rollouts(name).exists() for name, stage in done.items())
+        and all(set(inputs.held_out) <= set(stage.get("retention", ())) for stage in done.values())
+        and set(config.retention) <= set(folder.initial()["retention"])
+        and folder.report.exists()
+        and is_copy(folder, folder.model, folder.digests(folder.stage_model(names[-1])))
+    )
+
+
 @contextmanager
-def open_run(config: Config, inputs: Inputs) -> Iterator[RunFolder]:
+def open_run(config: Config, inputs: Inputs, *, training: bool) -> Iterator[RunFolder]:
     """After `check_run`: make the folder or take it up again, and write its config and traces."""
     folder = RunFolder(Path(config.run.dir))
     folder.root.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder.root / _LOCK, timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"run.dir: another run is using {folder.root}") from None
-    try:
+    with folder.locked():
         _refuse(folder, _changed_settings(folder, config) or _changed_problems(folder, inputs))
-        folder.stop.unlink(missing_ok=True)
-        folder.traces.mkdir(exist_ok=True)
-        replace_text(folder.config, to_yaml(config))
+        adopt_run(folder)
+        begun = folder.begun()
+        if training:
+            check_writable(folder, config)
+        rewrite = (training or not begun) and _config_is_outdated(folder, config)
+        # A folder is known as a run's by its config, so that comes first.
+        if rewrite and not folder.config.exists():
+            folder.output(folder.config).write_text(to_yaml(config))
         for name, synthesis in inputs.syntheses.items():
-            folder.write_traces(name, synthesis.traces)
+            if name not in begun or not folder.trace_file(name).exists():
+                folder.write_traces(name, synthesis.traces)
+        if rewrite:
+            folder.output(folder.config).write_text(to_yaml(config))
+        if training:
+            folder.stop.unlink(missing_ok=True)
+            for model in stored_models(folder):
+                folder.output(model).restamp()
         yield folder
-    finally:
-        lock.release()
+
+
+def _config_is_outdated(folder: RunFolder, config: Config) -> bool:
+    """A config.yaml that the user has edited stays, if it still describes the run."""
+    if not os.path.lexists(folder.config) or folder.output(folder.config).owns():
+        return True
+    stored = read_stored_config(folder.config)
+    if differing := [key for key in _differing(stored, config) if not key.startswith(_HARMLESS)]:
+        raise NotOwned(
+            f"{folder.config} is not as forkwise wrote it, and would be replaced. Put these "
+            f"settings into it, and give it as the recipe: {', '.join(differing)}"
+        )
+    return False
 
 
 def _check_place(folder: RunFolder, config: Config) -> None:
-    """A run must not write over anything that it did not make."""
-    is_run = folder.config.exists() and folder.traces.is_dir()  # a config alone could be a recipe
-    early = {folder.root / _LOCK, folder.slurm, folder.stop, partial_of(folder.config)}
-    if not any(folder.traces.glob("*")) and folder.traces.is_dir():
-        early.add(folder.traces)
-    if not is_run and set(folder.root.glob("*")) - early:
-        raise UserError(f"run.dir: {folder.root} holds other files, and is not a run folder")
+    """A new run takes an empty folder, and none of its inputs may lie in it."""
+    if not folder.records.is_dir() and not is_earlier_run(folder):
+        ours = {folder.slurm, folder.stop}
+        if others := sorted(path.name for path in set(folder.root.glob("[!.]*")) - ours):
+            raise UserError(
+                f"run.dir: {folder.root} holds other files ({shorten(', '.join(others), 200)}), "
+                "and is not a run folder. Choose another."
+            )
     files = [file for task in config.all_tasks().values() for file in (task.train, task.test)]
     files += [file for kept in config.retention.values() for file in (kept.text, kept.problems)]
-    for source in (*files, config.model.name):
-        if (
-            source
-            and Path(source).exists()
-            and folder.root.resolve() in Path(source).resolve().parents
-        ):
-            raise UserError(f"{source} is inside run.dir, where this run writes; choose another")
+    paths = [path for source in files if source for path in find_files(source)]
+    paths += [Path(source) for source in (*files, config.model.name) if source]
+    for path in paths:
+        if path.exists() and path.resolve().is_relative_to(folder.root.resolve()):
+            raise UserError(f"{path} is inside run.dir, where this run writes; choose another")
 
 
 def _refuse(folder: RunFolder, changed: list[str]) -> None:
@@ -96,8 +137,7 @@ def _changed_settings(folder: RunFolder, config: Config) -> list[str]:
     if trained != list(config.stages)[: len(trained)]:
         return ["the order of stages"]
     earlier = read_stored_config(folder.config)
-    before, now = (dict(flatten(asdict(c))) for c in (earlier, config))
-    changed = (key for key in before | now if before.get(key) != now.get(key))
+    changed = _differing(earlier, config)
     labels = {label for name in trained for label in earlier.stages[name].tasks}
     labels.update(*folder.scores().values())
     used = [key for key in changed if _was_used(key, finished, labels)]
@@ -105,6 +145,11 @@ def _changed_settings(folder: RunFolder, config: Config) -> list[str]:
     if from_files and earlier.validation_size() != config.validation_size():
         used.append("the problems that a step of auto holds out of the training file")
     return used
+
+
+def _differing(earlier: Config, config: Config) -> list[str]:
+    before, now = (dict(flatten(asdict(c))) for c in (earlier, config))
+    return [key for key in before | now if before.get(key) != now.get(key)]
 
 
 def _changed_problems(folder: RunFolder, inputs: Inputs) -> list[str]:

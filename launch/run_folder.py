@@ -1,19 +1,27 @@
 """The folder that holds everything a run writes."""
 
 import json
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.recipe import read_stored_config
 from forkwise.data.checkpoints import latest, read_progress
-from forkwise.data.files import replace_text, write_rows
+from forkwise.data.files import write_rows
+from forkwise.data.manifest import digest
+from forkwise.data.model_files import model_files
 from forkwise.data.ownership import Output
 from forkwise.data.problems import Problem, trace_row
+from forkwise.launch.metrics_file import MetricsFile
 from forkwise.report.record import RunRecord, StageRecord
 
 FORMAT_VERSION = 1
+PUT_BACK = "Put it back from a copy, or start again in another run.dir."
 
 
 class RunFolder:
@@ -28,15 +36,42 @@ class RunFolder:
         self.export = root / "export"
         self.slurm = root / "slurm"
         self.stop = root / "stop"
-        self._summary = root / "summary.json"
+        self.summary = root / "summary.json"
+        self.records = root / ".forkwise"
+        self.in_progress = self.records / "in-progress"  # there until a run's last step is done
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other commands from training in this folder, or exporting from it."""
+        try:
+            lock = FileLock(self.root / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise UserError(f"run.dir: another run is using {self.root}") from None
+        with lock:
+            yield
 
     def output(self, path: Path) -> Output:
         """A file or folder of this run, with the record of what forkwise wrote there."""
         name = ".".join(path.relative_to(self.root).parts)
-        return Output(path, self.root / ".forkwise" / f"{name}.json")
+        return Output(path, self.records / f"{name}.json")
+
+    def digests(self, model: Path) -> dict[str, str]:
+        """The SHA-256 of each file that makes up a model of this run, as it was saved."""
+        written = self.output(model).written()
+        unrecorded = [n for n in model_files(model) if n not in written and (model / n).is_file()]
+        return written | {name: digest(model / name) for name in unrecorded}
+
+    def metrics_file(self) -> MetricsFile:
+        return MetricsFile(self.output(self.metrics))
 
     def stage(self, name: str) -> Path:
         return self.root / "stages" / name
+
+    def stage_model(self, name: str) -> Path:
+        return self.stage(name) / "model"
+
+    def conflict_report(self, name: str) -> list[Path]:
+        return [self.stage(name) / file for file in ("conflicts.json", "conflicts.svg")]
 
     def rollouts(self, stage: str) -> Path:
         return self.stage(stage) / "rollouts.jsonl"
@@ -48,18 +83,26 @@ class RunFolder:
         """The finished stages, and then the one that has a checkpoint."""
         stages = self.finished()
         for path in self.root.glob("stages/*"):
-            if path.name not in stages and latest(checkpoints := self.checkpoints(path.name)):
+            if path.name in stages or not latest(checkpoints := self.checkpoints(path.name)):
+                continue
+            if not self.config.is_file() or path.name in self.planned():  # or it is a backup
                 stages[path.name] = {"kind": "unfinished", "data": read_progress(checkpoints).data}
         return stages
+
+    def planned(self) -> list[str]:
+        """The stages of the stored config, each followed by its merge."""
+        return with_merges(read_stored_config(self.config).stages)
 
     def trace_file(self, stage: str) -> Path:
         return self.traces / f"{stage}.jsonl"
 
     def write_traces(self, stage: str, traces: Iterable[Problem]) -> None:
-        write_rows(self.trace_file(stage), map(trace_row, traces))
+        with self.output(self.trace_file(stage)).file() as draft:
+            write_rows(draft, map(trace_row, traces))
 
     def trace_texts(self, stage: str) -> list[str]:
-        return [row["text"] for row in _rows(self.trace_file(stage))]
+        way_out = f"To start that stage again, delete it and {self.checkpoints(stage)}"
+        return [row["text"] for row in _rows(self.trace_file(stage), way_out)]
 
     def finished(self) -> dict[str, dict[str, Any]]:
         """The summary's stages by name. A stage is listed once its model is whole.
@@ -86,29 +129,44 @@ class RunFolder:
                 " Name the folder above it." if (self.root / ".." / "config.yaml").exists() else ""
             )
             raise UserError(f"{self.root} is not a run folder: it has no config.yaml.{hint}")
-        metrics = _rows(self.metrics) if self.metrics.exists() else []
-        stages = [
-            StageRecord(
-                stage,
-                _rows(self.rollouts(name)),
-                [row for row in metrics if row["stage"] == name],
-                self._conflicts(name),
+        if not (stages := self.evaluated()):
+            cause = f"{self.summary.name} is missing, so " * (not self.summary.exists())
+            raise UserError(
+                f"{self.root}: {cause}no stage has been evaluated yet. "
+                "Its `run` command goes on, or says what is wrong."
             )
-            for name, stage in self.finished().items()
-            if stage["eval"]
-        ]
-        for stage in stages:
-            if len(stage.rollouts) != stage.summary["eval"]["problems"]:
-                raise UserError(f"{self.rollouts(stage.name)} is damaged: rows are missing")
-        if not stages:
-            raise UserError(f"{self.root}: no stage has been evaluated yet")
         return RunRecord(
             self.root.resolve().name, read_stored_config(self.config), stages, self.scores()
         )
 
+    def evaluated(self, *, skip_missing: bool = False) -> list[StageRecord]:
+        """The stages that have been evaluated. A file that cannot be read is named."""
+        finished = self.finished()
+        metrics = self.metrics_file().rows(complete=[*finished] == self.planned())
+        return [
+            StageRecord(
+                stage,
+                self._rollouts(name, stage["eval"]["problems"]),
+                [row for row in metrics if row["stage"] == name],
+                self._conflicts(name),
+            )
+            for name, stage in finished.items()
+            if stage["eval"] and (self.rollouts(name).exists() or not skip_missing)
+        ]
+
+    def _rollouts(self, stage: str, count: int) -> list[dict[str, Any]]:
+        way_out = "Without that file, the `run` command evaluates its stage again."
+        rows = _rows(path := self.rollouts(stage), way_out)
+        if len(rows) != count:
+            cause = "rows are missing" if len(rows) < count else "it has too many rows"
+            raise UserError(f"{path} is damaged: {cause}. {way_out}")
+        return rows
+
     def _conflicts(self, stage: str) -> list[dict[str, Any]]:
-        path = self.stage(stage) / "conflicts.json"
-        return list(_parsed(path, path.read_bytes())["rows"]) if path.exists() else []
+        if not (path := self.conflict_report(stage)[0]).exists():
+            return []
+        with _reading(path, "Move it away, and the report does without it."):
+            return list(json.loads(path.read_bytes())["rows"])
 
     def record(self, name: str, **fields: Any) -> None:
         initial, stages = self._read()
@@ -121,49 +179,60 @@ class RunFolder:
 
     def forget_initial(self) -> None:
         """While no stage has begun, the first model may still change."""
-        self._summary.unlink(missing_ok=True)
+        (summary := self.output(self.summary)).check()
+        summary.remove()
 
     def _read(self) -> tuple[dict[str, Any], dict[str, Any]]:
         initial: dict[str, Any] = {"retention": {}, "data": {}}
-        if not self._summary.exists():
+        if not self.summary.exists():
             return initial, {}
-        try:
-            summary = json.loads(self._summary.read_text(encoding="utf-8"))
+        with _reading(self.summary, PUT_BACK):
+            summary = json.loads(self.summary.read_bytes())
             if summary["format_version"] <= FORMAT_VERSION:
-                return summary.get("initial", initial), {s["name"]: s for s in summary["stages"]}
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{self._summary} is damaged: {error}") from error
+                stages = {stage["name"]: stage for stage in summary["stages"]}
+                for name, stage in stages.items():
+                    if lacking := {"kind", "eval"} - stage.keys():
+                        raise ValueError(f"{name} has no {min(lacking)}")
+                return summary.get("initial", initial), stages
         raise UserError(f"{self.root} was written by a newer forkwise; upgrade to open it")
 
     def _write(self, initial: Mapping[str, Any], stages: Mapping[str, Any]) -> None:
-        summary = {
+        summary = json.loads(self.summary.read_bytes()) if self.summary.exists() else {}
+        summary |= {
             "format_version": FORMAT_VERSION,
             "initial": initial,
             "stages": [*stages.values()],
         }
-        replace_text(self._summary, json.dumps(summary, indent=2) + "\n")
+        self.output(self.summary).amend(json.dumps(summary, indent=2) + "\n")
 
-    def drop_unfinished_metrics(self) -> None:
-        """Those of an interrupted stage come back from its checkpoint, as far as that goes."""
-        done = self.finished()
-        text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""
-        whole = [line for line in text.splitlines(keepends=True) if line.endswith("\n")]
-        replace_text(
-            self.metrics, "".join(row for row in whole if json.loads(row)["stage"] in done)
-        )
+    def saved_steps(self) -> dict[str, float]:
+        """By stage, the last step whose result is on disk."""
+        return {
+            name: len(read_progress(self.checkpoints(name)).metrics)
+            if stage["kind"] == "unfinished"
+            else math.inf
+            for name, stage in self.begun().items()
+        }
 
 
 def merge_name(stage: str) -> str:
     return f"{stage}-merged"
 
 
-def _rows(path: Path) -> list[dict[str, Any]]:
-    """Without a last line that a run is still writing."""
-    return [_parsed(path, line) for line in path.read_bytes().split(b"\n")[:-1]]
+def with_merges(stages: Iterable[str]) -> list[str]:
+    return [name for stage in stages for name in (stage, merge_name(stage))]
 
 
-def _parsed(path: Path, text: bytes) -> Any:
+def _rows(path: Path, way_out: str) -> list[dict[str, Any]]:
+    with _reading(path, way_out):
+        return [dict(json.loads(line)) for line in path.read_bytes().splitlines()]
+
+
+@contextmanager
+def _reading(path: Path, way_out: str) -> Iterator[None]:
     try:
-        return json.loads(text)
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}") from error
+        yield
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. {way_out}") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged: {error}. {way_out}") from error

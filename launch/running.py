@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import rich
@@ -13,13 +14,16 @@ from forkwise.configs.hosts import read_hosts
 from forkwise.configs.recipe import given_keys, load_config
 from forkwise.configs.schema import Config
 from forkwise.data.checkpoints import Paused
+from forkwise.launch.adoption import adopt_run
 from forkwise.launch.arguments import Overrides, Recipe
 from forkwise.launch.console import console
-from forkwise.launch.exporting import check_export, export_run
+from forkwise.launch.exporting import check_export, export_run, is_exported
 from forkwise.launch.inheriting import inherit_settings
-from forkwise.launch.inputs import gather_inputs
+from forkwise.launch.inputs import Inputs, gather_inputs
 from forkwise.launch.launcher import take_launcher
-from forkwise.launch.run_checks import check_run, open_run
+from forkwise.launch.run_checks import check_run, is_finished, open_run
+from forkwise.launch.run_files import check_whole, check_writable
+from forkwise.launch.run_folder import RunFolder
 from forkwise.launch.slurm import submit, write_script
 from forkwise.launch.sources import check_inputs
 from forkwise.launch.ssh import run_on_hosts
@@ -69,7 +73,7 @@ def synth(recipe: Recipe, overrides: Overrides = None) -> None:
     config = load_config(recipe, overrides or ())
     unset = inherit_settings(config, given_keys(recipe, overrides or ()))
     inputs = gather_inputs(config, check_run(config), unset)
-    with open_run(config, inputs) as folder:
+    with open_run(config, inputs, training=False) as folder:
         for name, stage in config.stages.items():
             if folder.trace_file(name).exists():
                 print(folder.trace_file(name), file=result_stream())
@@ -82,12 +86,15 @@ def _queue(config: Config, unset: Collection[str], sbatch: bool) -> None:
     from forkwise.launch.planning import check_plan, gpu, model_config
 
     begun = check_run(config)
+    check_whole(folder := RunFolder(Path(config.run.dir)))
     if config.teacher.url:  # its traces are paid for in the job
         check_inputs(config)
     else:
         gather_inputs(config, begun, unset)
     check_plan(config, model_config(config), gpu(config, None))
     check_export(config)
+    adopt_run(folder)
+    check_writable(folder, config)
     script = write_script(config, unset)
     print(script, file=result_stream(), flush=True)
     if sbatch:
@@ -96,16 +103,14 @@ def _queue(config: Config, unset: Collection[str], sbatch: bool) -> None:
 
 def _lead(config: Config, given: Collection[str], cluster: Cluster | None) -> None:
     unset = inherit_settings(config, given)
-    inputs = gather_inputs(config, check_run(config), unset)
+    begun = check_run(config)
+    check_whole(folder := RunFolder(Path(config.run.dir)))
+    inputs = gather_inputs(config, begun, unset)
     check_export(config)
-    with open_run(config, inputs) as folder:
-        from forkwise.launch.pipeline import run_pipeline
-
-        try:
-            run_pipeline(config, inputs, folder, cluster)
-        except Paused:
-            console.print("The run has paused. The same command goes on from here.")
-            raise Exit(_PAUSED) from None
+    if is_finished(config, inputs):
+        console.print("The run is finished, and stays as it is.")
+    else:
+        _train(config, inputs, cluster)
     evaluations = {name: stage["eval"] for name, stage in folder.finished().items()}
     rich.print(evaluation_table("stage", evaluations), file=result_stream())
     if len(inputs.held_out) > 1:
@@ -114,5 +119,16 @@ def _lead(config: Config, given: Collection[str], cluster: Cluster | None) -> No
         f"The final model is in {folder.model}, and the report is {folder.report}",
         file=result_stream(),
     )
-    if config.export.repo or config.export.gguf:
+    if config.export.repo or (config.export.gguf and not is_exported(folder, config.export)):
         export_run(folder, config.export)
+
+
+def _train(config: Config, inputs: Inputs, cluster: Cluster | None) -> None:
+    with open_run(config, inputs, training=True) as folder:
+        from forkwise.launch.pipeline import run_pipeline
+
+        try:
+            run_pipeline(config, inputs, folder, cluster)
+        except Paused:
+            console.print("The run has paused. The same command goes on from here.")
+            raise Exit(_PAUSED) from None

@@ -12,7 +12,7 @@ from forkwise.configs.combinations import check_machines
 from forkwise.configs.errors import UserError
 from forkwise.configs.recipe import to_yaml
 from forkwise.configs.schema import Config
-from forkwise.data.files import replace_text
+from forkwise.launch.adoption import adopt_slurm_recipe
 from forkwise.launch.run_folder import RunFolder
 from forkwise.launch.stdout import result_stream
 
@@ -85,9 +85,13 @@ def write_script(config: Config, unset: Collection[str] = ()) -> Path:
         stop=shlex.quote(str(folder.stop)),
         patience=60 * (slurm.warning_minutes - 1),
     )
-    folder.slurm.mkdir(parents=True, exist_ok=True)
-    replace_text(recipe, to_yaml(config, unset))
-    replace_text(script, text)
+    adopt_slurm_recipe(folder.output(recipe), script)
+    texts = {recipe: to_yaml(config, unset), script: text}
+    for path, wanted in texts.items():  # both or neither
+        if not (path.is_file() and path.read_bytes() == wanted.encode()):
+            folder.output(path).check()
+    for path, wanted in texts.items():
+        folder.output(path).write_text(wanted)
     return script
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import GrpoStage, SftStage
 from forkwise.data.checkpoints import latest, prune, read_progress
-from forkwise.data.files import appearing, flush
+from forkwise.data.files import flush
 from forkwise.data.trace import Trace
 from forkwise.launch.cluster import Cluster
 from forkwise.launch.console import progress_bar
@@ -35,7 +35,7 @@ def train_stage(run: Run, name: str, start: Path, cluster: Cluster | None) -> No
     resuming = Resuming(run.folder.checkpoints(name), run.folder.stop, run.inputs.digest(name))
     prune(resuming.checkpoints)
     past = read_progress(resuming.checkpoints).metrics
-    with progress_bar(name) as update, appearing(run.model(name)) as partial:
+    with progress_bar(name) as update, run.folder.output(run.model(name)).folder() as partial:
 
         def log(step: int, metrics: dict[str, float]) -> None:
             new = dict(alarms.observe(metrics)) if isinstance(stage, GrpoStage) else {}
@@ -75,7 +75,6 @@ def _traces(run: Run, name: str, stage: SftStage, start: Path) -> tuple[Synthesi
         )
     if not latest(checkpoints := folder.checkpoints(name)):
         folder.write_traces(name, accept(name, synthesis))
-        flush(folder.trace_file(name))
     elif [p.text for p in synthesis.traces] != folder.trace_texts(name):
         raise UserError(
             f"stages.{name}: the model's samples are not those of the checkpoint, as other "

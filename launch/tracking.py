@@ -14,7 +14,7 @@ from typing import Any
 from forkwise.configs.recipe import flatten
 from forkwise.configs.schema import Config
 from forkwise.data.response import Row
-from forkwise.launch.run_folder import FORMAT_VERSION, RunFolder, merge_name
+from forkwise.launch.run_folder import RunFolder, with_merges
 from forkwise.launch.wandb_group import Group
 from forkwise.report.page import varied
 from forkwise.report.record import RunRecord
@@ -27,7 +27,9 @@ _log = logging.getLogger(__name__)
 
 class Tracker:
     def __init__(self, config: Config, folder: RunFolder, group: Group) -> None:
-        self._config, self._folder, self._group = config, folder, group
+        self._config, self._group = config, group
+        self._metrics = folder.metrics_file()
+        self._logged = self._metrics.rewind(folder.saved_steps())
 
     def log_step(
         self,
@@ -43,9 +45,8 @@ class Tracker:
         With `again`, the step is a checkpoint's, which W&B and the user have seen.
         """
         metrics = {**metrics, **{f"alarm/{name}": 1 for name in alarms}}
-        row = {"format_version": FORMAT_VERSION, "stage": stage, "step": step, **metrics}
-        with self._folder.metrics.open("a", encoding="utf-8") as file:
-            print(json.dumps(row), file=file)
+        if (stage, step) not in self._logged:
+            self._metrics.append(stage, step, metrics)
         if again:
             return
         for message in alarms.values():
@@ -71,7 +72,7 @@ class Tracker:
     def log_model(self, stage: str, name: str, model: Path, result: Row) -> None:
         if not self._config.wandb.artifacts:
             return
-        names = [each for trained in self._config.stages for each in (trained, merge_name(trained))]
+        names = with_merges(self._config.stages)
         before = names[: names.index(name)]
         parents = [self._artifact(each) for each in before[-1 if name == stage else -2 :]]
         metadata = {"parents": parents, "base_model": self._config.model.name, **_figures(result)}
@@ -122,7 +123,6 @@ class Tracker:
 
 @contextmanager
 def tracking(config: Config, folder: RunFolder) -> Iterator[Tracker]:
-    folder.drop_unfinished_metrics()
     group, code = Group(config, folder), 1
     try:
         yield Tracker(config, folder, group)

@@ -9,7 +9,6 @@ from typing import Any
 from uuid import uuid4
 
 from forkwise.configs.schema import Config
-from forkwise.data.files import replace_text
 from forkwise.launch.run_folder import RunFolder
 
 _PATIENCE = 30  # seconds
@@ -34,7 +33,7 @@ class Group:
     def _id(self) -> str:
         """Kept in the folder, so that a stage that is taken up again stays one run."""
         if not (path := self._folder.root / "wandb-id").exists():
-            replace_text(path, uuid4().hex[:12])
+            self._folder.output(path).write_text(uuid4().hex[:12])
         return path.read_text().strip()
 
     def send(self, stage: str, action: Action) -> None:
@@ -42,12 +41,12 @@ class Group:
 
     def conclude(self, action: Action, content: str) -> None:
         """In a last run, unless one has been sent with the same `content`."""
-        sent, key = self._folder.root / "wandb" / "sent", _digest(f"{self._mode}/{content}")
-        if not (sent.exists() and sent.read_text() == key):
+        key = _digest(f"{self._mode}/{content}")
+        if not (sent := self._folder.root / "wandb" / f"sent-{key}").exists():
             self._send(_LAST, key, action)
             if self._mode != "disabled":
                 sent.parent.mkdir(exist_ok=True)
-                replace_text(sent, key)
+                sent.touch()
 
     def finish(self, code: int = 0) -> None:
         (_, run), self._open = self._open or ("", None), None

@@ -1,6 +1,7 @@
 """Writing a transformers folder that appears whole or not at all."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -76,6 +77,9 @@ def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
 def copy_side_files(checkpoint: Checkpoint, folder: Path) -> None:
     """Copy what describes a model: config, tokenizer, chat templates and other small files."""
     for source in checkpoint.folders:
+        # transformers prefers the file, which here would be the base's under an adapter's template.
+        if _has_inline_template(source / "tokenizer_config.json"):
+            (folder / "chat_template.jinja").unlink(missing_ok=True)
         for path in [*source.iterdir(), *source.glob(f"{_NAMED_TEMPLATES}/*")]:
             if not path.is_file() or path.name.endswith(_LEFT_BEHIND):
                 continue
@@ -98,6 +102,11 @@ def amend_config(folder: Path, architecture: Architecture, dtype: torch.dtype) -
         config["tie_word_embeddings"] = False
     if config != stored:
         path.write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _has_inline_template(tokenizer_config: Path) -> bool:
+    text = tokenizer_config.read_bytes() if tokenizer_config.is_file() else b""
+    return bool(re.search(rb'"chat_template":\s*["\[]', text))
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

@@ -4,6 +4,7 @@ They are whole, so that any number of ranks and any sharding can go on from them
 side by side, each holding one parameter's at a time.
 """
 
+import hashlib
 from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,8 +16,8 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from forkwise.configs.errors import UserError
-from forkwise.data.checkpoints import Progress, damaged, prune
-from forkwise.data.files import appearing, flush, partial_of
+from forkwise.data.checkpoints import Progress, checkpoint_output, damaged, prune
+from forkwise.data.files import flush
 from forkwise.rl.grid import Grid
 from forkwise.rl.sharding import innermost
 from forkwise.rl.weights import own_part, unsplit, whole
@@ -28,9 +29,11 @@ def save_checkpoint(
     checkpoints: Path, progress: Progress, model: nn.Module, optimizer: Any, grid: Grid
 ) -> None:
     """A collective. The one before is removed only when this one is whole."""
-    folder = checkpoints / str(len(progress.metrics))
-    with appearing(folder) if grid.rank == 0 else nullcontext():
-        grid.gather(None)
+    output = checkpoint_output(checkpoints, len(progress.metrics))
+    digests: dict[str, str] = {}  # each rank hashes what it writes, so that nothing is read back
+    with output.folder(digests) if grid.rank == 0 else nullcontext() as begun:
+        draft = grid.gather(begun)[0]
+        assert draft is not None
         trained = _trained(model)
         for start in range(0, len(trained), grid.ranks):
             mine = {}
@@ -42,10 +45,11 @@ def save_checkpoint(
                     mine[name] = tensors
             for name, tensors in mine.items():
                 check_finite(name, tensors.values())
-                _write(partial_of(folder) / f"{name}.safetensors", tensors)
-        grid.gather(None)
+                digests[f"{name}.safetensors"] = _write(draft / f"{name}.safetensors", tensors)
+        for theirs in grid.gather(dict(digests)):
+            digests.update(theirs)
         if grid.rank == 0:
-            progress.write(partial_of(folder))
+            progress.write(draft)
     if grid.rank == 0:
         prune(checkpoints)
 
@@ -121,9 +125,12 @@ def _allocate(zero: Any, step: Tensor) -> None:
         zero._lazy_init_hp_params_optimizer_state()
 
 
-def _write(path: Path, tensors: dict[str, Tensor]) -> None:
-    path.write_bytes(save({key: tensor.contiguous() for key, tensor in tensors.items()}))
+def _write(path: Path, tensors: dict[str, Tensor]) -> str:
+    """Returns the file's SHA-256."""
+    data = save({key: tensor.contiguous() for key, tensor in tensors.items()})
+    path.write_bytes(data)
     flush(path)  # on a network's file system, only the writer can
+    return hashlib.sha256(data).hexdigest()
 
 
 def _read(folder: Path, name: str) -> dict[str, Tensor]:

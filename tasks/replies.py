@@ -4,7 +4,9 @@ import hashlib
 import json
 import os
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count, filterfalse, takewhile
 from pathlib import Path
 from uuid import uuid4
 
@@ -27,14 +29,8 @@ class ReplyCache:
 
     def load(self, key: object) -> Reply | None:
         """A damaged entry, or one of another format, counts as missing."""
-        try:
-            entry = json.loads(self._entry(key).read_bytes())
-        except (OSError, ValueError):
-            return None
-        match entry:
-            case {"format_version": version, "text": str(text), "finish_reason": str(finish)}:
-                return Reply(text, finish) if version == FORMAT_VERSION else None
-        return None
+        entries = takewhile(os.path.lexists, self._entries(key))
+        return next(filter(None, map(_read, entries)), None)
 
     def prepare(self) -> None:
         """Find out before any reply is paid for whether it can be kept."""
@@ -45,15 +41,29 @@ class ReplyCache:
             raise self._unwritable(error) from None
 
     def store(self, key: object, reply: Reply) -> None:
+        """Nothing is replaced: beside an entry that cannot be read, the reply gets a new name."""
         partial = self.folder / f"{uuid4().hex}.partial"  # runs may share the cache
         try:
             partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **vars(reply)}))
-            partial.replace(self._entry(key))
+            partial.rename(next(filterfalse(os.path.lexists, self._entries(key))))
         except OSError as error:
             raise self._unwritable(error) from None
 
-    def _entry(self, key: object) -> Path:
-        return self.folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"
+    def _entries(self, key: object) -> Iterator[Path]:
+        name = hashlib.sha256(json.dumps(key).encode()).hexdigest()
+        yield self.folder / f"{name}.json"
+        yield from (self.folder / f"{name}-{number}.json" for number in count(2))
 
     def _unwritable(self, error: OSError) -> UserError:
         return UserError(f"teacher.cache: cannot write to {self.folder} ({error.strerror})")
+
+
+def _read(path: Path) -> Reply | None:
+    try:
+        entry = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    match entry:
+        case {"format_version": version, "text": str(text), "finish_reason": str(finish)}:
+            return Reply(text, finish) if version == FORMAT_VERSION else None
+    return None

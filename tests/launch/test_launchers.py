@@ -181,7 +181,7 @@ def test_a_slurm_job_saves_on_the_warning_and_requeues(recipe, losses, tmp_path,
 
     job = {"SLURM_NTASKS": "2", "SLURM_JOB_ID": "77", "SLURM_JOB_NODELIST": "any"}
     process = start("bash", script, **job)
-    wait_for(process, tmp_path / NASTY, "stages/sft/job.pickle")
+    wait_for(process, tmp_path / NASTY, "stages/sft/*/job.pickle")
     process.send_signal(signal.SIGUSR1)
     assert process.wait(300) == 0
     assert (tmp_path / "asked").read_text() == "requeue 77\n"

@@ -56,8 +56,8 @@ def assert_same_run(folder, expected):
 
 # What has just appeared when a kill comes, some random milliseconds later.
 MOMENTS = [
-    *(".lock", "initial.partial", "metrics.jsonl", "stages/sft/checkpoints/*.partial"),
-    *("stages/sft/checkpoints/[5-9]*", "stages/sft/model*/config.json", "stages/sft-merged"),
+    *(".lock", ".initial.*.partial", "metrics.jsonl", "stages/sft/checkpoints/*.partial"),
+    *("stages/sft/checkpoints/[5-9]*", "stages/sft/*model*/config.json", "stages/sft-merged"),
     *("stages/grpo/checkpoints/*", "stages/grpo/checkpoints/[23]*", "stages/grpo-merged"),
 ]
 

@@ -76,6 +76,8 @@ def test_an_interrupted_run_goes_on_to_the_same_end(smoke, tmp_path, forkwise):
     summary = {"format_version": 1, "stages": read_stages(smoke)[:2]}
     summary["stages"][1]["eval"] = None
     (folder / "summary.json").write_text(json.dumps(summary))
+    for later in ("stages/grpo", "stages/grpo-merged", "model"):
+        shutil.rmtree(folder / later)
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"stage": "grpo", "st')
     untouched = (folder / "stages/sft/model/model.safetensors").stat().st_mtime_ns

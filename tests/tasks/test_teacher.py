@@ -333,8 +333,8 @@ def test_damaged_entries_are_asked_for_again(server, run, cache):
     changed = [json.dumps(entry | part).encode() for part in ({"format_version": 2}, {"text": 1})]
     for path, damage in zip(list(cache.iterdir()), [b'{"te', b"\xff", *changed], strict=False):
         path.write_bytes(damage)
-    assert run(shops(6)) == result
-    assert (len(server.calls), len(list(cache.iterdir()))) == (10, 6)
+    assert run(shops(6)) == run(shops(6)) == result
+    assert (len(server.calls), len(list(cache.iterdir()))) == (10, 10)  # the damaged ones stay
 
 
 def test_the_cache_may_be_under_home_and_must_be_writable(server, run, tmp_path, monkeypatch):

@@ -1,0 +1,43 @@
+"""The files of a transformers folder, and whether they are whole. No tensor is read."""
+
+import json
+import re
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_NAMES = re.compile(
+    r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
+    r"|(config|generation_config|forkwise|tokenizer|tokenizer_config)\.json"
+    r"|(special_tokens_map|added_tokens|vocab|tekken)\.json|(merges|vocab)\.txt"
+    r"|(tokenizer|spiece)\.model|(chat_template|additional_chat_templates/[^/]+)\.jinja"
+)
+
+
+def model_files(folder: Path) -> list[str]:
+    """The names in a folder that saving a model and its tokenizer can give a file."""
+    paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
+    return sorted(filter(_NAMES.fullmatch, (p.relative_to(folder).as_posix() for p in paths)))
+
+
+def weight_files(folder: Path) -> list[str]:
+    return [name for name in model_files(folder) if name.endswith(".safetensors")]
+
+
+def broken_file(folder: Path) -> Path | None:
+    """The first file that is missing or cut short, as far as the folder itself can tell."""
+    needed = ["config.json", "tokenizer_config.json", "forkwise.json"]
+    names = [*needed, _INDEX if (folder / _INDEX).exists() else _WEIGHTS, *model_files(folder)]
+    for name in names:
+        path = folder / name
+        try:
+            if name == _INDEX:
+                names += set(json.loads(path.read_bytes())["weight_map"].values())
+            elif path.suffix == ".json":
+                json.loads(path.read_bytes())
+            elif path.suffix == ".safetensors":
+                safe_open(path, "numpy")  # it holds the header against the file's length
+        except (OSError, ValueError, KeyError, TypeError, SafetensorError):
+            return path
+    return None
