@@ -1,10 +1,7 @@
 """The `eval` command."""
 
 import json
-import logging
-import time
 from pathlib import Path
-from statistics import fmean
 from typing import Annotated
 
 import rich
@@ -12,19 +9,16 @@ from typer import Argument, Option
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Eval
-from forkwise.data.response import Row
-from forkwise.data.trace import Status
+from forkwise.data.ownership import Output
 from forkwise.launch.arguments import Json, Model, Overrides, Seed, ServerUrl, TaskName
-from forkwise.launch.console import progress_bar, quiet_libraries
-from forkwise.launch.judging import choose_problems, model_settings, split_settings
+from forkwise.launch.console import quiet_libraries
+from forkwise.launch.judging import choose_problems, model_settings, split_settings, split_subset
 from forkwise.launch.sources import check_model_name
-from forkwise.report.baselines import Baseline, read_baseline, vote
+from forkwise.launch.stdout import result_stream
+from forkwise.report.baselines import read_baseline
 from forkwise.report.table import evaluation_pages
 
-_CUT_SHORT = 0.1
 _BASELINE = "sequential, width=N, race=N, vote=N or another model. It may be given several times."
-
-_log = logging.getLogger(__name__)
 
 
 def evaluate_model(
@@ -32,7 +26,7 @@ def evaluate_model(
     problems: Annotated[str, Argument(help="A task's name, a file or a Hub dataset.")],
     overrides: Overrides = None,
     as_json: Json = False,
-    limit: Annotated[int | None, Option(min=1, help="How many problems.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Score a sample of this many.")] = None,
     seed: Seed = 0,
     task: TaskName = None,
     rollouts: Annotated[Path | None, Option(dir_okay=False, help="Save every response.")] = None,
@@ -48,82 +42,18 @@ def evaluate_model(
     baselines = {name: read_baseline(name) for name in baseline or ()}
     for name in [model, *(other.model for other in baselines.values() if other.model)]:
         check_model_name(name)
-    usage, given = split_settings(overrides or ())
+    others, subset = split_subset(overrides or ())
+    usage, given = split_settings(others)
     settings = model_settings(usage, server)
-    checker, chosen = choose_problems(model, problems, task, given, limit, seed)
+    chosen = choose_problems(model, problems, task, given, limit, seed, subset)
     if rollouts and rollouts.resolve() == Path(problems).resolve():
         raise UserError(f"--rollouts would overwrite the problems in {problems}")
-    from forkwise.engine.folder import load_model_config
-    from forkwise.engine.precision import release_device
-    from forkwise.engine.reasoner import Reasoner
-    from forkwise.report.evaluation import evaluate, write_rollouts
+    from forkwise.launch.measuring import Measurement
 
     quiet_libraries()
-    # What would fail after the work fails now.
-    for name in filter(None, (other.model for other in baselines.values())):
-        load_model_config(name)
-    if rollouts:
-        rollouts.parent.mkdir(parents=True, exist_ok=True)
-        rollouts.touch()
-
-    def measure(title: str, reasoner: Reasoner, how: Baseline) -> tuple[list[Row], float]:
-        heat = float(samples > 1) if temperature is None else temperature
-        began = time.perf_counter()
-        with progress_bar(title) as update:
-            rows = evaluate(
-                *(reasoner.using(*how.settings), checker, chosen),
-                batch_size=batch_size,
-                temperature=(temperature or 1.0) if how.votes else heat,
-                samples=how.votes or samples,
-                fixed=how.fixed,
-                progress=update,
-            )
-        if how.votes:
-            groups = (rows[at : at + how.votes] for at in range(0, len(rows), how.votes))
-            rows = [vote(group, checker, reasoner.usage) for group in groups]
-        cut_short = fmean(row["status"] is not Status.COMPLETE for row in rows)
-        if baselines and cut_short > _CUT_SHORT:
-            _log.warning(
-                "%s: %.0f%% of the answers did not complete, so their lengths and any speed-up "
-                "against them mean little.",
-                *(title, 100 * cut_short),
-            )
-        return rows, time.perf_counter() - began
-
-    reasoner = Reasoner(model, *settings, seed=seed)
-    ours = measure("eval", reasoner, Baseline())
-    if rollouts:
-        write_rollouts(rollouts, ours[0])
-    theirs = {
-        name: measure(name, reasoner, how) for name, how in baselines.items() if not how.model
-    }
-    del reasoner
-    for name, how in baselines.items():
-        if how.model:  # a server has the first model only
-            release_device()
-            theirs[name] = measure(
-                name, Reasoner(how.model, *usage, "server.url=null", seed=seed), how
-            )
-    result = _result(ours, {name: theirs[name] for name in baselines})
+    measurement = Measurement(chosen, seed, temperature, samples, batch_size)
+    result = measurement.run(model, settings, baselines, Output(rollouts) if rollouts else None)
     if as_json:
-        print(json.dumps(result))
+        print(json.dumps(result), file=result_stream())
     else:
-        rich.print(*evaluation_pages("this model", result))
-
-
-def _result(ours: tuple[list[Row], float], theirs: dict[str, tuple[list[Row], float]]) -> Row:
-    """Each has its rows and the seconds that they took in all."""
-    from forkwise.report.figures import summarize
-    from forkwise.report.intervals import compare
-
-    everyones = [row for rows, _ in (ours, *theirs.values()) for row in rows]
-
-    def figures(rows: list[Row], seconds: float) -> Row:
-        clock = {"seconds": fmean(row["seconds"] for row in rows), "total_seconds": seconds}
-        return summarize(rows, everyones) | clock
-
-    compared = {
-        name: figures(*other) | {"comparison": compare(ours[0], other[0])}
-        for name, other in theirs.items()
-    }
-    return figures(*ours) | ({"baselines": compared} if compared else {})
+        rich.print(*evaluation_pages("this model", result), file=result_stream())

@@ -4,19 +4,19 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from forkwise.configs.errors import UserError, suggest
 from forkwise.configs.recipe import override
 from forkwise.configs.schema import Columns, Eval, TaskConfig, Usage
 from forkwise.data.problem_files import read_problems
-from forkwise.data.problems import Problem
-from forkwise.data.rows import is_dataset
+from forkwise.data.rows import names_rows
 from forkwise.engine.connection import Connection
 from forkwise.engine.settings import read_settings
 from forkwise.launch.console import console
+from forkwise.tasks.held_out import ProblemSet
 from forkwise.tasks.registry import BUILT_IN, load_task
-from forkwise.tasks.splits import Split, draw_problems
+from forkwise.tasks.splits import Split, choose_subset, draw_problems
 from forkwise.tasks.task import ProceduralTask, Task, reader_of
 
 
@@ -27,8 +27,18 @@ class TaskSettings:
 
 
 @dataclass
+class _Subset:
+    subset: Literal["sample", "first"] = Eval.subset
+
+
+@dataclass
 class _Settings(Usage):
     task: TaskSettings = field(default_factory=TaskSettings)
+
+
+@dataclass
+class _EvalSettings(_Settings):
+    eval: _Subset = field(default_factory=_Subset)
 
 
 def model_settings(settings: Sequence[str] | None, server: str | None) -> list[str]:
@@ -45,6 +55,12 @@ def split_settings(settings: Sequence[str]) -> tuple[list[str], TaskSettings]:
     return [setting for setting in settings if not setting.startswith(("task.", "task="))], task
 
 
+def split_subset(settings: Sequence[str]) -> tuple[list[str], str]:
+    """Check each `key=value` of `eval`. Returns the others, and the value of `eval.subset`."""
+    subset = override(_EvalSettings(), settings).eval.subset
+    return [setting for setting in settings if not setting.startswith(("eval.", "eval="))], subset
+
+
 def choose_problems(
     model: str,
     source: str,
@@ -52,25 +68,24 @@ def choose_problems(
     given: TaskSettings,
     limit: int | None,
     seed: int,
-) -> tuple[Task, list[Problem]]:
+    subset: str,
+) -> ProblemSet:
     """`source` is a task, a file or a Hub dataset. `name` is the task that reads rows."""
-    has_rows = Path(source).exists() or is_dataset(source)
+    has_rows = names_rows(source)
     if source in BUILT_IN or (":" in source and not has_rows):
         if name not in (None, source):
             raise UserError(f"--task is for files; '{source}' judges its own problems")
         task = _task_for_model(model, source, given.options)
         if not isinstance(task, ProceduralTask):
             raise UserError(f"the task '{source}' has no problems of its own: give a file")
-        problems = draw_problems(task, Split.TEST, limit or Eval.problems, seed)
-    elif has_rows:
-        if name is None and not Path(model).is_dir():  # name a bad row before asking the Hub
-            read_problems(source, None, given.columns)
-        task = _task_for_model(model, name, given.options)
-        problems = read_problems(source, reader_of(task), given.columns)[:limit]
-    else:
+        return ProblemSet(task, draw_problems(task, Split.TEST, limit or Eval.problems, seed), [])
+    if not has_rows:
         raise UserError(f"'{source}' is neither a file nor a task. {suggest(source, BUILT_IN)}")
-    task.is_correct("", problems[0])  # a checker that cannot run should say so now
-    return task, problems
+    if name is None and not Path(model).is_dir():  # name a bad row before asking the Hub
+        read_problems(source, None, given.columns, need_gold=True)
+    task = _task_for_model(model, name, given.options)
+    rows = read_problems(source, reader_of(task), given.columns, need_gold=True)
+    return ProblemSet(task, choose_subset(rows, limit or len(rows), seed, subset), [], len(rows))
 
 
 def _task_for_model(model: str, name: str | None, given: Mapping[str, Any]) -> Task:

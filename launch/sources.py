@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import filterfalse, product
 from pathlib import Path
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Config
+from forkwise.data.problems import Problem
 from forkwise.tasks.held_out import HeldOut, ProblemSet, keep_apart, retention_set
 from forkwise.tasks.own import load_reward
 from forkwise.tasks.registry import load_task
-from forkwise.tasks.splits import Problems
+from forkwise.tasks.splits import Problems, Split, split_of
 
 
 @dataclass(frozen=True)
@@ -27,23 +29,50 @@ def check_inputs(config: Config) -> tuple[dict[str, Source], dict[str, HeldOut]]
     if config.reward.function:
         load_reward(config.reward.function)
     test, validation = config.eval.problems, config.validation_size()
-    sources, retention = {}, {}
+    seed, subset = config.seed, config.eval.subset
+    sources: dict[str, Source] = {}
+    held: dict[str, HeldOut] = {}
     for label, settings in config.all_tasks().items():
         with _under(f"tasks.{label}" if label in config.tasks else None):
             task = load_task(settings.name, settings.options)
-            problems = Problems(task, settings, validation)
-            held_out = ProblemSet(
-                task, problems.test(test, config.seed), problems.validation(validation, config.seed)
+            problems = Problems(task, settings, validation, seed=seed, subset=subset)
+            held[label] = own = ProblemSet(
+                task,
+                problems.test(test, seed),
+                problems.validation(validation, seed),
+                problems.available(),
+                problems.test_rows,
+                problems.tests_on_training_rows(),
             )
-        sources[label] = Source(problems, held_out)
+        sources[label] = Source(problems, own)
     for label, kept in config.retention.items():
         with _under(f"retention.{label}"):
-            retention[label] = retention_set(kept, test, validation, config.seed)
-    sets = {label: source.held_out for label, source in sources.items()}
-    held: dict[str, HeldOut] = {**sets, **retention}
+            held[label] = retention_set(kept, test, validation, seed, subset)
     if validation:
         keep_apart(held)
+    names = {label: kept.task for label, kept in config.retention.items()}
+    names |= {label: settings.name for label, settings in config.all_tasks().items()}
+    for (trained, source), (label, held_out) in product(sources.items(), held.items()):
+        if isinstance(held_out, ProblemSet):
+            _exclude(source, label, held_out, same_task=names[trained] == names[label])
     return sources, held
+
+
+def _exclude(source: Source, label: str, held_out: ProblemSet, *, same_task: bool) -> None:
+    """Keep what one set holds out from being trained on through one source."""
+    own = held_out is source.held_out
+    same_draws = same_task and source.problems.draws_training_problems()
+
+    def is_apart_already(problem: Problem) -> bool:
+        if problem.source:
+            return own  # `Problems` keeps the rows of its own files apart
+        # The hash parts a task's draws. One with too few to part shares them, and says so.
+        return same_draws and not problem.history and (own or split_of(problem) is not Split.TRAIN)
+
+    for kind, problems in {"test": held_out.tested(), "validation": held_out.validation}.items():
+        source.problems.exclude(
+            f"{kind} problems of {label}", filterfalse(is_apart_already, problems)
+        )
 
 
 @contextmanager

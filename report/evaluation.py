@@ -1,11 +1,12 @@
 """Having a model answer problems, and judging each answer."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from forkwise.data.files import write_rows
 from forkwise.data.problems import Problem
 from forkwise.data.response import Row, response_row
+from forkwise.data.trace import Status
 from forkwise.engine.episode import FixedFork
 from forkwise.engine.reasoner import Reasoner
 from forkwise.tasks.task import Task, judge_episode
@@ -19,30 +20,55 @@ def evaluate(
     batch_size: int,
     temperature: float = 0.0,
     samples: int = 1,
-    fixed: FixedFork | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> list[Row]:
-    """`samples` rows for each problem in turn."""
+    """Answer and judge the problems, which gives `samples` rows for each in turn."""
+    answers: dict[int, Row] = {}
+    for index, row in answer_rows(
+        reasoner, problems, batch_size=batch_size, temperature=temperature, samples=samples
+    ):
+        answers[index] = row
+        if progress:
+            progress(len(answers), samples * len(problems))
+    return judge_rows(task, problems, samples, answers)
+
+
+def answer_rows(
+    reasoner: Reasoner,
+    problems: Sequence[Problem],
+    *,
+    batch_size: int,
+    temperature: float,
+    samples: int,
+    fixed: FixedFork | None = None,
+    skip: Container[int] = (),
+) -> Iterator[tuple[int, Row]]:
+    """Yield each answer as it ends, with its index among all samples of all problems."""
     reasoner.check_prompts(problems)  # one that cannot start would count as a path of 0
-    asked = [problem for problem in problems for _ in range(samples)]
-    responses = reasoner.generate_batch(
-        [problem.turns() for problem in asked],
-        temperature=temperature,
-        batch_size=batch_size,
-        progress=progress,
-        fixed=fixed,
-    )
-    return [
-        {
-            **response_row(response, reasoner.vocabulary),
+    asked = [problem.turns() for problem in problems for _ in range(samples)]
+    for index, response in reasoner.as_completed(
+        asked, temperature=temperature, batch_size=batch_size, fixed=fixed, skip=skip
+    ):
+        yield index, response_row(response, reasoner.vocabulary) | {"seconds": response.seconds}
+
+
+def judge_rows(
+    task: Task, problems: Sequence[Problem], samples: int, answers: Mapping[int, Row]
+) -> list[Row]:
+    """The rows of `answer_rows` in order, each with a verdict, which is None with no gold."""
+    rows = []
+    for index, row in sorted(answers.items()):
+        problem, status = problems[index // samples], Status(row["status"])
+        verdict = None
+        if problem.has_gold():
+            verdict = judge_episode(task, problem, status, row["conclusion"])
+        about = {
             "sample": index % samples,
             "answer": problem.answer,
             "difficulty": problem.difficulty,
-            "correct": judge_episode(task, problem, response.status, response.conclusion),
-            "seconds": response.seconds,
         }
-        for index, (problem, response) in enumerate(zip(asked, responses, strict=True))
-    ]
+        rows.append({**row, "status": status, **about, "correct": verdict})
+    return rows
 
 
 def write_rollouts(path: Path, rows: Iterable[Row]) -> None:

@@ -9,6 +9,7 @@ from statistics import fmean, median
 
 from forkwise.data.response import Row
 from forkwise.report.intervals import mean_interval
+from forkwise.report.rendering import complete_share, truncated_share
 
 _MOST_LEVELS = 10  # more distinct numbers than these are a scale, which is cut into quarters
 _BUDGETS = 10
@@ -19,24 +20,45 @@ def summarize(rows: Sequence[Row], beside: Sequence[Row] = ()) -> Row:
     """The budgets span the rows `beside` too, so that several models share them."""
     samples = 1 + max(row["sample"] for row in rows)
     paths = sorted(row["critical_path"] for row in rows)
+    judged = with_verdicts(rows)
+    budgets = _budgets([*rows, *beside]) if judged else []
     return {
         **_means(rows, samples),
         "samples": samples,
-        "pass_at": pass_at(rows, samples),
+        "pass_at": pass_at(judged, samples) if judged else {},
         "critical_path_median": float(median(paths)),
         "critical_path_p95": float(paths[math.ceil(len(paths) * 95 / 100) - 1]),
         "latency": fmean(row["latency"] for row in rows),
         "peak_context": max(row["peak_context"] for row in rows),
         "mean_peak_context": fmean(row["peak_context"] for row in rows),
         "nested_rate": fmean(row["depth"] > 1 for row in rows),
-        "statuses": dict(Counter(str(row["status"]) for row in rows)),
+        **endings(rows),
         "intervals": {
             "accuracy": mean_interval(rows, "correct"),
             "critical_path": mean_interval(rows, "critical_path"),
         },
         "by_difficulty": {level: _means(r, samples) for level, r in by_difficulty(rows).items()},
-        "budgets": [[b, accuracy_within(rows, b)] for b in _budgets([*rows, *beside])],
+        "budgets": [[budget, accuracy_within(rows, budget)] for budget in budgets],
     }
+
+
+def endings(rows: Sequence[Row]) -> Row:
+    """How the answers ended: a count of each status, and the shares complete and truncated."""
+    counts = {"statuses": dict(Counter(str(row["status"]) for row in rows))}
+    return counts | {
+        "complete_rate": complete_share(counts),
+        "truncation_rate": truncated_share(counts),
+    }
+
+
+def with_verdicts(rows: Iterable[Row]) -> list[Row]:
+    """The answers that were judged, which leaves out those to rows with no gold."""
+    return [row for row in rows if row["correct"] is not None]
+
+
+def accuracy(rows: Iterable[Row]) -> float | None:
+    judged = with_verdicts(rows)
+    return fmean(row["correct"] for row in judged) if judged else None
 
 
 def pass_at(rows: Sequence[Row], samples: int) -> dict[str, float]:
@@ -49,7 +71,7 @@ def pass_at(rows: Sequence[Row], samples: int) -> dict[str, float]:
 
 
 def accuracy_within(rows: Sequence[Row], budget: float) -> float:
-    return fmean(row["correct"] and row["latency"] <= budget for row in rows)
+    return fmean(row["correct"] and row["latency"] <= budget for row in with_verdicts(rows))
 
 
 def slowest_right(rows: Iterable[Row]) -> float:
@@ -80,7 +102,7 @@ def _means(rows: Sequence[Row], samples: int) -> Row:
     forks = [width for row in rows for width in row["widths"]]
     return {
         "problems": len(rows) // samples,
-        "accuracy": fmean(row["correct"] for row in rows),
+        "accuracy": accuracy(rows),
         "critical_path": fmean(row["critical_path"] for row in rows),
         "total_tokens": fmean(row["total_tokens"] for row in rows),
         "spawn_rate": fmean(bool(row["widths"]) for row in rows),

@@ -1,4 +1,4 @@
-"""95% intervals from a bootstrap over problems. A question that repeats is one problem."""
+"""95% intervals from a bootstrap over problems. A prompt that repeats is one problem."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from forkwise.data.problems import Turn, stored_turns
 from forkwise.data.response import Row
 
 _RESAMPLES = 10_000
@@ -47,7 +48,10 @@ def _estimate(
     """Of a `figure` of the columns' means. A question weighs as much as it does in `drawn`."""
     from scipy.stats import bootstrap
 
-    counts = Counter(row["question"] for row in drawn)
+    _, first_key = columns[0]  # a verdict is None where there is no gold
+    counts = Counter(stored_turns(row) for row in drawn if row[first_key] is not None)
+    if not counts:
+        return {"value": None, "interval": None}
     weights = np.array([*counts.values()], dtype=float)
     totals = [weights * _by_question(rows, key, [*counts]) for rows, key in columns]
 
@@ -69,8 +73,11 @@ def _estimate(
     return {"value": value, "interval": list(map(float, found.confidence_interval))}
 
 
-def _by_question(rows: Sequence[Row], key: str, questions: Sequence[str]) -> np.ndarray:
+def _by_question(
+    rows: Sequence[Row], key: str, questions: Sequence[tuple[Turn, ...]]
+) -> np.ndarray:
     values = defaultdict(list)
     for row in rows:
-        values[row["question"]].append(row[key])
+        if row[key] is not None:
+            values[stored_turns(row)].append(row[key])
     return np.array([fmean(values[question]) for question in questions])

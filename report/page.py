@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from forkwise.configs.recipe import to_yaml
+from forkwise.data.problems import Turn, stored_turns
 from forkwise.data.response import Row
 from forkwise.report import charts
-from forkwise.report.figures import accuracy_within, by_difficulty, slowest_right
+from forkwise.report.figures import accuracy_within, by_difficulty, slowest_right, with_verdicts
 from forkwise.report.heatmap import heat_map
 from forkwise.report.intervals import compare
 from forkwise.report.lanes import lanes
@@ -27,6 +28,7 @@ _CURVES = {
 def report_page(run: RunRecord) -> str:
     (first, *later), last, pair = run.comparable(), run.stages[-1], run.before_and_after()
     earliest = {} if first in pair.values() else {first.name: first}
+    budgets = [_budget_chart(earliest | pair)] if with_verdicts(last.rollouts) else []
     script = render_template("viewer.js")
     return render_template(
         "report.html",
@@ -35,7 +37,7 @@ def report_page(run: RunRecord) -> str:
         last=last,
         gains={s.name: compare(s.rollouts, first.rollouts) for s in later},
         curves=[chart for stage in run.stages for chart in _curves(stage)],
-        comparisons=[_budget_chart(earliest | pair), _width_chart(pair)],
+        comparisons=[*budgets, _width_chart(pair)],
         heat_maps={
             stage.name: heat_map(stage.conflicts) for stage in run.stages if stage.conflicts
         },
@@ -53,10 +55,10 @@ def report_page(run: RunRecord) -> str:
 
 def varied(rows: Sequence[Row], count: int) -> list[int]:
     """The indices of rows of every shape and verdict in turn, the right and the widest first."""
-    kinds: dict[tuple[bool, int, int], dict[str, int]] = {}
+    kinds: dict[tuple[bool, int, int], dict[tuple[Turn, ...], int]] = {}
     for index, row in enumerate(rows):
-        kind = row["correct"], row["depth"], max(row["widths"], default=0)
-        kinds.setdefault(kind, {}).setdefault(row["question"], index)
+        kind = bool(row["correct"]), row["depth"], max(row["widths"], default=0)
+        kinds.setdefault(kind, {}).setdefault(stored_turns(row), index)
     queues = [[*kinds[kind].values()] for kind in sorted(kinds, reverse=True)]
     return [queue[at] for at in range(count) for queue in queues if at < len(queue)][:count]
 

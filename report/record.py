@@ -27,7 +27,7 @@ class RunRecord:
     name: str
     config: Config
     stages: list[StageRecord]  # those that have been evaluated, merges included
-    scores: dict[str, dict[str, dict[str, float]]]  # by model and retention set
+    scores: dict[str, dict[str, Row]]  # by model and retention set
 
     def is_finished(self) -> bool:
         return len(self.stages) == 2 * len(self.config.stages)

@@ -1,15 +1,70 @@
 """The templates of the report and the model card, and how they write figures."""
 
 import re
+from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from forkwise.data.response import Row
+from forkwise.data.trace import Status
 from forkwise.tasks.code_blocks import fenced
+
+_NO_FIGURE = "n/a"  # the accuracy of answers that have no gold
+
+
+def styled(value: float | None, style: str) -> str:
+    return _NO_FIGURE if value is None else format(value, style)
+
+
+def percent(share: float | None) -> str:
+    return styled(share, ".1%")
+
+
+def problem_count(figures: Mapping[str, Any]) -> str:
+    """How many problems or passages were scored, as "64 of 500" if they come from a file."""
+    count = str(figures.get("problems") or figures.get("passages") or "")
+    if "available" in figures:
+        count += f" of {figures['available']}"
+    return f"{count}, trained on" if figures.get("trained_on") else count
+
+
+def complete_share(figures: Mapping[str, Any]) -> float:
+    """The share of an evaluation's answers that are well formed and ended by themselves."""
+    return _share(figures["statuses"], Status.COMPLETE)
+
+
+def truncated_share(figures: Mapping[str, Any]) -> float:
+    """The share of an evaluation's answers that the token limit or the context cut short."""
+    return _share(figures["statuses"], Status.TRUNCATED, Status.CONTEXT_FULL)
+
+
+def malformed_share(figures: Mapping[str, Any]) -> float:
+    """The share of an evaluation's answers that broke the grammar or the limits of forks."""
+    return _share(figures["statuses"], Status.MALFORMED, Status.TOO_WIDE, Status.TOO_DEEP)
+
+
+def _share(statuses: Mapping[str, int], *counted: Status) -> float:
+    return sum(statuses.get(status, 0) for status in counted) / sum(statuses.values())
+
+
+def score_kind(score: Mapping[str, Any]) -> str:
+    """The key under which a retention score has its figure."""
+    return "perplexity" if "perplexity" in score else "accuracy"
+
+
+def score_text(score: Mapping[str, Any]) -> str:
+    """A retention score, with the share of its answers that were truncated if any were."""
+    if "perplexity" in score:
+        return f"{score['perplexity']:.2f}"
+    truncated = score.get("truncation_rate")
+    return percent(score["accuracy"]) + (f" ({percent(truncated)} truncated)" if truncated else "")
 
 
 def with_interval(estimate: Row, style: str = ".2f", scale: float = 1) -> str:
+    if estimate["value"] is None:
+        return _NO_FIGURE
     value, *ends = (
         format(scale * number, style)
         for number in [estimate["value"], *(estimate["interval"] or ())]
@@ -32,7 +87,14 @@ def _environment() -> Environment:
         keep_trailing_newline=True,
     )
     environment.filters |= {
-        "style": format,
+        "style": styled,
+        "percent": percent,
+        "count": problem_count,
+        "complete": complete_share,
+        "truncated": truncated_share,
+        "malformed": malformed_share,
+        "score_kind": score_kind,
+        "score_text": score_text,
         "with_interval": with_interval,
         "literal": repr,
         "markdown": lambda text: re.sub(r"[^\w\s.,:-]", r"\\\g<0>", " ".join(str(text).split())),

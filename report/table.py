@@ -1,14 +1,25 @@
 """Evaluations and timings side by side, for a terminal."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from rich import box
+from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
 from forkwise.report.live import printable
-from forkwise.report.rendering import with_interval
+from forkwise.report.rendering import (
+    complete_share,
+    malformed_share,
+    percent,
+    problem_count,
+    score_kind,
+    score_text,
+    styled,
+    truncated_share,
+    with_interval,
+)
 
 _COLUMNS = {
     "accuracy": ("accuracy", ".1%"),
@@ -32,6 +43,13 @@ _DETAILS = {
     "peak_context": ("peak context", "d"),
     "seconds": ("seconds for an answer", ".3g"),
 }
+_COVERAGE: dict[str, Callable[[Mapping[str, Any]], str]] = {
+    "problems": problem_count,
+    "complete": lambda result: percent(complete_share(result)),
+    "malformed": lambda result: percent(malformed_share(result)),
+    "truncated": lambda result: percent(truncated_share(result)),
+    "token limit": lambda result: str(result.get("max_tokens", "")),
+}
 _GAINS = {
     "accuracy": ("points of accuracy", "+.1f", 100),
     "speed_up": ("speed-up", ".2f", 1),
@@ -43,13 +61,17 @@ _GAINS = {
 Align = Literal["left", "right"]
 
 
-def evaluation_table(heading: str, evaluations: Mapping[str, Mapping[str, Any]]) -> Table:
-    rows = [
-        [name, *_figures(result, _COLUMNS), f"{counts.get('complete', 0)}/{sum(counts.values())}"]
+def evaluation_table(heading: str, evaluations: Mapping[str, Mapping[str, Any]]) -> Group:
+    """A row for each evaluation: its figures, and then what was asked and how the answers ended."""
+    figures = [[name, *_figures(result, _COLUMNS)] for name, result in evaluations.items()]
+    coverage = [
+        [name, *(write(result) for write in _COVERAGE.values())]
         for name, result in evaluations.items()
-        for counts in [result["statuses"]]
     ]
-    return table([heading, *(title for title, _ in _COLUMNS.values()), "complete"], rows)
+    return Group(
+        table([heading, *(title for title, _ in _COLUMNS.values())], figures),
+        table([heading, *_COVERAGE], coverage),
+    )
 
 
 def evaluation_pages(name: str, result: Mapping[str, Any]) -> Iterator[Table]:
@@ -57,14 +79,14 @@ def evaluation_pages(name: str, result: Mapping[str, Any]) -> Iterator[Table]:
     baselines = result.get("baselines", {})
     models = {name: result, **baselines}
     rows = [
-        [title, *(format(model[key], style) for model in models.values())]
+        [title, *(styled(model[key], style) for model in models.values())]
         for key, (title, style) in _DETAILS.items()
     ]
     for k in [*result["pass_at"]][1:]:
         passes = (model["pass_at"].get(k) for model in models.values())
         rows.append([f"pass@{k}", *("" if share is None else f"{share:.1%}" for share in passes)])
-    done = (m["statuses"].get("complete", 0) / sum(m["statuses"].values()) for m in models.values())
-    yield table(["", *models], [*rows, ["complete", *(f"{share:.1%}" for share in done)]])
+    rows += [[title, *map(write, models.values())] for title, write in _COVERAGE.items()]
+    yield table(["", *models], rows)
     gains = {label: baseline["comparison"] for label, baseline in baselines.items()}
     if gains:
         rows = [
@@ -81,18 +103,15 @@ def evaluation_pages(name: str, result: Mapping[str, Any]) -> Iterator[Table]:
     yield table(["accuracy within a latency of", *models], rows)
 
 
-def retention_table(scores: Mapping[str, Mapping[str, Mapping[str, float]]]) -> Table:
+def retention_table(scores: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> Table:
     """Every model's accuracy on every task, and its perplexity on every text."""
-    columns = [(label, kind) for label, score in [*scores.values()][-1].items() for kind in score]
+    sets = [*scores.values()][-1]
     rows = [
-        [name]
-        + [
-            format(row[label][kind], ".1%" if kind == "accuracy" else ".2f") if label in row else ""
-            for label, kind in columns
-        ]
+        [name, *(score_text(row[label]) if label in row else "" for label in sets)]
         for name, row in scores.items()
     ]
-    return table(["after", *(f"{label}\n{kind}" for label, kind in columns)], rows)
+    titles = (f"{label}\n{score_kind(s)}\n{problem_count(s)}".strip() for label, s in sets.items())
+    return table(["after", *titles], rows)
 
 
 def benchmark_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
@@ -121,4 +140,4 @@ def table(titles: Sequence[str], rows: Iterable[Sequence[str]], align: Align = "
 
 
 def _figures(result: Mapping[str, Any], columns: Mapping[str, tuple[str, str]]) -> list[str]:
-    return [format(result[key], style) for key, (_, style) in columns.items()]
+    return [styled(result[key], style) for key, (_, style) in columns.items()]

@@ -2,17 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Retention
 from forkwise.data.passages import read_passages
 from forkwise.data.problem_files import read_problems
 from forkwise.data.problems import Problem
+from forkwise.tasks.contamination import HeldOutIndex
 from forkwise.tasks.registry import load_task
-from forkwise.tasks.splits import Split, draw_problems
+from forkwise.tasks.splits import Split, choose_subset, draw_problems
 from forkwise.tasks.task import ProceduralTask, Task, reader_of
 
 _Item = TypeVar("_Item")
@@ -23,18 +24,27 @@ class ProblemSet:
     task: Task
     test: list[Problem]
     validation: list[Problem]
+    available: int | None = None  # rows that `test` was chosen from; None if it was drawn
+    rows: Sequence[Problem] = ()  # all that its file holds out, scored or not
+    trained_on: bool = False  # only of a small file with no gold
 
     def __post_init__(self) -> None:
-        self.task.is_correct("", self.test[0])  # a checker that cannot run should say so now
+        if self.test[0].has_gold():  # a checker that cannot run should say so now
+            self.task.is_correct("", self.test[0])
 
     def digest(self) -> str:
         return digest_of(self.test)
+
+    def tested(self) -> Sequence[Problem]:
+        """The test problems that no stage may train on, whichever of them a seed chooses."""
+        return () if self.trained_on else self.rows or self.test
 
 
 @dataclass(frozen=True)
 class TextSet:
     test: list[str]
     validation: list[str]
+    available: int  # passages that `test` was chosen from
 
     def digest(self) -> str:
         return _digest(self.test)
@@ -43,18 +53,21 @@ class TextSet:
 HeldOut = ProblemSet | TextSet
 
 
-def retention_set(config: Retention, test: int, validation: int, seed: int) -> HeldOut:
-    """With at most `test` and `validation` problems or passages."""
+def retention_set(
+    config: Retention, test: int, validation: int, seed: int, subset: str = "sample"
+) -> HeldOut:
+    """Load a retention set, with at most `test` and `validation` problems or passages."""
     if config.text:
-        for_test, for_validation = _halves(read_passages(config.text), str)
-        return TextSet(for_test[:test], for_validation[:validation])
+        passages = list(dict.fromkeys(read_passages(config.text)))
+        return TextSet(*_divide(passages, test, validation, seed, subset), len(passages))
     task = load_task(config.task, config.options)
     if config.problems:
-        problems = read_problems(config.problems, reader_of(task), config.columns)
-        tested, validated = _halves(problems, lambda problem: problem.question)
+        rows = read_problems(config.problems, reader_of(task), config.columns, need_gold=True)
+        distinct = list({problem.turns(): problem for problem in rows}.values())
+        tested, validated = _divide(distinct, test, validation, seed, subset)
         if not tested:
             raise UserError(f"{config.problems}: two or more problems are needed")
-        return ProblemSet(task, tested[:test], validated[:validation])
+        return ProblemSet(task, tested, validated, len(distinct), distinct)
     if not isinstance(task, ProceduralTask):
         raise UserError("name a text, a file of problems, or a task that draws its own")
     return ProblemSet(
@@ -64,18 +77,26 @@ def retention_set(config: Retention, test: int, validation: int, seed: int) -> H
     )
 
 
+def coverage(sets: Sequence[ProblemSet]) -> dict[str, int]:
+    """What a score on these sets stores beside its count: the rows that it was chosen from."""
+    if all(each.available is None for each in sets):
+        return {}
+    available = {"available": sum(each.available or len(each.test) for each in sets)}
+    return available | ({"trained_on": True} if any(each.trained_on for each in sets) else {})
+
+
 def keep_apart(sets: Mapping[str, HeldOut]) -> None:
-    """Take out of each set's validation data whatever another set is tested on."""
-
-    def text(item: Problem | str) -> str:
-        return item if isinstance(item, str) else item.question
-
+    """Take out of each set's validation data whatever any set is tested on."""
     for label, held_out in sets.items():
-        others = (other for other in sets.values() if other is not held_out)
-        tested = {text(item) for other in others for item in other.test}
-        validation: list[Any] = held_out.validation
-        validation[:] = [item for item in validation if text(item) not in tested]
-        if not validation:
+        for other in sets.values():
+            if isinstance(held_out, TextSet) and isinstance(other, TextSet):
+                tested = set(other.test)
+                held_out.validation[:] = [p for p in held_out.validation if p not in tested]
+            elif isinstance(held_out, ProblemSet) and isinstance(other, ProblemSet):
+                if other is held_out and other.available is None:
+                    continue  # a task's draws are as far apart as it can keep them
+                held_out.validation[:], _ = HeldOutIndex(other.test).partition(held_out.validation)
+        if not held_out.validation:
             raise UserError(f"{label}: other sets are tested on all that could choose a merge step")
 
 
@@ -88,7 +109,20 @@ def _digest(rows: object) -> str:
     return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]
 
 
-def _halves(items: Sequence[_Item], key: Callable[[_Item], str]) -> tuple[list[_Item], list[_Item]]:
-    """Every other one, with repeats left out so that none is in both."""
-    distinct = list({key(item): item for item in items}.values())
-    return distinct[1::2], distinct[::2]
+def _divide(
+    items: Sequence[_Item], test: int, validation: int, seed: int, subset: str
+) -> tuple[list[_Item], list[_Item]]:
+    """Distinct items as test and validation data, of which validation takes half at most."""
+    if subset == "first" or 2 * validation >= len(items):
+        # Every other one, so that both halves span a file that is sorted.
+        return (
+            choose_subset(items[1::2], test, seed, subset),
+            choose_subset(items[::2], validation, seed, subset),
+        )
+    indices = range(len(items))
+    # What the seed would sample last, so that a long file is tested alike with and without `auto`.
+    for_test = set(choose_subset(indices, len(items) - validation, seed, subset))
+    return (
+        choose_subset(items, min(test, len(for_test)), seed, subset),
+        [items[index] for index in indices if index not in for_test],
+    )

@@ -2,19 +2,26 @@
 
 import hashlib
 import logging
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from random import Random
+from typing import TypeVar
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import TaskConfig
 from forkwise.data.problem_files import list_places, read_problems
 from forkwise.data.problems import Problem
+from forkwise.tasks.contamination import HeldOutIndex
 from forkwise.tasks.task import ProceduralTask, Task, reader_of
 
 _log = logging.getLogger(__name__)
 
+_Item = TypeVar("_Item")
+
 # A split holds a tenth of all questions or more, so this many misses mean that it is empty.
 _MAX_DRAWS = 1000
+# Rows with no gold give no accuracy, so fewer than these are not worth taking from training.
+_FEWEST_WITHOUT_GOLD = 5
 
 
 class Split(StrEnum):
@@ -23,10 +30,22 @@ class Split(StrEnum):
     TEST = "test"
 
 
-def split_of(question: str) -> Split:
-    """By the question alone, so that no seed or run ever trains on another's test problems."""
-    bucket = int.from_bytes(hashlib.sha256(question.encode()).digest()[:8]) % 10
+def split_of(problem: Problem) -> Split:
+    """The split follows from the prompt alone, so that it is the same for every seed and run."""
+    prompt = "\n".join(text for _, text in problem.turns())
+    bucket = int.from_bytes(hashlib.sha256(prompt.encode()).digest()[:8]) % 10
     return {0: Split.TEST, 1: Split.VALIDATION}.get(bucket, Split.TRAIN)
+
+
+def choose_subset(items: Sequence[_Item], count: int, seed: int, subset: str) -> list[_Item]:
+    """Up to `count` items in their own order: the `first`, or a `sample` drawn by the seed.
+
+    A larger sample of the same seed contains a smaller one.
+    """
+    order = list(range(len(items)))
+    if subset == "sample":
+        Random(f"subset/{seed}").shuffle(order)
+    return [items[index] for index in sorted(order[:count])]
 
 
 def draw_problems(task: ProceduralTask, split: Split, count: int, seed: int | str) -> list[Problem]:
@@ -36,7 +55,7 @@ def draw_problems(task: ProceduralTask, split: Split, count: int, seed: int | st
     misses = 0
     while len(problems) < count:
         problem = task.draw(rng)
-        if misses < _MAX_DRAWS and split_of(problem.question) is not split:
+        if misses < _MAX_DRAWS and split_of(problem) is not split:
             misses += 1
             continue
         problems.append(problem)
@@ -52,73 +71,114 @@ class Problems:
     Up to `validation` rows of a training file are kept out of training.
     """
 
-    def __init__(self, task: Task, config: TaskConfig, validation: int = 0) -> None:
+    def __init__(
+        self,
+        task: Task,
+        config: TaskConfig,
+        validation: int = 0,
+        *,
+        seed: int = 0,
+        subset: str = "sample",
+    ) -> None:
         self._task = task if isinstance(task, ProceduralTask) else None
         if not config.train and self._task is None:
             raise UserError(f"the task '{config.name}' reads files: set task.train=FILE")
-        self._train, self._test = (
+        self._origin, self._subset = config.train or "the drawn problems", subset
+        self._train, self.test_rows = (
             read_problems(source, reader_of(task), config.columns) if source else []
             for source in (config.train, config.test)
         )
-        self._by_hash = not self._test
-        if self._by_hash:
-            self._test = [p for p in self._train if split_of(p.question) is Split.TEST]
-            if not self._test and self._task is None:
-                raise UserError(f"{config.train}: too few problems to hold any out; set task.test")
+        self._excluded: list[tuple[str, HeldOutIndex]] = []
         self._validation: list[Problem] = []
-        if config.train:
-            self._train = self._without_test(self._train, config.train)
+        if not config.test:
+            self.test_rows = self._take_test_rows()
+        self._scored = self._with_gold(self.test_rows)
+        self.exclude("test problems", self.test_rows)
         if config.train and validation:
-            self._hold_out(validation, config.train)
+            self._take_validation_rows(validation, seed)
 
     def train(self, count: int, seed: str) -> list[Problem]:
-        """`count` drawn problems, or all those of the training file."""
+        """`count` drawn problems, or all those of the training file, less any that are held out."""
         if self._train:
             return self._train
         drawn = self._draw(Split.TRAIN, count, seed)
-        return drawn if self._by_hash else self._without_test(drawn, "the drawn problems")
+        for name, index in self._excluded:
+            drawn = self._without(name, index, drawn)
+        return drawn
 
     def test(self, count: int, seed: int) -> list[Problem]:
-        return self._test[:count] or self._draw(Split.TEST, count, seed)
+        if rows := self._test_pool():
+            return choose_subset(rows, count, seed, self._subset)
+        return self._draw(Split.TEST, count, seed)
+
+    def available(self) -> int | None:
+        """How many rows the test problems are chosen from, or None if they are drawn."""
+        return len(self._test_pool()) or None
+
+    def tests_on_training_rows(self) -> bool:
+        """Whether the only file has no gold, and is too small to hold rows out."""
+        return not self.test_rows and self._task is None
+
+    def draws_training_problems(self) -> bool:
+        return not self._train
 
     def validation(self, count: int, seed: int) -> list[Problem]:
         if self._train or not count:
             return self._validation
-        drawn = self._draw(Split.VALIDATION, count, seed)
-        return drawn if self._by_hash else self._without_test(drawn, "the drawn problems")
+        return self._draw(Split.VALIDATION, count, seed)
 
-    def _hold_out(self, count: int, origin: str) -> None:
-        spare = [p for p in self._train if split_of(p.question) is Split.VALIDATION]
-        self._validation = spare[:count]
-        held_out = {problem.question for problem in self._validation}
-        self._train = [problem for problem in self._train if problem.question not in held_out]
+    def exclude(self, name: str, held_out: Iterable[Problem]) -> None:
+        """Keep every copy of these problems out of training. `name` says what they are."""
+        index = HeldOutIndex(held_out)
+        if self._train:
+            self._train = self._without(name, index, self._train)
+        else:
+            self._excluded.append((name, index))
+
+    def _test_pool(self) -> list[Problem]:
+        return self._train if self.tests_on_training_rows() else self._scored
+
+    def _take_test_rows(self) -> list[Problem]:
+        """The share of the training file that stands in for a test file."""
+        share = [problem for problem in self._train if split_of(problem) is Split.TEST]
+        scored = [problem for problem in share if problem.has_gold()]
+        if scored or self._task is not None:
+            return scored
+        if all(problem.has_gold() for problem in self._train):
+            raise UserError(f"{self._origin}: too few problems to hold any out; set task.test")
+        return share if _FEWEST_WITHOUT_GOLD <= len(share) < len(self._train) else []
+
+    def _with_gold(self, rows: list[Problem]) -> list[Problem]:
+        """The rows that can be scored. If none can, all are answered and none is judged."""
+        scored = [problem for problem in rows if problem.has_gold()]
+        if places := [problem.source for problem in rows if not problem.has_gold()]:
+            fate = "are left out of the test" if scored else "give no accuracy"
+            _log.warning("%s: %d rows with no gold %s.", list_places(places), len(places), fate)
+        return scored or rows
+
+    def _take_validation_rows(self, count: int, seed: int) -> None:
+        spare = [p for p in self._train if split_of(p) is Split.VALIDATION and p.has_gold()]
+        self._validation = choose_subset(spare, count, seed, self._subset)
+        self._train, left_out = HeldOutIndex(self._validation).partition(self._train)
         if not (self._validation and self._train):
-            raise UserError(f"{origin}: too few problems to choose a merge step by; give a number")
+            raise UserError(
+                f"{self._origin}: too few problems to choose a merge step by; give a number"
+            )
         _log.warning(
             "%s: %d problems are left out of training, to choose merge steps by.",
-            origin,
-            len(held_out),
+            *(self._origin, len(left_out)),
         )
 
     def _draw(self, split: Split, count: int, seed: int | str) -> list[Problem]:
         assert self._task is not None
         return draw_problems(self._task, split, count, seed)
 
-    def _without_test(self, problems: list[Problem], origin: str) -> list[Problem]:
-        tested = {_wording(problem) for problem in self._test}
-        kept, left_out = list[Problem](), list[Problem]()
-        for problem in problems:
-            held = self._by_hash and split_of(problem.question) is Split.TEST
-            (left_out if held or _wording(problem) in tested else kept).append(problem)
-        if not kept:
-            raise UserError(f"{origin}: all are test problems; set task.test to other problems")
+    def _without(self, name: str, index: HeldOutIndex, problems: list[Problem]) -> list[Problem]:
+        kept, left_out = index.partition(problems)
+        if left_out and not kept:
+            raise UserError(f"{self._origin}: all are {name}, which leaves none to train on")
         if left_out:
-            places = [] if self._by_hash else [p.source for p in left_out if p.source]
-            where = list_places(places) if places else origin
-            _log.warning("%s: %d test problems are left out of training.", where, len(left_out))
+            places = [problem.source for problem in left_out if problem.source]
+            where = list_places(places) if places else self._origin
+            _log.warning("%s: %d %s are left out of training.", where, len(left_out), name)
         return kept
-
-
-def _wording(problem: Problem) -> str:
-    """Copies of one question often differ in white space or letter case."""
-    return " ".join(problem.question.casefold().split())

@@ -41,7 +41,7 @@ def test_a_text_that_cannot_be_read_is_explained(tmp_path, name, content, messag
 def test_no_problem_is_both_validated_and_tested_on(tmp_path):
     rows = [json.dumps({"question": f"{n}?", "answer": n}) for n in (0, 0, 1, 2, 1, 3, 4, 5)]
     (tmp_path / "a.jsonl").write_text("\n".join(rows))
-    found = retention_set(Retention(problems=str(tmp_path / "a.jsonl")), 9, 2, 0)
+    found = retention_set(Retention(problems=str(tmp_path / "a.jsonl")), 9, 2, 0, "first")
     assert [[p.answer for p in part] for part in (found.test, found.validation)] == [
         ["1", "3", "5"],
         ["0", "2"],
