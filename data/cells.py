@@ -46,13 +46,14 @@ def find(row: Row, names: Sequence[str]) -> dict[str, Any]:
     """Those that the row has, in their order. A dot leads into a nested column."""
     found = {}
     for name in names:
-        outer, _, inner = name.partition(".")
         if name in row:
             found[name] = row[name]
-        elif inner and isinstance(nested := unpacked(row.get(outer), dict), dict):
-            inside = {column_name(str(key)): value for key, value in nested.items()}
-            if deeper := find(inside, [inner]):
-                found[name] = deeper[inner]
+        elif "." in name:
+            outer, _, inner = name.partition(".")
+            if outer in row and isinstance(nested := unpacked(row[outer], dict), dict):
+                inside = {column_name(str(key)): value for key, value in nested.items()}
+                if deeper := find(inside, [inner]):
+                    found[name] = deeper[inner]
     return found
 
 
@@ -63,7 +64,8 @@ def filled(row: Row, names: Sequence[str]) -> dict[str, Any]:
 
 def present(row: Row, names: Sequence[str]) -> dict[str, Any]:
     """Those of some optional columns that hold something."""
-    return {name: value for name, value in find(row, names).items() if not is_empty(value)}
+    found = find(row, names)
+    return found and {name: value for name, value in found.items() if not is_empty(value)}
 
 
 def unpacked(value: Any, kind: type) -> Any:

@@ -10,7 +10,7 @@ from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from forkwise.configs.errors import UserError
-from forkwise.data.cells import Note, Row, column_name, is_blank, present, structure
+from forkwise.data.cells import Note, Row, column_name, find, is_blank, present, structure
 from forkwise.data.golds import as_text
 
 LISTS = ("choices", "options", "answer_choices", "endings", "question.choices")
@@ -120,6 +120,15 @@ class AnswerKey:
 
     def _rank(self, way: Naming) -> tuple[int, int]:
         return -self._fits[way], way.value
+
+
+def may_have_choices(row: Row) -> bool:
+    """A quick look at the names of a row's columns, which spares most rows the search."""
+    return (
+        bool(find(row, LISTS))
+        or any(map(_COLUMN.fullmatch, row))
+        or any(map(_DISTRACTOR.fullmatch, row))
+    )
 
 
 def read_choices(row: Row, gold: str) -> Choices | None:

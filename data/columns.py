@@ -21,7 +21,7 @@ from forkwise.data.cells import (
     present,
     unpacked,
 )
-from forkwise.data.choices import AnswerKey, Choices, read_choices
+from forkwise.data.choices import AnswerKey, Choices, may_have_choices, read_choices
 from forkwise.data.foreign import Fault, import_trace
 from forkwise.data.golds import as_text, is_missing_mark, stated_answer
 from forkwise.data.markup import MARK, escape
@@ -158,7 +158,7 @@ def difficulty(row: Row) -> str:
 
 
 def _choices(row: Row) -> Choices | None:
-    return read_choices(row, _choice_gold(row))
+    return read_choices(row, _choice_gold(row)) if may_have_choices(row) else None
 
 
 def _choice_gold(row: Row) -> str:
@@ -175,7 +175,13 @@ def _is_bare(text: str) -> bool:
 def _is_solution(response: RowResponse, solution: Any) -> bool:
     """A bare answer is no trace, and GSM8K's marks let the task find the threads."""
     reply = response.reply
-    if not response.plain or response.thinking or reply_of(reply) != reply or MARK.search(reply):
+    if (
+        not reply
+        or not response.plain
+        or response.thinking
+        or reply_of(reply) != reply
+        or MARK.search(reply)
+    ):
         return False
     try:
         if import_trace(reply) != escape(reply):

@@ -100,7 +100,9 @@ def test_a_number_that_may_be_content_stays(paths):
 def test_literal_tags_stay_text(literal):
     sequential = f"see {literal} here"
     assert conclusion(tree(sequential), Characters()) == sequential
-    root = tree(THREADWEAVER.replace("|", "").replace("7", literal).replace("add", literal))
+    root = tree(
+        re.sub(r"\||</?think>", "", THREADWEAVER).replace("7", literal).replace("add", literal)
+    )
     assert widths(root) == [2]
     assert conclusion(root, Characters()).startswith(f"{literal} and 6.")
 
