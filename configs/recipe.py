@@ -89,17 +89,9 @@ def to_yaml(config: Config, unset: Collection[str] = ()) -> str:
 
     A `${` in a value stays text.
     """
-
-    def escaped(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: escaped(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(escaped, value))
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
     values = asdict(config)
     values["threads"] = {key: value for key, value in values["threads"].items() if key not in unset}
-    return OmegaConf.to_yaml(escaped(values))
+    return OmegaConf.to_yaml(_escaped(values))
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -111,10 +103,21 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
+def _escaped(value: Any) -> Any:
+    """The value with each `${` escaped, so that OmegaConf takes it as text."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
 def _apply(defaults: Section, given: DictConfig) -> Section:
     values: Any = OmegaConf.to_container(given)
-    _check_keys(values, asdict(cast(Any, defaults)))
-    merged = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(defaults), given))
+    _check_keys(values, known := asdict(cast(Any, defaults)))
+    # The defaults may come from a model folder, which must not read the environment.
+    layers = OmegaConf.structured(defaults), _escaped(known), given
+    merged = OmegaConf.to_object(OmegaConf.merge(*layers))
     check_values(merged)
     return cast(Section, merged)
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from forkwise.configs.errors import UserError
-from forkwise.configs.recipe import flatten, load_config, packaged_recipes, to_yaml
+from forkwise.configs.recipe import flatten, load_config, override, packaged_recipes, to_yaml
+from forkwise.configs.schema import Usage
 
 
 def test_every_packaged_recipe_loads():
@@ -105,3 +106,9 @@ def test_text_survives_being_stored_as_a_recipe(tmp_path, text):
     config.wandb.project, config.task.options = text, {"deep": [text]}
     (tmp_path / "stored.yaml").write_text(to_yaml(config))
     assert load_config(str(tmp_path / "stored.yaml")) == config
+
+
+@pytest.mark.parametrize("stored", ["${oc.env:HOME}", ["${oc.env:HOME}"], {"a": r"\${seed}"}])
+def test_a_stored_setting_is_never_interpolated(stored):
+    usage = override(Usage(template={"note": stored}), ["threads.max_tokens=9"])
+    assert usage.template == {"note": stored}
