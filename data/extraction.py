@@ -17,11 +17,11 @@ _MARK = re.compile(
     rf"(?P<box>{_BOX}(?:\s*+\{{(?!\s*+\}})| (?=\d)))|(?P<tag><answer>)"
     # Markdown headings start with #### too, so it marks only a lone number or the last line.
     r"|(?P<hashes>####(?=[ \t]*+[-$]*+\d[\d,]*+(?:\.\d+)?[ \t\r]*\n|[^\n#]*+\s*+\Z))"
-    r"|(?P<firm>\b(?:final|correct) )?\banswer[*_ ]*+"
+    r"|(?P<firm>\b(?:final|correct) )?\banswer[*_\" ]*+"
     r"(?:(?P<colon>[:=\uff1a]|(?(firm)\n|(?!)))|(?:is|(?:should|must|would|will) be)\b:?)",
     re.IGNORECASE,
 )
-_OPENING = re.compile(r"[*_:\s]*+")
+_OPENING = re.compile(r"(?:\n *[-*] |[*_:\s])*+")
 _SENTENCE = re.compile(
     r"(?:\$\$[^$]*+\$\$|\\\[(?s:.)*?\\\]|\b(?:Rs|approx|vs|sq|i\.e|e\.g)\."
     r"|(?![.?]\s|!\s+[A-Z])[^\n\u3002])*+"
@@ -33,6 +33,7 @@ _REMARK = re.compile(
     re.IGNORECASE,
 )
 _CHECK = re.compile(r"\b(?:check|verify|confirm)(?:ing)? (?:our|my|the|this) \Z", re.IGNORECASE)
+_CONDITION = re.compile(r"\W*+if\b")
 _RETRACTION = re.compile(r"(?:wrong|incorrect)\b", re.IGNORECASE)
 _APPROXIMATION = re.compile(r"\b(?:about|approx|roughly|around)|≈", re.IGNORECASE)
 _DENIAL = re.compile(r"(?:\bnot|n't|rather than|instead of)(?: be)?[ $*\\(]*+\Z")
@@ -45,7 +46,8 @@ _ALTERNATIVE_AFTER = re.compile(
     r"(?![\w^]| ?[-+*=:\u00d7]| ?\\[a-z])"
 )
 _ALTERNATIVE_BEFORE = re.compile(rf"\beither[ $]+({_NUMBER})[ $,]+or[ $]+\Z", re.IGNORECASE)
-_BARE_NUMBER = re.compile(rf"[-*\s]*?\$?({_NUMBER})\$?[.,?\s]*+")
+_LISTED_NUMBER = re.compile(rf"(?:[$.,\s]|[-*] )++{_NUMBER}[$.,]*+ *+(?:\n|\Z)")
+_BARE_NUMBER = re.compile(rf"\$?({_NUMBER})\$?[.,?\s]*+")
 
 Kind = Literal["box", "tag", "hashes", "marker", "prose"]
 
@@ -115,7 +117,9 @@ def offered_together(reply: str, found: list[Statement]) -> list[Statement]:
     while first and found[first].value and found[first - 1].value:
         between = reply[found[first - 1].end : found[first].start]
         if len(between) <= _MAX_HEDGE_CHARS:
-            is_offered = HEDGE.search(between) or not _WORD.search(between)
+            is_offered = (
+                HEDGE.search(between) or _CONDITION.match(between) or not _WORD.search(between)
+            )
         else:
             sentence = re.split(r"\n|\.\s", between[-MAX_ANSWER_CHARS:].rstrip())[-1]
             is_offered = HEDGE.match(sentence.lstrip())
@@ -176,8 +180,10 @@ def _sentence(kind: Kind, sentence: str, start: int, end: int) -> Statement:
     if len(sentence) > MAX_ANSWER_CHARS:
         return Statement(kind, "", "", start, end)
     sentence = " ".join(sentence.split())
+    if "{" not in sentence:
+        sentence = sentence.removesuffix("}")  # of a JSON object
     words = sentence if HEDGE.search(sentence) else REASON.split(sentence)[0] or sentence
-    value = stated_value(sentence, is_announced=True) or words.strip(" *_,;:.!")
+    value = stated_value(sentence, is_announced=True) or words.strip(' *_,;:.!"')
     return Statement(kind, value, sentence, start, end)
 
 
@@ -195,8 +201,11 @@ def _overrules(reply: str, later: Statement) -> bool:
 def _alternatives(reply: str, said: Statement) -> list[str]:
     r"""The number that is offered just after a statement, as in "\boxed{8} or maybe 9"."""
     found = _ALTERNATIVE_AFTER.match(reply, said.end)
-    if not found or not (hedge := HEDGE.search(found["between"])):
+    if not found:
         return []
+    if not (hedge := HEDGE.search(found["between"])):
+        is_listed = _LISTED_NUMBER.match(reply, said.end)
+        return [found["number"]] if is_listed else []
     unit, words = found["between"][: hedge.start()], found["between"][hedge.end() :]
     is_offer = not _WORD.search(HEDGE.sub("", re.sub(r"\b(?:it|is|even)\b", "", words)))
     if not is_offer or "\\frac" in words or restates(said.value + unit, found["unit"]):
@@ -210,7 +219,8 @@ def _unmarked(reply: str) -> Statement:
     tail = reply[start:].strip()
     if start:  # The cut may fall inside an expression, of which no part is the answer.
         tail = "".join(re.split(r"\n|\.\s| (?=[a-z]{3,} )", tail, maxsplit=1)[1:])
-    sentences = [" ".join(s.split()) for s in _SENTENCE.findall(tail) if s.strip()]
+    unlisted = re.sub(r"(?m)^ *[-*] ", "", tail)
+    sentences = [" ".join(each.split()) for each in _SENTENCE.findall(unlisted) if each.strip()]
     column = []
     for sentence in reversed(sentences):
         if not (number := _BARE_NUMBER.fullmatch(sentence)):

@@ -25,14 +25,31 @@ _MATHS_OR_GAP = re.compile(
     r"|(?P<word>(?<![\dA-Za-z_^°])[A-Za-z\u00c0-\u00d6\u00df-\u00f6\u00f8-\u024f]++"
     r"(?:['\u2019-][A-Za-z]{2,}+|['\u2019][st]\b)*+(?!\d))"
     r"|(?P<mark>[,;](?!\d)|(?<! ):(?= )|[\"\u201c\u201d\u2014`]|<[^<>\s]*[A-Za-z|]>|->|=>|[→⇒]"
+    r"|(?<=\d) (?=\([$\d.,% ]++[-+*/=\u00d7\u00f7][^()A-Za-z]*+\)(?! ?[-+*/^=(]))"
     r"|(?<= )\((?=[^()]*\b(?!sqrt|sin|cos|tan|log|exp)[A-Za-z]{3})"
     r"|[\u0400-\u1fff\u3000-\ud7af\uff0c\uff1a]++|\*\*++(?![\w(-])|(?<![\w)*])\*\*++)"
 )
 _FUNCTION = re.compile(r"sqrt|pi|(?:arc)?(?:sin|cos|tan)|cot|log|ln|exp|mod")
 _SHORT_WORD = re.compile(r"a[mnst]|b[ey]|i[fnst]|o[fnr]|[dgnst]o|[hmw]e|u[ps]|my", re.IGNORECASE)
 _OPERATOR = r"[-+*/^_=<>\u00d7\u00f7\u00b7\u2212≤≥±√]"
+_LEADING_MARKS = re.compile(r"^(?:[\s):\]>#_]|\*(?! ?\$?\d)|\*(?=\d[^*]*\*(?!\d))|\.(?!\d))++")
+_TRAILING_MARKS = re.compile(r"(?:[\s.,:;!?(\[_/]|(?<! )\*)++$")
 _VALUE = re.compile(r"[\d\u00bc-\u00be\u2150-\u215e√π∞]|\\(?!text|[()\[\]])[A-Za-z]")
 _VARIABLE = re.compile(r"[$\\(]++[A-Za-z]++(?:_\{?\w+\}?)?[$\\)]*+")
+
+_CALCULATION = re.compile(r"^=|\d[^=]*=")
+_SPELLED_SIGNS = [
+    (re.compile(rf"(?:{words}) (?=\$?\.?\d)"), sign)
+    for words, sign in [
+        (r"(?<=\d) plus", " + "),
+        (r"(?<=\d) minus", " - "),
+        (r"(?<=\d) (?:times|multiplied by|x)|(?<=[a-z]s) x", " * "),
+        (r"(?<=\d) (?:over|divided by)(?! \d+ [a-z])", " / "),
+        (r"(?<=\d) to the power(?: of)?", "^"),
+        (r"(?<=\d)(?<!/\d) and(?= \d+/\d)", " "),
+    ]
+]
+_JUSTIFIED = re.compile(r"\W*\w.*?(?:\b(?:because|since)|, (?:as|which|where|when))\b")
 
 _UNIT_WORD = re.compile(r"(?: +|/|(?<=\d))(?P<word>[^\W\d_]++)(?:\^\{?-?\d\}?|[²³])?(?![\w'-])")
 _ENDS_UNIT = re.compile(
@@ -54,8 +71,8 @@ _ALTERED = re.compile(
 )
 _ALTERING = re.compile(r"(?: +[a-z]+)?,? +(?:or (?!\W*\d|about|approx|rough)\w+|and an? half)")
 _VERB = re.compile(
-    r"\b(?:is|are|was|were|be|has|have|had|equals?|equal to|gets?|gives?|makes?|needs?|totals?"
-    r"|total of|costs?)(?: about| approximately| exactly| only| now)?\W*+$",
+    r"\b(?:is|are|was|were|be|has|have|had|equals?|equal to|gets?|gives?|(?<!to )makes?|needs?"
+    r"|takes?|totals?|total of|costs?)(?: about| approximately| exactly| only| now)?\W*+$",
     re.IGNORECASE,
 )
 _JOINT = re.compile(r"[\s,;*]*+(?:and\b|to\b)?[\s*]*+")
@@ -76,21 +93,22 @@ def stated_value(sentence: str, *, is_announced: bool) -> str:
     With `is_announced` the sentence follows words such as "the answer is", and so may open with
     its value; otherwise it is working, which ends in it.
     """
+    for pattern, sign in _SPELLED_SIGNS:
+        sentence = pattern.sub(sign, sentence)
     mentions = _mentions(sentence)
-    if not is_announced or any(not mention.is_aside for mention in mentions):
-        mentions = [m for m in mentions if not _VARIABLE.fullmatch(m.text)] or mentions
-    if not mentions or (is_announced and all(mention.is_aside for mention in mentions)):
+    # In "yes, because 3 > 2" the answer is the word.
+    if not mentions or (is_announced and _JUSTIFIED.match(mentions[0].before)):
         return ""
-    runs = _runs(mentions)
+    runs = _runs([each for each in mentions if not _VARIABLE.fullmatch(each.text)] or mentions)
+    opening = runs[0] if is_announced and not runs[0][0].before.strip(" *") else []
+    sums = [index for index, run in enumerate(runs) if _CALCULATION.search(run[-1].text)]
+    if sums and len(opening) != 1:
+        result, *later = runs[sums[-1] :]
+        runs = [result, *(run for run in later if _VERB.search(run[0].before))]
     for is_dropped in (_is_aside, _is_denied, _is_circumstance):
         runs = [run for run in runs if not is_dropped(run)] or runs
-    if results := [run for run in runs if "=" in run[-1].text]:
-        opens = is_announced and not runs[0][0].before.strip(" *") and len(runs[0]) == 1
-        runs = runs[:1] if opens else runs[runs.index(results[-1]) :]
     predicates = [
-        run
-        for run in runs
-        if _VERB.search(run[0].before) or (is_announced and not run[0].before.strip(" *"))
+        run for run in runs if run is opening or "=" in run[-1].text or _VERB.search(run[0].before)
     ]
     runs = predicates or runs
     chosen = [mention for run in (runs if is_announced else runs[-1:]) for mention in run]
@@ -101,7 +119,7 @@ def _runs(mentions: list[_Mention]) -> list[list[_Mention]]:
     """Groups the mentions that are listed together or offered in each other's place."""
     runs: list[list[_Mention]] = []
     for mention in mentions:
-        if runs and HEDGE.search(mention.before):
+        if runs and (HEDGE.search(mention.before) or mention.after.startswith(" otherwise")):
             if not restates(runs[-1][-1].text, mention.text):
                 runs[-1].append(mention)
         elif runs and _continues(runs[-1], mention):
@@ -116,7 +134,7 @@ def _continues(run: list[_Mention], mention: _Mention) -> bool:
         return False
     if mention.before.strip() == "," and _is_circumstance(run):
         return False
-    if mention.text.startswith("="):
+    if _CALCULATION.search(mention.text):
         return False
     return bool(_JOINT.fullmatch(mention.before))
 
@@ -140,6 +158,7 @@ def _is_aside(run: list[_Mention]) -> bool:
 
 def _is_denied(run: list[_Mention]) -> bool:
     clause = re.split(r"[,;]|\b(?:but|so)\b", run[0].before)[-1]
+    clause = re.sub(r"\b(?:who|that|which) .* (?=(?:is|are) )", "", clause)
     return bool(NEGATION.search(clause) or re.search(r"(?:instead of|rather than)\W*$", clause))
 
 
@@ -169,9 +188,11 @@ def _mentions(sentence: str) -> list[_Mention]:
     for start, end in zip(starts, ends, strict=True):
         start = max(start, done)
         stretch = sentence[start:end]
-        maths = re.sub(r"^(?:[\s):\]>#_]|\*(?!\d)|- |\.(?!\d))+", "", stretch)
+        maths = _LEADING_MARKS.sub("", stretch)
+        if maths.startswith("- ") and start and not _VERB.search(sentence[:start]):
+            maths = maths[2:]  # a dash, as in "Total - 42"
         start += len(stretch) - len(maths)
-        maths = maths.rstrip(" \t\r\n.,:;!?([*_")
+        maths = _TRAILING_MARKS.sub("", maths)
         if maths.count(")") + maths.count("]") > maths.count("(") + maths.count("["):
             maths = maths.removesuffix(")")
         if not (_VALUE.search(maths) or re.search(r"\$.+\$|\\[(\[]", maths)):
@@ -185,6 +206,8 @@ def _mentions(sentence: str) -> list[_Mention]:
         is_aside |= bool(
             reason and not re.search(r"\b(?:so|thus)\b", sentence[reason.end() : start])
         )
+        if maths.startswith("+ "):  # the second term of "radius + 5"
+            maths = rf"\text{{{''.join(before.split()[-1:])}}} {maths}"
         mentions.append(_Mention(before, maths + unit, sentence[end:], is_aside))
         done = end
     return mentions
@@ -210,8 +233,10 @@ def _is_gap(match: re.Match[str]) -> bool:
 def _unit_after(sentence: str, start: int) -> tuple[str, int]:
     """The words that say what a number counts or measures, as LaTeX, and where they end."""
     end = start
-    while (found := _UNIT_WORD.match(sentence, end)) and not _ENDS_UNIT.fullmatch(found["word"]):
+    while found := _UNIT_WORD.match(sentence, end):
         word = found["word"]
+        if _ENDS_UNIT.fullmatch(word) and sentence[start:].rstrip(".") != " in":
+            break
         # Later words say more of the thing counted, as in "5 apples plus tax".
         if not word.isascii() or (end > start and word not in SCALES and changes_value(word)):
             break

@@ -3,7 +3,7 @@
 import re
 
 from forkwise.data.extraction import MAX_ANSWER_CHARS
-from forkwise.data.units import Unit
+from forkwise.data.units import Unit, is_measure
 from forkwise.rewards.notation import normalize, read_number, read_words, split_unit
 from forkwise.rewards.symbolic_client import symbolically_equal
 
@@ -11,6 +11,7 @@ _RELATION = re.compile(r"[=<>]|\\(?:[lgn]eq?|in)(?![A-Za-z])")
 _SEPARATOR = re.compile(r"(?:, |; ?| ?\\text\{ ?(?:or|and) ?\} ?| (?:or|and) )+")
 _INDEX = re.compile(r"[_^]\{[^{}]*\}|_\w|(?<=[A-Za-z'])\(-?\d+\)")
 _SPACE_BY_SIGN = re.compile(r" (?=\W)|(?<=\W) ")
+_LETTERS = re.compile("[A-Za-z]+")
 _TIME = re.compile(r"\d\d?:\d\d")
 # The parser would multiply the parts of "1 2 3" and of "1.2.3".
 _ADJACENT_NUMBERS = re.compile(r"(?<![\d_])\d+ +\.?\d|\.\d+\.\d")
@@ -53,7 +54,9 @@ def _result(answer: str) -> str:
         return answer
     name = re.sub(r"\\text\{[^{}]*\}|\\[A-Za-z]+", " ", _INDEX.sub("", earlier[0]))
     is_sum_of_terms = re.search(r"\d", name) or (re.search("[-+]", name) and last == "0")
-    if re.search("[A-Za-z]", name) and is_sum_of_terms:
+    has_variable = any(len(word) == 1 or not is_measure(word) for word in _LETTERS.findall(name))
+    is_worked_out = not _LETTERS.search(re.sub(r"\\[A-Za-z]+", "", earlier[-1]))
+    if has_variable and is_sum_of_terms and not is_worked_out:
         return answer
     # "8 = 9" offers two numbers, where "2 hours = 120 minutes" gives one in two units.
     value, unit = split_unit(last)
@@ -65,14 +68,13 @@ def _result(answer: str) -> str:
 
 
 def _equal_quantities(answer: str, gold: str, answer_unit: Unit | None) -> bool:
-    expected = bool(split_unit(answer)[1] or split_unit(gold)[1])
-    value, unit = split_unit(answer, expected=expected)
-    gold_value, gold_unit = split_unit(gold, expected=expected)
+    value, unit = split_unit(answer, expected=bool(split_unit(gold)[1]))
+    gold_value, gold_unit = split_unit(gold, expected=bool(unit))
     return (unit or answer_unit or unit).agrees(gold_unit) and _equal_values(value, gold_value)
 
 
 def _equal_values(answer: str, gold: str) -> bool:
-    if _SPACE_BY_SIGN.sub("", answer) == _SPACE_BY_SIGN.sub("", gold):
+    if _letters_and_signs(answer) == _letters_and_signs(gold):
         return True
     if (number := read_number(answer)) and (gold_number := read_number(gold)):
         return number.matches(gold_number)
@@ -85,7 +87,21 @@ def _equal_values(answer: str, gold: str) -> bool:
         return answer.lstrip("0") == gold.lstrip("0")
     if _ADJACENT_NUMBERS.search(f"{answer},{gold}") or {*map(_shape, (answer, gold))} == {"(", ","}:
         return False
-    return symbolically_equal(answer, gold)
+    return symbolically_equal(_for_parser(answer), _for_parser(gold))
+
+
+def _letters_and_signs(answer: str) -> str:
+    return _SPACE_BY_SIGN.sub(
+        "", re.sub(r" ?\\text\{ ?([^{}]*)\}", r" \1", answer).strip().rstrip(".")
+    )
+
+
+def _for_parser(answer: str) -> str:
+    """The parser knows neither scale words nor which commas separate thousands."""
+    number = read_number(answer)
+    if not number or number.percent:
+        return answer
+    return str(number.value)
 
 
 def _shape(answer: str) -> str:

@@ -25,7 +25,8 @@ _LOWER_CASE = re.compile(rf"^((?:{_NOUN})?\(?)([a-e])(?=\)|\.?$)")
 # "A" and "I" also open sentences, and any letter may open an expression such as A + B.
 _LEADING = re.compile(
     rf"(?:(?i:the )?{_NOUN})?(?:[(\[](?P<enclosed>[A-Z])[)\]](?! ?[+^_/=])"
-    rf"|(?P<bare>[A-Z])(?=$|\)|[.:,;!/]|(?<![AI]) [A-Za-z]{{2}}| (?:[A-Z]{_ALONE}|[\d(\u2013\u2014&]"
+    rf"|(?P<bare>[A-Z])(?=$|\)|[.:,;!/]|(?<![AI]) [A-Za-z]{{2}}"
+    rf"| (?:[A-Z]{_ALONE}|[\d(\u2013\u2014&]"
     r"|- (?![A-Za-z\d]$)|(?:is|and|or|because|since|as)\b)))[).:]*"
 )
 _LABELLED = re.compile(
@@ -39,7 +40,7 @@ _LISTED = re.compile(rf"(?:[ ,;/&.()]|and\b)*+([A-Z]){_ALONE}(?! (?!and\b)[A-Za-
 _VERDICT = re.compile(
     r"\b(?:(?:correct|right|best|final|my) (?:option|choice)(?: is:?|:)|^(?:option|choice):"
     r"|I(?:'ll| will| would)? (?:choose|pick|select|go with)) (?P<after>.+)"
-    r"|(?P<before>(?-i:\(?\b[A-Z]\)?(?:(?:,| or| and) \(?[A-Z]\)?)*))"
+    r"|(?P<before>(?-i:\(?\b[A-Z]\)?(?:(?:,| or| and) \(?[A-Z]\)?){{0,25}}))"
     r" (?:is|are) (?:the )?(?:correct|right|best|answer)\b",
     re.IGNORECASE,
 )
@@ -139,7 +140,7 @@ class _Reader:
         return frozenset(picked) & self._letters
 
     def in_verdicts(self, lines: Sequence[str]) -> frozenset[str]:
-        """What phrases such as "I choose B" and "B is correct" pick. Of the first, the last counts."""
+        """The choices that are called correct, or the last one after words like "I choose"."""
         picked: frozenset[str] = frozenset()
         for line in lines:
             for verdict in _VERDICT.finditer(line):
@@ -173,7 +174,7 @@ class _Reader:
         return frozenset().union(*named) or self._by_mention(sentences[-1])
 
     def by_value(self, value: str) -> frozenset[str] | None:
-        """The choice that equals a value. One that equals several, such as 3 of two units, is none."""
+        """The choices that equal a value. A bare 3 equals both 3 hours and 3 minutes."""
         if not re.search(r"\d|\\[a-z]|[-+/^]", value):
             return None
         equals = [letter for letter, text in self._choices.items() if equal(value, text)]

@@ -9,6 +9,7 @@ from functools import lru_cache
 from forkwise.data.units import CURRENCIES, SCALES, Unit, changes_value, is_measure, read_unit
 
 _SCALE = "|".join(SCALES)
+_SHORT_SCALES = {"K": "thousand", "M": "million", "B": "billion"}
 _SUPERSCRIPTS = re.compile("[⁺⁻]?[⁰¹²³⁴-⁹]+")
 _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
 _SYMBOLS = str.maketrans(
@@ -28,7 +29,9 @@ _REWRITES = [
     for pattern, replacement in [
         # Markup and spacing
         (r"\\[dt]frac", r"\\frac"),
-        (r"\\(?:boxed|fbox)\b", ""),
+        (r"\\(?:boxed|fbox)\b|^\*\*|\*\*$|\\(?:begin|end)\{aligned\}|(?:\\\\\s*)?&(?= ?=)", ""),
+        (r"\\operatorname\{([a-z]+)\}", r"\\\1 "),
+        (r"\{\\rm ", r"\\text{"),
         (r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm)|mbox)\s*\{", r"\\text{"),
         (r"(?<=\d)\{,\}(?=\d\d?(?!\d))", "."),
         (r"\{,\}|,\\!\s*", ","),
@@ -41,7 +44,8 @@ _REWRITES = [
         (r"\\mu ?\\text\{ ?|\\text\{ ?\\mu ?", r"\\text{μ"),
         (r"\\text\{ ?\\AA ?\}|\\AA\b", r"\\text{Å}"),
         (r"\\text\{ ?([kM]?) ?\} ?\\Omega|(?<=\d) \\Omega$", r"\\text{\1Ω}"),
-        (r"\\text\{((?:[^{}A-Za-z]|\\%)*|[^{}]*\d[^{}]*)\}", r"\1"),
+        (r"\\frac\{(\\text\{[^{}]*\})\}\{(\\text\{[^{}]*\}(?:\^\d)?)\}", r"\1/\2"),
+        (r"\\text\{([\W_]*?|[ei]|[^{}]*\d[^{}]*)\}", r"\1"),
         (r"(?i)^ ?(?:\\text\{)? ?(?:the |final )*answer(?: is)?:? ?\}?", ""),
         (rf"(?i)\\text\{{ ?({_SCALE}|percent)\b ?([^{{}}]*)\}}", r" \1 \\text{\2}"),
         (r"\\text\{\}", ""),
@@ -51,7 +55,7 @@ _REWRITES = [
         (r"\b(?:np|numpy|math)\.", ""),
         (rf"(?<![A-Za-z\\{{])({_FUNCTIONS})(?![A-Za-z])", r"\\\1"),
         (r"\*\*", "^"),
-        (r"(?<=[\d)]) x (?=[\d(])|(?<=\d) ?[xX] ?(?=10\^)", r"\\times "),
+        (r"(?<=[\d)]) x (?=[\d(])|(?<=\d)x(?=\d)|(?<=\d) ?[xX] ?(?=10\^)", r"\\times "),
         (rf"(\\sqrt(?:\[\d\])?|\^) ?{_IN_BRACKETS}", r"\1{\2}"),
         (r"(\\sqrt(?:\[\d\])?) ?(\d+(?:\.\d+)?|[A-Za-z])", r"\1{\2}"),
         (r"\^ ?([-+]?\d+(?:\.\d+)?)", r"^{\1}"),
@@ -62,10 +66,11 @@ _REWRITES = [
         (r"(?<![\d._])(?<!\d )[1-9]\d{0,2}(?: \d{3})++(?! ?\d)", lambda n: n[0].replace(" ", "")),
         (r"(?<=\.\d{3})(?: \d{3})*(?: \d{1,3})(?!\d)", lambda n: n[0].replace(" ", "")),
         (r"(?<=\d)\.(?![\d.])", ""),
-        (r"(?<=\d) ?\\text\{([eE])\} ?(?=[-+]?\d)", r"\1"),
+        (r"(?<=\d) ?\\text\{E\} ?(?=[-+]?\d)", "e"),
+        (r"^(\$[\d.,]+) ?([kKMB])$", lambda sum_: f"{sum_[1]} {_SHORT_SCALES[sum_[2].upper()]}"),
         (r"(?<![\d.])(\d*)\.(\d*)\\overline\{(\d{1,99})\}", lambda n: _repeating(*n.groups())),
         # An exact value comes before its approximation, and a name before its value.
-        (r"^([^=,]*\d[^=,]*|[^,]*=[^=,]+)\\approx[^,=]*$", r"\1"),
+        (r"^([^=,]*(?:\d|\\pi)[^=,]*|[^,]*=[^=,]+)\\approx[^,=]*$", r"\1"),
         (r"^ ?\\approx", ""),
         (r"\\approx", "="),
     ]
@@ -74,7 +79,7 @@ _REWRITES = [
 _CURRENCY = re.compile(r"(?<![A-Za-z])(?:\\text\{ ?)?([$€£¥₹]|Rs)\.? ?\}? ?(?=[-\d.\\(])")
 _POWER = r"(?:\^\{-?\d\})?"
 _TEXT_UNIT = re.compile(
-    rf"(?:(?:\\text\{{(?:[^\W\d_]|[ ./-]|\^\{{-?\d\}})++\}}|°(?: ?[CFK]\b)?){_POWER}"
+    rf"(?:(?:\\text\{{(?:[^\W\d_]|[ ./-]|\\cdot|\^\{{-?\d\}})++\}}|°(?: ?[CFK]\b)?){_POWER}"
     r"(?:[ /]|\\cdot)*+)++$"
 )
 _DECIMAL = (
@@ -91,6 +96,7 @@ _QUANTITY = re.compile(
 )
 _BARE_UNIT = re.compile(r"(?P<gap> *)(?P<unit>[^\W\d_](?:[^\W\d_]|[ /]|\^\{-?\d\})*+)")
 _SHORT_UNIT = re.compile(r"[ckmn]m|kg|ft|hrs?|lbs?|m[lL]|oz|sq|[kMG]?Hz|eV|mph|k[JW]")
+_ANGLE = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc) ?\d+°$")
 _ORDINAL = re.compile(r"(\d+)(?:st|nd|rd|th)")
 _WORDS = re.compile(
     r"(?:\\text\{)?[ (]*+([^\W\d_](?:[^\W\d_]|[ '\u2019-](?=[^\W\d_]{2}))*+)[ ).]*+\}?"
@@ -130,7 +136,7 @@ def split_unit(answer: str, *, expected: bool = False) -> tuple[str, Unit]:
     answer = _CURRENCY.sub("", answer).strip()
     if ordinal := _ORDINAL.fullmatch(answer):
         return ordinal[1], Unit()
-    if found := _TEXT_UNIT.search(answer):
+    if (found := _TEXT_UNIT.search(answer)) and not (found[0] == "°" and _ANGLE.search(answer)):
         value = answer[: found.start()].strip()
         unit = re.sub(r"\\text\{|\\cdot|(?<!\d)\}", " ", found[0])
         is_variable = len(unit.strip()) == 1 and not is_measure(unit.strip())

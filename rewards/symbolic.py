@@ -27,7 +27,7 @@ _READ_PRODUCT = latex2sympy2._Latex2Sympy.convert_postfix_list
 
 
 def configure() -> None:
-    """Read decimals exactly and 2(3) as a product, and close sympy's route from a string to `eval`."""
+    """Read decimals exactly and 2(3) as a product, and close sympy's route to `eval`."""
     # The parser hands number tokens to sympy.Number, which evaluates them as Python and
     # returns floats, which math-verify then rounds to six places.
     latex2sympy2._Latex2Sympy.parse_number = _exact_number
@@ -37,9 +37,11 @@ def configure() -> None:
 
 def equal(answer: str, gold: str) -> bool:
     """Whether two normalized answers have one value. Raises on LaTeX that does not parse."""
-    # The parser drops the base of a numeral such as 52_8.
+    # The parser drops the base of a numeral such as 52_8, and cannot calculate with one.
     answer_base, gold_base = _BASE.fullmatch(answer), _BASE.fullmatch(gold)
     if answer_base and gold_base and answer_base[1] != gold_base[1]:
+        return False
+    if any(re.search(r"\d_", side) and not _BASE.fullmatch(side) for side in (answer, gold)):
         return False
     # Decided once for both sides, because a real x and a complex x are different symbols.
     real = not should_treat_as_complex(f"{answer} {gold}")
@@ -47,18 +49,31 @@ def equal(answer: str, gold: str) -> bool:
     # math-verify would take the 0 of x + 2y = 0 for the answer.
     if is_equation(ours) != is_equation(theirs) and r"\in" not in answer + gold:
         return False
-    if not verify(
-        theirs, ours, numeric_precision=_DIGITS, allow_set_relation_comp=True, timeout_seconds=None
-    ):
+    # It also finds any two equations equal that have no solution.
+    if is_equation(ours) and is_equation(theirs) and ours.free_symbols != theirs.free_symbols:
         return False
-    return "%" in answer + gold or not _provably_differ(ours, theirs)
+    if "%" not in answer + gold and _provably_differ(ours, theirs):
+        return False
+    return bool(
+        verify(
+            theirs,
+            ours,
+            numeric_precision=_DIGITS,
+            allow_set_relation_comp=True,
+            timeout_seconds=None,
+        )
+    )
 
 
 def _parse(latex: str, real: bool) -> Any:
     # math_verify.parse would search the text again, and settle for any fragment that parses.
     latex = _E_NOTATION.sub(r"(\1 \\times 10^{\2})", latex).replace("°", r"^\circ")
     return latex2sympy2.latex2sympy(
-        latex, is_real=real, normalization_config=_NORMALIZATION, conversion_config=_CONVERSION
+        latex,
+        is_real=real,
+        convert_degrees=bool(re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", latex)),
+        normalization_config=_NORMALIZATION,
+        conversion_config=_CONVERSION,
     )
 
 

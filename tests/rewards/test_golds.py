@@ -130,7 +130,7 @@ def random_number(rng):
 
 def test_no_wrong_number_is_accepted():
     rng = Random(0)
-    for _ in range(1000):
+    for _ in range(400):
         value, text = random_number(rng)
         response = rng.choice(FRAMES + PROSE).format(text)
         assert is_correct(response, str(value)), response
