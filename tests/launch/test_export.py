@@ -16,7 +16,7 @@ from tests.launch.conftest import Result, read_rows, read_stages
 from tests.launch.hub_server import TOKEN, Hub, HubHandler, Repo
 from tests.servers import listening
 
-SHORT = ["stages.sft.steps=2", "stages.grpo.steps=1", "eval.problems=2"]
+SHORT = ["stages.sft.steps=2", "stages.grpo.steps=1", "eval.problems=2", "eval.subset=first"]
 
 
 @pytest.fixture
@@ -129,6 +129,7 @@ def test_a_run_from_the_hubs_model_and_dataset_goes_back_to_it(smoke, hub, pytho
         "other",
         "own-terms",
     )
+    assert found.eval_results[0].dataset_type == "them/sums:default:test"
     assert found.license_link.endswith("them/base/blob/main/LICENSE")
     stored = [path for path in (tmp_path / "runs").rglob("*") if path.is_file()]
     assert not [path for path in stored if TOKEN.encode() in path.read_bytes()]
