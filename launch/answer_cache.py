@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -12,13 +13,14 @@ from pathlib import Path
 from filelock import FileLock
 from transformers.utils.hub import cached_file
 
-from forkwise.configs.errors import UserError
 from forkwise.data.files import FORMAT_VERSION
 from forkwise.data.ownership import Output
 from forkwise.data.response import Row
 from forkwise.launch.console import console
 
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt")
+
+_log = logging.getLogger(__name__)
 
 
 class AnswerCache:
@@ -55,13 +57,12 @@ def answer_cache(key: object) -> Iterator[AnswerCache]:
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise UserError(
-            f"eval keeps its answers in {folder}, which cannot be made ({error.strerror}). "
-            "Set XDG_CACHE_HOME to a folder that you may write to."
-        ) from None
-    output = Output(folder / f"{name}.jsonl")
+        _log.warning("No answer will outlive a failure: %s. Set XDG_CACHE_HOME.", error)
+        yield AnswerCache("", lambda _: None)
+        return
+    output, lock = Output(folder / f"{name}.jsonl"), folder / f"{name}.lock"
     # The same command twice at once takes turns, since both would append to this file.
-    with FileLock(folder / f"{name}.lock"), output.appending() as append:
+    with FileLock(lock), output.appending() as append:
         cache = AnswerCache(output.path.read_text(encoding="utf-8"), append)
         if cache:
             console.print(f"Going on from the {len(cache)} answers in {output.path}")
@@ -74,6 +75,7 @@ def answer_cache(key: object) -> Iterator[AnswerCache]:
                 output.remove()
             raise
         output.remove()
+        lock.unlink(missing_ok=True)
 
 
 def model_stamp(name: str) -> list[tuple[str, int, int]]:

@@ -83,7 +83,7 @@ def test_the_same_command_goes_on_from_the_answers_before_a_server_died(
 
     assert server.answered == requests[lives + 2 :]
     assert timeless(resumed) == timeless(unbroken)
-    assert not [*tmp_path.glob("cache/**/*.jsonl")]
+    assert not [*(tmp_path / "cache/forkwise/eval").iterdir()]
 
 
 def test_rollouts_has_the_finished_answers_and_then_all(evaluate, tmp_path):
@@ -136,6 +136,12 @@ def test_kept_answers_are_judged_by_the_golds_of_today(evaluate, server, tmp_pat
     rows = (json.dumps(row | {"answer": 7}) for row in read_rows(tmp_path / "test.jsonl"))
     (tmp_path / "test.jsonl").write_text("\n".join(rows))
     assert (evaluate().rows()[0]["accuracy"], len(server.answered)) == (0, 1)
+
+
+def test_eval_runs_where_no_cache_can_be_made(evaluate, tmp_path):
+    (tmp_path / "cache").write_text("a file")
+    result = evaluate()
+    assert (result.rows()[0]["problems"], "XDG_CACHE_HOME" in result.err) == (PROBLEMS, True)
 
 
 def test_rollouts_replaces_only_its_own_unchanged_file(evaluate, server, tmp_path):

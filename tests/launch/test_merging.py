@@ -60,14 +60,15 @@ def further(smoke, tmp_path, forkwise):
 
 
 def test_retention_is_scored_before_and_after_every_merge(further):
-    result = further("retention.sums={task: powers, options: {terms: [1, 1]}}", "merge.step=0.5")
+    sums = "retention.sums={task: powers, options: {terms: [1, 1]}}"
+    result = further(sums, "merge.step=0.5", "eval.problems=12")
     assert result.code == 0, result.err
     stored = summary(further.folder)
     models = {"initial": stored["initial"]} | {stage["model"]: stage for stage in stored["stages"]}
     assert len(models) == 5
     for path, model in models.items():
-        expected = perplexity(further.folder / path, further.passages[1::2])
-        assert model["retention"]["old"] == {"perplexity": pytest.approx(expected, rel=1e-4)}
+        expected = perplexity(further.folder / path, further.passages)
+        assert model["retention"]["old"]["perplexity"] == pytest.approx(expected, rel=1e-4)
         assert f"{expected:.2f}" in result.out
         assert 0 <= model["retention"]["sums"]["accuracy"] <= 1
 
@@ -127,13 +128,14 @@ def test_no_test_problem_of_one_set_is_validation_data_of_another(tmp_path):
     rows = [json.dumps({"question": f"{n}?", "answer": n}) for n in range(10)]
     (file := tmp_path / "test.jsonl").write_text("\n".join(rows))
     settings = [f"task.test={file}", f"retention.same.problems={file}", "merge.step=auto"]
-    _, held_out = check_inputs(load_config("smoke", [*settings, "eval.problems=5"]))
+    settings += ["eval.problems=5", "eval.subset=first"]
+    _, held_out = check_inputs(load_config("smoke", settings))
     assert [problem.answer for problem in held_out["same"].validation] == ["6", "8"]
 
 
 def test_every_task_is_scored_after_every_stage(tmp_path, forkwise):
     stages = [f"stages.{name}.steps=3" for name in ("first", "second", "third")]
-    small = ["model.scratch={layers: 1, width: 32, heads: 2, mlp: 64}", "threads.max_tokens=30"]
+    small = ["model.scratch={layers: 1, width: 32, heads: 2, mlp: 64}", "threads.max_tokens=80"]
     settings = [
         *stages,
         *small,
@@ -154,7 +156,7 @@ def test_every_task_is_scored_after_every_stage(tmp_path, forkwise):
     }
     for task in tasks:
         (alone,) = forkwise("eval", tmp_path / "model", task, "--json", "--limit", 6).rows()
-        assert found[-1]["retention"][task] == {"accuracy": alone["accuracy"]}
+        assert found[-1]["retention"][task]["accuracy"] == alone["accuracy"]
     assert len({score["accuracy"] for score in found[-1]["retention"].values()}) > 1
     assert "would not be used" in forkwise("run", "continual", "task.name=search").err
 
