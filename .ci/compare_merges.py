@@ -42,6 +42,9 @@ def branch(source: Path, config: Config, count: int) -> None:
     for part in ["initial", *(f"stages/{stage['name']}" for stage in summary["stages"])]:
         shutil.copytree(source / part, target / part, copy_function=os.link)
     (target / "traces").mkdir()
+    for stage in summary["stages"]:
+        if (traces := source / "traces" / f"{stage['name']}.jsonl").exists():
+            shutil.copy(traces, target / "traces")
     shutil.copy(source / "metrics.jsonl", target)
     (target / "config.yaml").write_text(to_yaml(config))
     (target / "summary.json").write_text(json.dumps(summary))

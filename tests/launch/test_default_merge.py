@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import AutoTokenizer
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.recipe import load_config
@@ -63,6 +64,18 @@ def test_the_command_returns_what_an_adapter_computes(tmp_path, forkwise):
     adapted = adapter(model, tmp_path / "lora", base)
     assert forkwise("merge", base, tmp_path / "lora", "--out", tmp_path / "out").code == 0
     same_output(tmp_path / "out", adapted)
+
+
+def test_an_adapters_template_in_the_older_format_beats_the_bases(tmp_path, forkwise):
+    base, lora = save(model := tiny(), tmp_path / "base", WORDS), tmp_path / "lora"
+    (base / "chat_template.jinja").write_text("the base's")
+    adapter(model, lora, base)
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = "the stage's"
+    tokenizer.save_pretrained(lora, save_jinja_files=False)
+    assert not (lora / "chat_template.jinja").exists()
+    assert forkwise("merge", base, lora, "--out", tmp_path / "out").code == 0
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == "the stage's"
 
 
 @pytest.mark.parametrize("method", ["gcwm-protect", "gcwm", "ties"])
