@@ -85,5 +85,6 @@ def prune(checkpoints: Path, *, keep_latest: bool = True) -> None:
             output = checkpoint_output(checkpoints, int(step[1]))
             if output.path != keep:
                 output.remove()
-    with suppress(OSError):  # it still holds something
-        checkpoints.rmdir()
+    if not keep_latest:
+        with suppress(OSError):  # the user has files in it
+            checkpoints.rmdir()

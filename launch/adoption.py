@@ -10,7 +10,6 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from forkwise.configs.recipe import read_stored_config
 from forkwise.data.checkpoints import checkpoint_output, latest
 from forkwise.data.manifest import ITSELF, digest
 from forkwise.data.model_files import model_files
@@ -28,7 +27,7 @@ def is_earlier_run(folder: RunFolder) -> bool:
     if any(path.exists() for path in (folder.summary, folder.initial_model, folder.metrics)):
         return True
     only_traces = folder.traces.is_dir() and not folder.model.exists()  # as `synth` leaves it
-    named = Path(read_stored_config(folder.config).run.dir).name
+    named = Path(folder.stored_config().run.dir).name
     return only_traces and named in (folder.root.resolve().name, "")
 
 

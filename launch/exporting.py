@@ -4,6 +4,7 @@ import logging
 import re
 import shlex
 from importlib.util import find_spec
+from itertools import filterfalse
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +13,7 @@ from typer import Option
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Config, Export
 from forkwise.data.files import files_in
-from forkwise.data.model_files import broken_file, weight_files
+from forkwise.data.model_files import broken_file
 from forkwise.data.ownership import NotOwned
 from forkwise.launch.adoption import adopt_copies
 from forkwise.launch.arguments import RunDir
@@ -54,10 +55,10 @@ def check_export(config: Config) -> None:
 
 def is_exported(folder: RunFolder, settings: Export) -> bool:
     """Whether export/ already has the final model's weights, with all that `settings` add."""
-    digests = folder.digests(folder.model)
+    weights = {n: d for n, d in folder.digests(folder.model).items() if n.endswith(".safetensors")}
     added = [_CARD, *[_GGUF] * settings.gguf]
     return (
-        is_copy(folder, folder.export, {name: digests[name] for name in weight_files(folder.model)})
+        is_copy(folder, folder.export, weights)
         and all((folder.export / name).is_file() for name in added)
         and _has_licence(folder.export / _CARD, settings)
     )
@@ -68,7 +69,8 @@ def export_run(folder: RunFolder, settings: Export) -> None:
     record = folder.as_record()
     if not record.is_finished() or not folder.model.is_dir():
         raise UserError(f"{folder.root} has no final model yet: give its `run` command again")
-    _check_final_model(broken_file(folder.model))
+    saved = [folder.model / name for name in folder.output(folder.model).written()]
+    _check_final_model(broken_file(folder.model) or next(filterfalse(Path.is_file, saved), None))
     from forkwise.launch import hub
 
     with folder.locked():

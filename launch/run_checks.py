@@ -9,7 +9,7 @@ from textwrap import shorten
 from typing import Any
 
 from forkwise.configs.errors import UserError
-from forkwise.configs.recipe import flatten, read_stored_config, to_yaml
+from forkwise.configs.recipe import flatten, to_yaml
 from forkwise.configs.schema import Config
 from forkwise.data.model_files import weight_files
 from forkwise.data.ownership import NotOwned
@@ -28,14 +28,24 @@ _HARMLESS = (
 )
 
 
-def check_run(config: Config) -> dict[str, Path]:
-    """Refuse a folder before any trace is paid for. Returns the trace files of begun stages."""
+def check_folder(config: Config) -> None:
+    """Refuse a folder that is not a run's, or whose config or summary has been lost."""
     folder = RunFolder(Path(config.run.dir))
     _check_place(folder, config)
     if folder.config.exists():
+        if (finished := [*folder.finished()]) != folder.planned()[: len(finished)]:
+            raise UserError(
+                f"{folder.config} and {folder.summary} name different stages, so one of them has "
+                f"changed. {PUT_BACK}"
+            )
         check_unlisted_models(folder)
     elif folder.begun() or weight_files(folder.model):
         raise UserError(f"{folder.config} is missing, so the settings are unknown. {PUT_BACK}")
+
+
+def check_run(config: Config) -> dict[str, Path]:
+    """Refuse other settings before any trace is paid for. Returns begun stages' trace files."""
+    folder = RunFolder(Path(config.run.dir))
     _refuse(folder, _changed_settings(folder, config))
     return {name: path for name in folder.begun() if (path := folder.trace_file(name)).exists()}
 
@@ -87,7 +97,7 @@ def _config_is_outdated(folder: RunFolder, config: Config) -> bool:
     """A config.yaml that the user has edited stays, if it still describes the run."""
     if not os.path.lexists(folder.config) or folder.output(folder.config).owns():
         return True
-    stored = read_stored_config(folder.config)
+    stored = folder.stored_config()
     if differing := [key for key in _differing(stored, config) if not key.startswith(_HARMLESS)]:
         raise NotOwned(
             f"{folder.config} is not as forkwise wrote it, and would be replaced. Put these "
@@ -121,6 +131,11 @@ def _refuse(folder: RunFolder, changed: list[str]) -> None:
             f"{name} has a checkpoint that was trained with other settings: {', '.join(changed)}. "
             f"To start that stage again, delete {folder.checkpoints(name)}"
         )
+    if changed and folder.output(folder.config).changed():
+        raise UserError(
+            f"{folder.config} has changed since the run wrote it, and differs in these settings: "
+            f"{', '.join(changed)}. {PUT_BACK}"
+        )
     if changed:
         raise UserError(
             f"{folder.root} holds stages that were run with other settings: "
@@ -136,7 +151,7 @@ def _changed_settings(folder: RunFolder, config: Config) -> list[str]:
     trained = [name for name, stage in finished.items() if stage["kind"] != "merge"]
     if trained != list(config.stages)[: len(trained)]:
         return ["the order of stages"]
-    earlier = read_stored_config(folder.config)
+    earlier = folder.stored_config()
     changed = _differing(earlier, config)
     labels = {label for name in trained for label in earlier.stages[name].tasks}
     labels.update(*folder.scores().values())

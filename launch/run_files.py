@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 from forkwise.configs.errors import UserError
-from forkwise.configs.recipe import read_stored_config
 from forkwise.configs.schema import Config, SftStage
 from forkwise.data.checkpoints import check_latest, numbered
 from forkwise.data.model_files import broken_file, model_files, weight_files
@@ -50,7 +49,7 @@ def check_whole(folder: RunFolder) -> None:
         if fault := _fault(folder, model):
             raise UserError(f"{fault}. {_way_out(folder, model)}")
     folder.evaluated(skip_missing=True)
-    stages = read_stored_config(folder.config).stages
+    stages = folder.stored_config().stages
     for name, begun in folder.begun().items():
         if begun["kind"] == "unfinished":
             check_latest(folder.checkpoints(name))

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from forkwise.configs.errors import UserError
 from forkwise.configs.recipe import read_stored_config
+from forkwise.configs.schema import Config
 from forkwise.data.checkpoints import latest, read_progress
 from forkwise.data.files import write_rows
 from forkwise.data.manifest import digest
@@ -58,6 +59,8 @@ class RunFolder:
     def digests(self, model: Path) -> dict[str, str]:
         """The SHA-256 of each file that makes up a model of this run, as it was saved."""
         written = self.output(model).written()
+        if written and model != self.model:  # only that one may have been adopted in part
+            return written
         unrecorded = [n for n in model_files(model) if n not in written and (model / n).is_file()]
         return written | {name: digest(model / name) for name in unrecorded}
 
@@ -89,9 +92,13 @@ class RunFolder:
                 stages[path.name] = {"kind": "unfinished", "data": read_progress(checkpoints).data}
         return stages
 
+    def stored_config(self) -> Config:
+        with _reading(self.config, PUT_BACK):
+            return read_stored_config(self.config)
+
     def planned(self) -> list[str]:
         """The stages of the stored config, each followed by its merge."""
-        return with_merges(read_stored_config(self.config).stages)
+        return with_merges(self.stored_config().stages)
 
     def trace_file(self, stage: str) -> Path:
         return self.traces / f"{stage}.jsonl"
@@ -135,9 +142,7 @@ class RunFolder:
                 f"{self.root}: {cause}no stage has been evaluated yet. "
                 "Its `run` command goes on, or says what is wrong."
             )
-        return RunRecord(
-            self.root.resolve().name, read_stored_config(self.config), stages, self.scores()
-        )
+        return RunRecord(self.root.resolve().name, self.stored_config(), stages, self.scores())
 
     def evaluated(self, *, skip_missing: bool = False) -> list[StageRecord]:
         """The stages that have been evaluated. A file that cannot be read is named."""
@@ -189,11 +194,14 @@ class RunFolder:
         with _reading(self.summary, PUT_BACK):
             summary = json.loads(self.summary.read_bytes())
             if summary["format_version"] <= FORMAT_VERSION:
-                stages = {stage["name"]: stage for stage in summary["stages"]}
-                for name, stage in stages.items():
-                    if lacking := {"kind", "eval"} - stage.keys():
-                        raise ValueError(f"{name} has no {min(lacking)}")
-                return summary.get("initial", initial), stages
+                stored = summary.get("initial", initial)
+                _require(stored, *initial)
+                for stage in summary["stages"]:
+                    _require(stage, "name", "kind", "eval")
+                    _require(stage, "merge" if stage["kind"] == "merge" else "data")
+                    if stage["eval"] is not None:
+                        _require(stage["eval"], "problems")
+                return stored, {stage["name"]: stage for stage in summary["stages"]}
         raise UserError(f"{self.root} was written by a newer forkwise; upgrade to open it")
 
     def _write(self, initial: Mapping[str, Any], stages: Mapping[str, Any]) -> None:
@@ -223,6 +231,12 @@ def with_merges(stages: Iterable[str]) -> list[str]:
     return [name for stage in stages for name in (stage, merge_name(stage))]
 
 
+def _require(entry: Mapping[str, Any], *keys: str) -> None:
+    for key in keys:
+        if key not in entry:
+            raise ValueError(f"an entry has no `{key}`")
+
+
 def _rows(path: Path, way_out: str) -> list[dict[str, Any]]:
     with _reading(path, way_out):
         return [dict(json.loads(line)) for line in path.read_bytes().splitlines()]
@@ -235,4 +249,5 @@ def _reading(path: Path, way_out: str) -> Iterator[None]:
     except FileNotFoundError:
         raise UserError(f"{path} is missing. {way_out}") from None
     except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged: {error}. {way_out}") from error
+        cause = str(error).rstrip(".")
+        raise UserError(f"{path} is damaged: {cause}. {way_out}") from error

@@ -21,7 +21,7 @@ from forkwise.launch.exporting import check_export, export_run, is_exported
 from forkwise.launch.inheriting import inherit_settings
 from forkwise.launch.inputs import Inputs, gather_inputs
 from forkwise.launch.launcher import take_launcher
-from forkwise.launch.run_checks import check_run, is_finished, open_run
+from forkwise.launch.run_checks import check_folder, check_run, is_finished, open_run
 from forkwise.launch.run_files import check_whole, check_writable
 from forkwise.launch.run_folder import RunFolder
 from forkwise.launch.slurm import submit, write_script
@@ -47,10 +47,10 @@ def run(
     config = load_config(recipe, overrides or (), launched.ranks if launched else None)
     given = given_keys(recipe, overrides or ())
     if script or sbatch:
-        _queue(config, inherit_settings(config, given), sbatch)
+        _queue(config, _take_up(config, given), sbatch)
     elif config.launch.hostfile and not launched:
         check_machines(config, len(hosts := read_hosts(config.launch.hostfile)))
-        inherit_settings(config, given)
+        _take_up(config, given)
         check_run(config)
         raise Exit(run_on_hosts(hosts, config.launch.port, [recipe, *(overrides or ())]))
     elif not launched or launched.ranks == 1:
@@ -71,7 +71,7 @@ def run(
 def synth(recipe: Recipe, overrides: Overrides = None) -> None:
     """Write only the traces of a recipe's SFT stages, and print their paths."""
     config = load_config(recipe, overrides or ())
-    unset = inherit_settings(config, given_keys(recipe, overrides or ()))
+    unset = _take_up(config, given_keys(recipe, overrides or ()))
     inputs = gather_inputs(config, check_run(config), unset)
     with open_run(config, inputs, training=False) as folder:
         for name, stage in config.stages.items():
@@ -79,6 +79,12 @@ def synth(recipe: Recipe, overrides: Overrides = None) -> None:
                 print(folder.trace_file(name), file=result_stream())
             elif stage.kind == "sft":
                 console.print(f"{name}: its traces come from the model, when `run` gets to it")
+
+
+def _take_up(config: Config, given: Collection[str]) -> frozenset[str]:
+    """Only a folder that is a run's may lend its settings. Returns those that are still unset."""
+    check_folder(config)
+    return inherit_settings(config, given)
 
 
 def _queue(config: Config, unset: Collection[str], sbatch: bool) -> None:
@@ -102,7 +108,7 @@ def _queue(config: Config, unset: Collection[str], sbatch: bool) -> None:
 
 
 def _lead(config: Config, given: Collection[str], cluster: Cluster | None) -> None:
-    unset = inherit_settings(config, given)
+    unset = _take_up(config, given)
     begun = check_run(config)
     check_whole(folder := RunFolder(Path(config.run.dir)))
     inputs = gather_inputs(config, begun, unset)

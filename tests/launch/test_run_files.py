@@ -54,6 +54,7 @@ def refusal(forkwise, folder, *arguments):
 
 def test_a_finished_runs_command_changes_nothing(done, forkwise):
     put(done, "model/LICENSE", "model/model-q4.gguf", "model.old/a", "model.partial/a", "stop")
+    put(done, "stages/grpo-merged/model/vocab.txt")
     edit(done / "report.html")
     edit(done / "config.yaml")
     before = state(done)
@@ -81,6 +82,8 @@ def test_a_run_that_ends_in_an_export_does_not_export_again(done, forkwise):
         (delete, "initial", "initial is missing. Put it back"),
         (delete, "traces", "traces/sft.jsonl is missing. `forkwise synth`"),
         (delete, "config.yaml", "config.yaml is missing"),
+        (lambda path: path.write_text("seed: 0"), "config.yaml", "config.yaml is damaged"),
+        (cut, "config.yaml", "config.yaml "),
         (delete, "summary.json", "summary.json is missing"),
         (cut, "summary.json", "summary.json is damaged"),
         (edit, "metrics.jsonl", "metrics.jsonl is damaged at line 5. Delete that line"),
@@ -223,6 +226,7 @@ def test_only_the_exports_own_files_and_its_card_are_uploaded(done, forkwise, mo
         (edit, "export/config.json", "export"),
         (cut, "export/model.safetensors", "export"),
         (cut, "model/model.safetensors", "export"),
+        (delete, "model/generation_config.json", "export"),
         (edit, "report.html", "report"),
         (edit, "metrics.jsonl", "report"),
     ],
