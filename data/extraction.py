@@ -34,11 +34,12 @@ _REMARK = re.compile(
 )
 _CHECK = re.compile(r"\b(?:check|verify|confirm)(?:ing)? (?:our|my|the|this) \Z", re.IGNORECASE)
 _CONDITION = re.compile(r"\W*+if\b")
+_GUESS = re.compile(r"\d|^\W*\w+\W*$")
 _RETRACTION = re.compile(r"(?:wrong|incorrect)\b", re.IGNORECASE)
 _APPROXIMATION = re.compile(r"\b(?:about|approx|roughly|around)|≈", re.IGNORECASE)
 _DENIAL = re.compile(r"(?:\bnot|n't|rather than|instead of)(?: be)?[ $*\\(]*+\Z")
 _WORD = re.compile(
-    r"(?<!\\)\b(?!(?:and|also|answer|option|guess|candidate)\b)[A-Za-z]{2,}", re.IGNORECASE
+    r"(?<!\\)\b(?!(?:and|also|the|answer|option|guess|candidate)\b)[A-Za-z]{2,}", re.IGNORECASE
 )
 _NUMBER = r"-?\d+(?:[.,/]\d+)*+"
 _ALTERNATIVE_AFTER = re.compile(
@@ -47,6 +48,7 @@ _ALTERNATIVE_AFTER = re.compile(
 )
 _ALTERNATIVE_BEFORE = re.compile(rf"\beither[ $]+({_NUMBER})[ $,]+or[ $]+\Z", re.IGNORECASE)
 _LISTED_NUMBER = re.compile(rf"(?:[$.,\s]|[-*] )++{_NUMBER}[$.,]*+ *+(?:\n|\Z)")
+_UNFINISHED_SUM = re.compile(r"\d++(?: *+[-+*] *+\d++)++")
 _BARE_NUMBER = re.compile(rf"\$?({_NUMBER})\$?[.,?\s]*+")
 
 Kind = Literal["box", "tag", "hashes", "marker", "prose"]
@@ -114,25 +116,32 @@ def standing(reply: str, found: list[Statement]) -> Statement:
 def offered_together(reply: str, found: list[Statement]) -> list[Statement]:
     """The last statement, and those before it that the text in between leaves standing."""
     first = len(found) - 1
-    while first and found[first].value and found[first - 1].value:
-        between = reply[found[first - 1].end : found[first].start]
-        if len(between) <= _MAX_HEDGE_CHARS:
-            is_offered = (
-                HEDGE.search(between) or _CONDITION.match(between) or not _WORD.search(between)
-            )
-        else:
-            sentence = re.split(r"\n|\.\s", between[-MAX_ANSWER_CHARS:].rstrip())[-1]
-            is_offered = HEDGE.match(sentence.lstrip())
-        if not is_offered:
-            break
+    while first and _stand_together(reply, found[first - 1], found[first]):
         first -= 1
     return found[first:]
+
+
+def _stand_together(reply: str, earlier: Statement, later: Statement) -> bool:
+    between = reply[earlier.end : later.start]
+    if not earlier.value or not later.value:
+        return False
+    if len(between) > _MAX_HEDGE_CHARS:
+        sentence = re.split(r"\n|\.\s", between[-MAX_ANSWER_CHARS:].rstrip())[-1]
+        return bool(HEDGE.match(sentence.lstrip()))
+    if HEDGE.search(between) or _CONDITION.match(between):
+        return True
+    # A sentence beside a box, or one with no value, only puts the answer in words.
+    are_alike = earlier.kind == later.kind and (
+        earlier.kind != "marker" or all(_GUESS.search(each.value) for each in (earlier, later))
+    )
+    return are_alike and not _WORD.search(between)
 
 
 def _boxed(reply: str, mark: re.Match[str]) -> Statement | None:
     if _DENIAL.search(_before(reply, mark.start())):
         return None
-    if bare := mark[0].endswith(" ") and re.compile(_NUMBER).match(reply, mark.end()):
+    if mark[0].endswith(" "):
+        bare = _matched(re.compile(_NUMBER), reply, mark.end())
         return Statement("box", bare[0], bare[0], mark.start(), bare.end())
     end = closing_brace(reply, mark.end(), mark.end() + MAX_ANSWER_CHARS + 1)
     if end is None:
@@ -231,6 +240,8 @@ def _unmarked(reply: str) -> Statement:
         # "It is 8. Or maybe 9." offers both.
         first = index - 1 if index and HEDGE.match(sentences[index]) else index
         value = value or stated_value(" ".join(sentences[first : index + 1]), is_announced=False)
+    if _UNFINISHED_SUM.fullmatch(value):
+        return Statement("prose", "", "", start, len(reply))
     whole = "" if start else tail
     return Statement("prose", value or whole.strip(" *.!"), whole, start, len(reply))
 

@@ -7,6 +7,7 @@ from forkwise.data.units import Unit, is_measure
 from forkwise.rewards.notation import normalize, read_number, read_words, split_unit
 from forkwise.rewards.symbolic_client import symbolically_equal
 
+_MAX_SPELLINGS = 3
 _RELATION = re.compile(r"[=<>]|\\(?:[lgn]eq?|in)(?![A-Za-z])")
 _SEPARATOR = re.compile(r"(?:, |; ?| ?\\text\{ ?(?:or|and) ?\} ?| (?:or|and) )+")
 _INDEX = re.compile(r"[_^]\{[^{}]*\}|_\w|(?<=[A-Za-z'])\(-?\d+\)")
@@ -29,6 +30,15 @@ def equal(answer: str, gold: str, answer_unit: Unit | None = None) -> bool:
         return False
     if answer == gold and not answer_unit:
         return True
+    # A reply may state one answer several times, each in another spelling.
+    first, *others = dict.fromkeys(_SEPARATOR.split(answer))
+    may_repeat = 0 < len(others) < _MAX_SPELLINGS and _shape(answer) != "(" and not _shape(gold)
+    if may_repeat and all(_equal(each, gold, answer_unit) for each in (first, *others)):
+        return True
+    return _equal(answer, gold, answer_unit)
+
+
+def _equal(answer: str, gold: str, answer_unit: Unit | None) -> bool:
     if not _RELATION.search(gold):
         answer = _result(answer)
     elif not _RELATION.search(answer):

@@ -18,6 +18,7 @@ _MARKUP = re.compile(
     r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm)|mbox|boxed|left|right|q?quad)(?![A-Za-z])"
     r"|\\[ ,;:!()\[\]]|[{}$*~`\"]|</?answer>"
 )
+_DASHES = " -\u2013\u2014"
 _NOUN = r"(?i:(?:option|choice|letter|answer)s?) "
 _ALONE = r"(?![\w'\u2019-]|\.[A-Za-z])"
 _GOLD = re.compile(r"\(?[A-Z]\)?(?:, ?\(?[A-Z]\)?)*\.?")
@@ -25,7 +26,7 @@ _LOWER_CASE = re.compile(rf"^((?:{_NOUN})?\(?)([a-e])(?=\)|\.?$)")
 # "A" and "I" also open sentences, and any letter may open an expression such as A + B.
 _LEADING = re.compile(
     rf"(?:(?i:the )?{_NOUN})?(?:[(\[](?P<enclosed>[A-Z])[)\]](?! ?[+^_/=])"
-    rf"|(?P<bare>[A-Z])(?=$|\)|[.:,;!/]|(?<![AI]) [A-Za-z]{{2}}"
+    rf"|(?P<bare>[A-Z])(?=$|\)|[.:,;!?/]|(?<![AI]) [A-Za-z]{{2}}"
     rf"| (?:[A-Z]{_ALONE}|[\d(\u2013\u2014&]"
     r"|- (?![A-Za-z\d]$)|(?:is|and|or|because|since|as)\b)))[).:]*"
 )
@@ -33,14 +34,17 @@ _LABELLED = re.compile(
     rf"(?<![\w()])\(?([A-Z])\)|\b{_NOUN}([A-Z]){_ALONE}|(?<![\w(])([A-Z])[.:](?= \S)"
 )
 _NAMED = re.compile(
-    rf"(?<![\w)])\(([A-Z])\)|\b{_NOUN}([A-Z]){_ALONE}|\b(?:is|be|it's) ([A-Z])(?=[.,]|$| or\b)"
+    rf"(?<![\w)])\(([A-Z])\)|\b{_NOUN}([A-Z]){_ALONE}|"
+    r"(?:\b(?i:is|be|it's|therefore|thus|hence),? |是)([A-Z])(?=[.,]|$| or\b)"
 )
 _LETTER = re.compile(rf"(?<![\w'\u2019\\-])(?!I [a-z]|A (?!or|and|is)[a-z])([A-Z]){_ALONE}")
-_LISTED = re.compile(rf"(?:[ ,;/&.()]|and\b)*+([A-Z]){_ALONE}(?! (?!and\b)[A-Za-z]{{2}}|, II)")
+_LISTED = re.compile(
+    rf"(?:[ ,;/&.()]|\?|(?:and|then|as well as)\b)*+([A-Z]){_ALONE}(?! (?!and\b)[A-Za-z]{{2}}|, II)"
+)
 _VERDICT = re.compile(
     r"\b(?:(?:correct|right|best|final|my) (?:option|choice)(?: is:?|:)|^(?:option|choice):"
     r"|I(?:'ll| will| would)? (?:choose|pick|select|go with)) (?P<after>.+)"
-    r"|(?P<before>(?-i:\(?\b[A-Z]\)?(?:(?:,| or| and) \(?[A-Z]\)?){{0,25}}))"
+    r"|(?P<before>(?-i:\(?\b[A-Z]\)?(?:(?:,| or| and) \(?[A-Z]\)?){0,25}))"
     r" (?:is|are) (?:the )?(?:correct|right|best|answer)\b",
     re.IGNORECASE,
 )
@@ -65,8 +69,8 @@ def picked_letters(reply: str, choices: Sequence[str]) -> frozenset[str] | None:
     reply = reply[-_MAX_REPLY_CHARS:]
     found = statements(reply)
     # What follows the last box or announcement may overrule it.
-    if picked := reader.in_verdicts(_lines(reply[found[-1].end if found else 0 :])):
-        return picked
+    if chosen := reader.in_verdicts(_lines(reply[found[-1].end if found else 0 :])):
+        return chosen
     for count in range(len(found), 0, -1):
         offered = offered_together(reply, found[:count])
         picks = [reader.in_statement(reply, each, count == len(found)) for each in offered]
@@ -102,6 +106,7 @@ class _Reader:
         if not picked:
             return picked
         for line in map(_plain, below):  # a column of letters under "Answer:"
+            line = line.removeprefix("- ")
             if (
                 not (lead := _LEADING.match(line))
                 or NEGATION.search(line)
@@ -123,14 +128,15 @@ class _Reader:
             if NEGATION.match(wording) or _DISMISSAL.match(wording):
                 return frozenset()
             return self._named(wording)
-        rest = wording[lead.end() :].strip(" -\u2013\u2014")
+        rest = wording[lead.end() :].strip(_DASHES)
         if rest and (quoted := self._by_text(wording)):  # a choice such as "B cells"
             return quoted
         if quoted := self._by_text(rest):
             return frozenset([letter]) & quoted
         if _DENIED.match(rest) or self._hedged(rest) - {letter}:
             return frozenset()
-        rest = _claim(rest)
+        # Later sentences go through the other choices.
+        rest = _claim(re.split(rf"\. {_NOUN}", wording[lead.end() - 1 :])[0][1:]).strip(_DASHES)
         picked = {letter, *_found(_LABELLED, rest)}
         is_label = wording[lead.end() - 1] == ")" and re.match(r"[A-Z]\b(?![).])", rest)
         position = 0
@@ -171,7 +177,14 @@ class _Reader:
             return frozenset().union(*picks, hedged)
         sentences = [part for line in lines for part in re.split(r"(?<=[.!?]) ", line)]
         named = [self._named(sentence) or frozenset() for sentence in sentences]
-        return frozenset().union(*named) or self._by_mention(sentences[-1])
+        if picked := frozenset().union(*named):
+            return picked
+        # A reply that ends in a list of the choices has not picked the last of them.
+        ending = " ".join(leading) if lines[-1] in leading else lines[-1]
+        is_list = len(sentences) > 1 and all(map(self._by_text, sentences[-2:]))
+        if is_list or len(set(_found(_LABELLED, ending))) > 1:
+            return frozenset()
+        return self._by_mention(sentences[-1])
 
     def by_value(self, value: str) -> frozenset[str] | None:
         """The choices that equal a value. A bare 3 equals both 3 hours and 3 minutes."""
@@ -223,7 +236,7 @@ def _plain(text: str) -> str:
 
 
 def _lines(text: str) -> list[str]:
-    return [line for line in map(_plain, text.splitlines()) if line]
+    return [line.removeprefix("- ") for line in map(_plain, text.splitlines()) if line]
 
 
 def _capitalized(wording: str) -> str:

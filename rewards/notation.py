@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
@@ -24,57 +25,55 @@ _SYMBOLS = str.maketrans(
 )
 _FUNCTIONS = r"sqrt|pi|(?:arc)?(?:sin|cos|tan)|cot|log|ln|exp"
 _IN_BRACKETS = r"\(((?:[^()]|\([^()]*+\))*+)\)"
-_REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        # Markup and spacing
-        (r"\\[dt]frac", r"\\frac"),
-        (r"\\(?:boxed|fbox)\b|^\*\*|\*\*$|\\(?:begin|end)\{aligned\}|(?:\\\\\s*)?&(?= ?=)", ""),
-        (r"\\operatorname\{([a-z]+)\}", r"\\\1 "),
-        (r"\{\\rm ", r"\\text{"),
-        (r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm)|mbox)\s*\{", r"\\text{"),
-        (r"(?<=\d)\{,\}(?=\d\d?(?!\d))", "."),
-        (r"\{,\}|,\\!\s*", ","),
-        (r"\\\$|^\$(?=[^$]*$)|^\$(?=[\d.,]+(?:$| ))(?!.*\$(?!\d))", "\uff04"),
-        (r"\$|(?<!\\)\\[()\[\]!]|\\displaystyle|\\(?:left|right|[bB]igg?[lr]?)(?![A-Za-z])", ""),
-        (r"\uff04", "$"),
-        (r"(?<!\\)\\[,;: ]|\\q?quad|~|\{ *\}(?=\^)", " "),
-        (r"\s+", " "),
-        (r"\^ ?\\circ|\^\{ ?\\circ ?\}|\\degree", "°"),
-        (r"\\mu ?\\text\{ ?|\\text\{ ?\\mu ?", r"\\text{μ"),
-        (r"\\text\{ ?\\AA ?\}|\\AA\b", r"\\text{Å}"),
-        (r"\\text\{ ?([kM]?) ?\} ?\\Omega|(?<=\d) \\Omega$", r"\\text{\1Ω}"),
-        (r"\\frac\{(\\text\{[^{}]*\})\}\{(\\text\{[^{}]*\}(?:\^\d)?)\}", r"\1/\2"),
-        (r"\\text\{([\W_]*?|[ei]|[^{}]*\d[^{}]*)\}", r"\1"),
-        (r"(?i)^ ?(?:\\text\{)? ?(?:the |final )*answer(?: is)?:? ?\}?", ""),
-        (rf"(?i)\\text\{{ ?({_SCALE}|percent)\b ?([^{{}}]*)\}}", r" \1 \\text{\2}"),
-        (r"\\text\{\}", ""),
-        (rf"(?i)(?<=\d) *({_SCALE})\b", lambda scale: f" {scale[1].lower()}"),
-        (r" *(?:\\?%|\bper ?cent\b)", r"\\%"),
-        # Plain text and Python
-        (r"\b(?:np|numpy|math)\.", ""),
-        (rf"(?<![A-Za-z\\{{])({_FUNCTIONS})(?![A-Za-z])", r"\\\1"),
-        (r"\*\*", "^"),
-        (r"(?<=[\d)]) x (?=[\d(])|(?<=\d)x(?=\d)|(?<=\d) ?[xX] ?(?=10\^)", r"\\times "),
-        (rf"(\\sqrt(?:\[\d\])?|\^) ?{_IN_BRACKETS}", r"\1{\2}"),
-        (r"(\\sqrt(?:\[\d\])?) ?(\d+(?:\.\d+)?|[A-Za-z])", r"\1{\2}"),
-        (r"\^ ?([-+]?\d+(?:\.\d+)?)", r"^{\1}"),
-        (r"\\frac ?(?:(\d)|\{([^{}]*)\}) ?(?:(\d)|\{([^{}]*)\})", r"\\frac{\1\2}{\3\4}"),
-        # Numbers
-        (r"(?<![\d.}_])(\d+) (\d+)/(\d+)(?![\d.^])", r"\1\\frac{\2}{\3}"),
-        (r"(?<![\d._])(\d+) ?\\frac\{(\d+)\}\{(\d+)\}", r"(\1+\\frac{\2}{\3})"),
-        (r"(?<![\d._])(?<!\d )[1-9]\d{0,2}(?: \d{3})++(?! ?\d)", lambda n: n[0].replace(" ", "")),
-        (r"(?<=\.\d{3})(?: \d{3})*(?: \d{1,3})(?!\d)", lambda n: n[0].replace(" ", "")),
-        (r"(?<=\d)\.(?![\d.])", ""),
-        (r"(?<=\d) ?\\text\{E\} ?(?=[-+]?\d)", "e"),
-        (r"^(\$[\d.,]+) ?([kKMB])$", lambda sum_: f"{sum_[1]} {_SHORT_SCALES[sum_[2].upper()]}"),
-        (r"(?<![\d.])(\d*)\.(\d*)\\overline\{(\d{1,99})\}", lambda n: _repeating(*n.groups())),
-        # An exact value comes before its approximation, and a name before its value.
-        (r"^([^=,]*(?:\d|\\pi)[^=,]*|[^,]*=[^=,]+)\\approx[^,=]*$", r"\1"),
-        (r"^ ?\\approx", ""),
-        (r"\\approx", "="),
-    ]
+_SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    # Markup and spacing
+    (r"\\[dt]frac", r"\\frac"),
+    (r"\\(?:boxed|fbox)\b|^\*\*|\*\*$|\\(?:begin|end)\{aligned\}|(?:\\\\\s*)?&(?= ?=)", ""),
+    (r"\\operatorname\{([a-z]+)\}", r"\\\1 "),
+    (r"\{\\rm ", r"\\text{"),
+    (r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm)|mbox)\s*\{", r"\\text{"),
+    (r"(?<=\d)\{,\}(?=\d\d?(?!\d))", "."),
+    (r"\{,\}|,\\!\s*", ","),
+    (r"\\\$|^\$(?=[^$]*$)|^\$(?=[\d.,]+(?:$| ))(?!.*\$(?!\d))", "\uff04"),
+    (r"\$|(?<!\\)\\[()\[\]!]|\\displaystyle|\\(?:left|right|[bB]igg?[lr]?)(?![A-Za-z])", ""),
+    (r"\uff04", "$"),
+    (r"(?<!\\)\\[,;: ]|\\q?quad|~|\{ *\}(?=\^)", " "),
+    (r"\s+", " "),
+    (r"\^ ?\\circ|\^\{ ?\\circ ?\}|\\degree", "°"),
+    (r"\\mu ?\\text\{ ?|\\text\{ ?\\mu ?", r"\\text{μ"),
+    (r"\\text\{ ?\\AA ?\}|\\AA\b", r"\\text{Å}"),
+    (r"\\text\{ ?([kM]?) ?\} ?\\Omega|(?<=\d) \\Omega$", r"\\text{\1Ω}"),
+    (r"\\frac\{(\\text\{[^{}]*\})\}\{(\\text\{[^{}]*\}(?:\^\d)?)\}", r"\1/\2"),
+    (r"\\text\{([\W_]*?|[ei]|[^{}]*\d[^{}]*)\}", r"\1"),
+    (r"(?i)^ ?(?:\\text\{)? ?(?:the |final )*answer(?: is)?:? ?\}?", ""),
+    (rf"(?i)\\text\{{ ?({_SCALE}|percent)\b ?([^{{}}]*)\}}", r" \1 \\text{\2}"),
+    (r"\\text\{\}", ""),
+    (rf"(?i)(?<=\d) *({_SCALE})\b", lambda scale: f" {scale[1].lower()}"),
+    (r" *(?:\\?%|\bper ?cent\b)", r"\\%"),
+    # Plain text and Python
+    (r"\b(?:np|numpy|math)\.", ""),
+    (rf"(?<![A-Za-z\\{{])({_FUNCTIONS})(?![A-Za-z])", r"\\\1"),
+    (r"\*\*", "^"),
+    (r"(?<=[\d)]) x (?=[\d(])|(?<=\d)x(?=\d)|(?<=\d) ?[xX] ?(?=10\^)", r"\\times "),
+    (rf"(\\sqrt(?:\[\d\])?|\^) ?{_IN_BRACKETS}", r"\1{\2}"),
+    (r"(\\sqrt(?:\[\d\])?) ?(\d+(?:\.\d+)?|[A-Za-z])", r"\1{\2}"),
+    (r"\^ ?([-+]?\d+(?:\.\d+)?)", r"^{\1}"),
+    (r"\\frac ?(?:(\d)|\{([^{}]*)\}) ?(?:(\d)|\{([^{}]*)\})", r"\\frac{\1\2}{\3\4}"),
+    # Numbers
+    (r"(?<![\d.}_])(\d+) (\d+)/(\d+)(?![\d.^])", r"\1\\frac{\2}{\3}"),
+    (r"(?<![\d._])(\d+) ?\\frac\{(\d+)\}\{(\d+)\}", r"(\1+\\frac{\2}{\3})"),
+    (r"(?<![\d._])(?<!\d )[1-9]\d{0,2}(?: \d{3})++(?! ?\d)", lambda n: n[0].replace(" ", "")),
+    (r"(?<=\.\d{3})(?: \d{3})*(?: \d{1,3})(?!\d)", lambda n: n[0].replace(" ", "")),
+    (r"(?<=\d)\.(?![\d.])", ""),
+    (r"(?<=\d) ?\\text\{E\} ?(?=[-+]?\d)", "e"),
+    (r"^(\$[\d.,]+) ?([kKMB])$", lambda sum_: f"{sum_[1]} {_SHORT_SCALES[sum_[2].upper()]}"),
+    (r"(?<![\d.])(\d*)\.(\d*)\\overline\{(\d{1,99})\}", lambda n: _repeating(*n.groups())),
+    # An exact value comes before its approximation, and a name before its value.
+    (r"^([^=,]*(?:\d|\\pi)[^=,]*|[^,]*=[^=,]+)\\approx[^,=]*$", r"\1"),
+    (r"^ ?\\approx", ""),
+    (r"\\approx", "="),
 ]
+_REWRITES = [(re.compile(pattern), replacement) for pattern, replacement in _SPELLINGS]
 
 _CURRENCY = re.compile(r"(?<![A-Za-z])(?:\\text\{ ?)?([$€£¥₹]|Rs)\.? ?\}? ?(?=[-\d.\\(])")
 _POWER = r"(?:\^\{-?\d\})?"
@@ -123,7 +122,7 @@ def normalize(answer: str) -> str:
     answer = _SUPERSCRIPTS.sub(r"^{\g<0>}", _VULGAR_FRACTION.sub(r" \g<0>", answer))
     answer = unicodedata.normalize("NFKC", answer.replace("º", "°")).translate(_SYMBOLS).strip()
     for pattern, replacement in _REWRITES:
-        answer = pattern.sub(replacement, answer)  # type: ignore[arg-type]
+        answer = pattern.sub(replacement, answer)
     return answer.strip().removesuffix(".").strip()
 
 

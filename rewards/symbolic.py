@@ -39,7 +39,7 @@ def equal(answer: str, gold: str) -> bool:
     """Whether two normalized answers have one value. Raises on LaTeX that does not parse."""
     # The parser drops the base of a numeral such as 52_8, and cannot calculate with one.
     answer_base, gold_base = _BASE.fullmatch(answer), _BASE.fullmatch(gold)
-    if answer_base and gold_base and answer_base[1] != gold_base[1]:
+    if answer_base and (not gold_base or answer_base[1] != gold_base[1]):
         return False
     if any(re.search(r"\d_", side) and not _BASE.fullmatch(side) for side in (answer, gold)):
         return False

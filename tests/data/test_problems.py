@@ -229,7 +229,10 @@ def test_the_boxes_of_real_solutions_give_their_answers(real_problems, tmp_path)
     rows = [json.loads(line) for line in (real_problems / "math500_test.jsonl").open()]
     bare = [{"problem": row["problem"], "solution": row["solution"]} for row in rows]
     found = read(tmp_path, json.dumps(bare), "a.json")
-    assert [problem.answer for problem in found] == [row["answer"].strip() for row in rows]
+    pairs = [(p.answer, row["answer"].strip()) for p, row in zip(found, rows, strict=True)]
+    # One solution boxes its value in two spellings.
+    ((both, answer),) = [pair for pair in pairs if pair[0] != pair[1]]
+    assert is_correct(f"\\boxed{{{answer}}}", both)
 
 
 def test_real_countdown_is_not_taken_for_questions_and_answers(real_problems):

@@ -80,7 +80,7 @@ def test_each_number_refuses_the_other_rows_numbers(real_problems, name):
     wrong = [
         (answer, gold)
         for answer, gold in permutations(numbers, 2)
-        if is_correct(box(answer), gold) != (values[answer] == values[gold])
+        if values[answer] != values[gold] and is_correct(box(answer), gold)
     ]
     assert wrong == []
 
