@@ -25,21 +25,33 @@ def reserved_stdout() -> Iterator[None]:
 
     That takes in libraries, compiled code, child processes and the user's own task.
     """
-    with ExitStack() as stack:
-        # Exit hooks write later still. The one registered last runs first.
-        stack.callback(atexit.register, _divert)
-        stream = stack.enter_context(
-            os.fdopen(os.dup(_STDOUT), "w", 1, sys.stdout.encoding, errors="backslashreplace")
-        )
-        stack.callback(os.dup2, stream.fileno(), _STDOUT)
-        stack.callback(sys.stdout.flush)  # a library may have kept a reference to it
-        stack.callback(ctypes.CDLL(None).fflush, None)  # C has a buffer of its own
-        stack.callback(_result.reset, _result.set(stream))
-        _divert()
-        stack.enter_context(redirect_stdout(sys.stderr))
-        yield
+    # Exit hooks run in reverse order, so these two enclose those that the command registers.
+    at_exit = ExitStack()
+    atexit.register(at_exit.close)
+    try:
+        with _diverted() as stream, redirect_stdout(sys.stderr):
+            token = _result.set(stream)
+            try:
+                yield
+            finally:
+                _result.reset(token)
+    finally:
+        atexit.register(at_exit.enter_context, _diverted())
 
 
-def _divert() -> None:
+@contextmanager
+def _diverted() -> Iterator[TextIO]:
+    """Point the descriptor of standard output at standard error, and yield the real one."""
+    _flush()
+    with os.fdopen(os.dup(_STDOUT), "w", 1, sys.stdout.encoding, "backslashreplace") as stream:
+        os.dup2(_STDERR, _STDOUT)
+        try:
+            yield stream
+        finally:
+            _flush()
+            os.dup2(stream.fileno(), _STDOUT)
+
+
+def _flush() -> None:
     sys.stdout.flush()
-    os.dup2(_STDERR, _STDOUT)
+    ctypes.CDLL(None).fflush(None)  # C has a buffer of its own
