@@ -78,10 +78,17 @@ def _parse(latex: str, real: bool) -> Any:
 
 
 def _provably_differ(first: Any, second: Any) -> bool:
-    """Tells apart two numbers that are both too small for math-verify's precision."""
-    if not all(isinstance(side, sympy.Expr) and side.is_number for side in (first, second)):
+    """Whether two expressions differ at one point.
+
+    That spares a slow simplification, and tells apart numbers too small for math-verify.
+    """
+    # math-verify compares a lone symbol by its name.
+    sides = (first, second)
+    if not all(isinstance(s, sympy.Expr) and not (s.is_Symbol or s.is_Matrix) for s in sides):
         return False
-    difference = (first - second).doit()
+    variables = sorted(first.free_symbols | second.free_symbols, key=str)
+    point = {each: sympy.Rational(n + 3, 2 * n + 11) for n, each in enumerate(variables)}
+    difference = (first - second).doit().subs(point)
     return bool(difference.is_positive or difference.is_negative)
 
 
