@@ -45,9 +45,9 @@ def adopt_run(folder: RunFolder) -> None:
             _adopt(checkpoint_output(checkpoints, int(checkpoint.name)), files)
         if name in finished and finished[name]["eval"] is None:
             _adopt(folder.output(folder.rollouts(name)))
-    if name := interrupted_merge(folder):
-        _adopt(folder.output(folder.stage_model(name)), model_files(folder.stage_model(name)))
-        for path in folder.conflict_report(name):
+    if merge := interrupted_merge(folder):
+        _adopt(folder.output(folder.stage_model(merge)), model_files(folder.stage_model(merge)))
+        for path in folder.conflict_report(merge):
             _adopt(folder.output(path))
     page = folder.report.read_bytes() if folder.report.is_file() else b""
     if b": forkwise report</title>" in page and page.endswith(b"</script>\n</body>\n</html>\n"):
