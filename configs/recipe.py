@@ -85,12 +85,13 @@ def override(settings: Section, overrides: Sequence[str]) -> Section:
 
 
 def to_yaml(config: Config, unset: Collection[str] = ()) -> str:
-    """Write settings as a recipe, without the keys of `threads` in `unset`.
+    """Write settings as a recipe, without the keys in `unset`.
 
     A `${` in a value stays text.
     """
     values = asdict(config)
-    values["threads"] = {key: value for key, value in values["threads"].items() if key not in unset}
+    for section, key in (name.split(".") for name in unset):
+        del values[section][key]
     return OmegaConf.to_yaml(_escaped(values))
 
 

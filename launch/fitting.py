@@ -25,16 +25,16 @@ _log = logging.getLogger(__name__)
 
 def fit_forks(rules: Threads, pools: Sequence[Sequence[Problem]], unset: Collection[str]) -> None:
     """Change the `unset` join, width and depth to what each pool's own traces need."""
-    for pool in pools if {"join", *_MEASURES} & {*unset} else ():
+    for pool in pools if unset else ():
         roots = _trees(pool).values()
         forked = [root for root in roots if forks(root)]
         blind = sum(map(_returns_nothing, forked)) if rules.join == "results" else 0
-        if "join" in unset and blind > _OUTLIERS * len(forked):
+        if "threads.join" in unset and blind > _OUTLIERS * len(forked):
             _set(rules, "join", "full", f"the threads of {blind} traces return no results")
         for key, measure in _MEASURES.items():
             past = [size for size in map(measure, roots) if size > getattr(rules, key)]
             is_usual = len(past) > max(1, _OUTLIERS * len(roots)) or len(past) == len(roots) > 0
-            if key in unset and is_usual:
+            if f"threads.{key}" in unset and is_usual:
                 _set(rules, key, max(past), f"{len(past)} traces need more")
 
 
@@ -93,7 +93,7 @@ def fit_max_tokens(
         enough = min(math.ceil(_HEADROOM * max(long)), room)
         finding = f"{len(long)} of {len(paths)} traces have a critical path of over"
         finding += f" threads.max_tokens={rules.max_tokens} tokens"
-        if "max_tokens" in unset:
+        if "threads.max_tokens" in unset:
             _set(rules, "max_tokens", enough, f"the longest critical path has {max(long)} tokens")
         elif 2 * len(long) > len(paths):
             raise UserError(

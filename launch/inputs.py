@@ -13,6 +13,7 @@ from forkwise.data.problem_files import read_problems
 from forkwise.data.problems import Problem, texts_of
 from forkwise.launch.console import console, progress_bar
 from forkwise.launch.fitting import fit_forks, fit_max_tokens, mark_misfits
+from forkwise.launch.inheriting import inherit_from_model
 from forkwise.launch.sources import check_inputs
 from forkwise.tasks.held_out import HeldOut, ProblemSet, digest_of
 from forkwise.tasks.synthesis import Synthesis, synthesize, thin
@@ -48,10 +49,11 @@ def sample_texts(config: Config) -> list[str]:
 def gather_inputs(config: Config, begun: Mapping[str, Path], unset: Collection[str] = ()) -> Inputs:
     """Read, draw and write what each stage trains on.
 
-    `begun` has the trace file of each stage that is finished or has a checkpoint. The keys of
-    `config.threads` in `unset` are changed to fit the traces.
+    `begun` has the trace file of each stage that is finished or has a checkpoint. The settings
+    in `unset` are changed in `config`, to follow the model and to fit the traces.
     """
     sources, held_out = check_inputs(config)
+    unset = inherit_from_model(config, unset)
     own, train, syntheses = {}, {}, {}
     pools: dict[str, list[tuple[Task, list[Problem]]]] = {}  # of the stages that need traces
     for name, stage in config.stages.items():

@@ -18,7 +18,7 @@ from forkwise.launch.adoption import adopt_run
 from forkwise.launch.arguments import Overrides, Recipe
 from forkwise.launch.console import console
 from forkwise.launch.exporting import check_export, export_run, is_exported
-from forkwise.launch.inheriting import inherit_settings
+from forkwise.launch.inheriting import inherit_from_run
 from forkwise.launch.inputs import Inputs, gather_inputs
 from forkwise.launch.launcher import take_launcher
 from forkwise.launch.run_checks import check_folder, check_run, is_finished, open_run
@@ -84,7 +84,7 @@ def synth(recipe: Recipe, overrides: Overrides = None) -> None:
 def _take_up(config: Config, given: Collection[str]) -> frozenset[str]:
     """Only a folder that is a run's may lend its settings. Returns those that are still unset."""
     check_folder(config)
-    return inherit_settings(config, given)
+    return inherit_from_run(config, given)
 
 
 def _queue(config: Config, unset: Collection[str], sbatch: bool) -> None:
