@@ -42,7 +42,6 @@ def export(
 
 def check_export(config: Config) -> None:
     """What would stop the export at the end of a long run stops it now."""
-    _check_settings(config.export)
     if config.export.gguf and config.model.name:
         check_base_for_gguf(config)
     if config.export.repo or config.export.gguf:
@@ -65,7 +64,7 @@ def is_exported(folder: RunFolder, settings: Export) -> bool:
 
 
 def export_run(folder: RunFolder, settings: Export) -> None:
-    _check_settings(settings)
+    check_export_settings(settings)
     record = folder.as_record()
     if not record.is_finished() or not folder.model.is_dir():
         raise UserError(f"{folder.root} has no final model yet: give its `run` command again")
@@ -86,7 +85,7 @@ def export_run(folder: RunFolder, settings: Export) -> None:
         print(f"It is uploaded to {address}", file=result_stream())
 
 
-def _check_settings(settings: Export) -> None:
+def check_export_settings(settings: Export) -> None:
     if settings.repo is not None and not _REPO.fullmatch(settings.repo):
         raise UserError("a Hub repository is named owner/name")
     if settings.license is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", settings.license):

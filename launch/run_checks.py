@@ -108,6 +108,8 @@ def _config_is_outdated(folder: RunFolder, config: Config) -> bool:
 
 def _check_place(folder: RunFolder, config: Config) -> None:
     """A new run takes an empty folder, and none of its inputs may lie in it."""
+    if any(path.is_file() for path in (folder.root, *folder.root.parents)):
+        raise UserError(f"run.dir: {folder.root} cannot be a folder, since a file is in the way")
     if not folder.records.is_dir() and not is_earlier_run(folder):
         ours = {folder.slurm, folder.stop}
         if others := sorted(path.name for path in set(folder.root.glob("[!.]*")) - ours):

@@ -17,7 +17,7 @@ from forkwise.data.checkpoints import Paused
 from forkwise.launch.adoption import adopt_run
 from forkwise.launch.arguments import Overrides, Recipe
 from forkwise.launch.console import console
-from forkwise.launch.exporting import check_export, export_run, is_exported
+from forkwise.launch.exporting import check_export, check_export_settings, export_run, is_exported
 from forkwise.launch.inheriting import inherit_from_run
 from forkwise.launch.inputs import Inputs, gather_inputs
 from forkwise.launch.launcher import take_launcher
@@ -83,6 +83,7 @@ def synth(recipe: Recipe, overrides: Overrides = None) -> None:
 
 def _take_up(config: Config, given: Collection[str]) -> frozenset[str]:
     """Only a folder that is a run's may lend its settings. Returns those that are still unset."""
+    check_export_settings(config.export)
     check_folder(config)
     return inherit_from_run(config, given)
 

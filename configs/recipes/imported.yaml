@@ -14,7 +14,7 @@ stages:
   sft:
     kind: sft
     tasks: [traces]
-    steps: 75
+    steps: 40
     batch_size: 4
     learning_rate: 3e-4
     warmup_steps: 5
@@ -29,4 +29,4 @@ stages:
     micro_tokens: 1024
     temperature: 0.7
     learning_rate: 2e-6
-eval: {problems: 64, batch_size: 32}
+eval: {problems: 32, batch_size: 32}
