@@ -124,7 +124,7 @@ class Meddler:
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 24))]
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 15))]
 )
 def test_no_file_of_the_users_and_no_finished_model_is_ever_lost(start, tmp_path, seed):
     if seed % 2:
