@@ -71,9 +71,13 @@ def mark_misfits(
 def fit_max_tokens(
     config: Config, traces: Mapping[str, Sequence[Problem]], unset: Collection[str]
 ) -> None:
-    """Measure each stage's traces in the model's tokens, and make `max_tokens` hold them."""
+    """Measure each stage's traces in the model's tokens, and make `max_tokens` hold them.
+
+    A limit that the recipe sets is checked against the rows of files alone.
+    """
+    drawn = _MEASURED if "threads.max_tokens" in unset else 0
     measured = {
-        stage: [p for number, p in enumerate(problems) if p.source or number < _MEASURED]
+        stage: [p for number, p in enumerate(problems) if p.source or number < drawn]
         for stage, problems in traces.items()
     }
     if not (everything := [p for problems in measured.values() for p in problems]):
@@ -100,7 +104,7 @@ def fit_max_tokens(
                 f"stages.{stage}: {finding}, so most answers would be cut short. "
                 f"Set it to {enough}, or leave it out"
             )
-        elif any(problem.source for problem in problems):
+        else:
             _log.warning("stages.%s: %s. Answers as long are cut short.", stage, finding)
 
 
