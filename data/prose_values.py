@@ -72,7 +72,8 @@ _ALTERED = re.compile(
 _ALTERING = re.compile(r"(?: +[a-z]+)?,? +(?:or (?!\W*\d|about|approx|rough)\w+|and an? half)")
 _VERB = re.compile(
     r"\b(?:is|are|was|were|be|has|have|had|equals?|equal to|gets?|gives?|(?<!to )makes?|needs?"
-    r"|takes?|totals?|total of|costs?)(?: about| approximately| exactly| only| now)?\W*+$",
+    r"|takes?|totals?|total of|costs?|so|thus|therefore|hence)"
+    r"(?: about| approximately| exactly| only| now)?\W*+$",
     re.IGNORECASE,
 )
 _JOINT = re.compile(r"[\s,;*]*+(?:and\b|to\b)?[\s*]*+")

@@ -58,6 +58,7 @@ def test_labelled_case(case):
         "Step 8: 4 + 5 = 9",
         "Total = 8 apples + 1 apple = 9 apples",
         "So 3 x 3 = 9.",
+        "7 + 1 = 8 and one is left over, so 9",
         "It costs $8 at first, and now it is $9.",
         "So she has 9 pears. This answer is correct.",
         "It is 9 m.",
