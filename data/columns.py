@@ -119,6 +119,7 @@ def read_problem(row: Row, columns: Columns, key: AnswerKey, note: Note) -> Prob
     chat, choices = read_conversation(row, note), _choices(row)
     response = read_response(row, replace(chat, reply="") if columns.text else chat, note)
     solution = next(iter(filled(row, _SOLUTION).values()), None)
+    bare_reply = response.reply if _is_bare(response.reply) else ""
     if _is_solution(response, solution):
         solution = solution or response.reply
         if not _ONE_WORD_SENTENCE.fullmatch(response.reply):  # "Hello!" is a whole response too
@@ -131,7 +132,7 @@ def read_problem(row: Row, columns: Columns, key: AnswerKey, note: Note) -> Prob
             raise
         answer, steps = "", ""
         response = response if response.reply else replace(response, reply=worked)
-    problem = Problem(chat.question, answer, steps, history=chat.history)
+    problem = Problem(chat.question, answer, steps, history=chat.history, bare_reply=bare_reply)
     if choices:
         letter = answer and key.letter(choices, answer, note)
         question = choices.after(chat.question)

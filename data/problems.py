@@ -20,6 +20,7 @@ class Problem:
     choices: tuple[str, ...] = ()  # the texts of choices A, B, ...; the gold is then a letter
     difficulty: str = field(default="", compare=False)  # a label that evaluations group by
     source: str = field(default="", compare=False)  # the file and line, if any
+    bare_reply: str = field(default="", compare=False)  # of a row whose reply is just its answer
     fault: str = ""  # why the row's trace could not be imported, if it could not
 
     def turns(self) -> tuple[Turn, ...]:
@@ -28,7 +29,7 @@ class Problem:
 
     def has_gold(self) -> bool:
         """Whether a response can be judged. A task may judge its own draws with no answer text."""
-        return bool(self.answer) or not (self.source and self.text)
+        return bool(self.answer) or not (self.source and (self.text or self.fault))
 
     def place(self) -> str:
         """For messages."""

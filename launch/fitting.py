@@ -23,6 +23,10 @@ _MEASURES = {"max_width": lambda root: max(widths(root), default=0), "max_depth"
 _log = logging.getLogger(__name__)
 
 
+class Misfit(UserError):
+    """A setting of `threads` does not fit a stage's traces."""
+
+
 def fit_forks(rules: Threads, pools: Sequence[Sequence[Problem]], unset: Collection[str]) -> None:
     """Change the `unset` join, width and depth to what each pool's own traces need."""
     for pool in pools if unset else ():
@@ -51,7 +55,7 @@ def mark_misfits(
     if len(blind) <= _OUTLIERS * len(forked):
         faults = dict.fromkeys(blind, "whose threads return nothing to threads.join=results")
     elif not begun:
-        raise UserError(
+        raise Misfit(
             f"stages.{stage}: in {len(blind)} of {len(forked)} forked traces no thread returns a "
             "result, so with threads.join=results the parent would see none of their work "
             f"({_places(problems, blind)}). Set threads.join=full or cache"
@@ -60,7 +64,7 @@ def mark_misfits(
         limit = getattr(rules, key)
         past = {index: size for index, root in trees.items() if (size := measure(root)) > limit}
         if 2 * len(past) > len(trees):
-            raise UserError(
+            raise Misfit(
                 f"stages.{stage}: {len(past)} of {len(trees)} traces are past "
                 f"threads.{key}={limit} ({_places(problems, past)}). Set it to {max(past.values())}"
             )
@@ -100,7 +104,7 @@ def fit_max_tokens(
         if "threads.max_tokens" in unset:
             _set(rules, "max_tokens", enough, f"the longest critical path has {max(long)} tokens")
         elif 2 * len(long) > len(paths):
-            raise UserError(
+            raise Misfit(
                 f"stages.{stage}: {finding}, so most answers would be cut short. "
                 f"Set it to {enough}, or leave it out"
             )

@@ -12,7 +12,7 @@ from forkwise.data.left_out import LeftOut
 from forkwise.data.problem_files import read_problems
 from forkwise.data.problems import Problem, texts_of
 from forkwise.launch.console import console, progress_bar
-from forkwise.launch.fitting import fit_forks, fit_max_tokens, mark_misfits
+from forkwise.launch.fitting import Misfit, fit_forks, fit_max_tokens, mark_misfits
 from forkwise.launch.inheriting import inherit_from_model
 from forkwise.launch.sources import check_inputs
 from forkwise.tasks.held_out import HeldOut, ProblemSet, digest_of
@@ -75,13 +75,21 @@ def gather_inputs(config: Config, begun: Mapping[str, Path], unset: Collection[s
             count = -(-stage.steps * stage.batch_size // len(used))
             pools[name] = [(s.held_out.task, s.problems.train(count, seed)) for s in used]
     fit_forks(config.threads, [pool for parts in pools.values() for _, pool in parts], unset)
-    for name, parts in pools.items():
-        rng, syntheses[name] = Random(f"{config.seed}/{name}"), Synthesis([], 0, Counter())
-        for task, pool in parts:
-            marked = mark_misfits(name, pool, config.threads, begun=name in begun)
-            syntheses[name] += _write_traces(config, name, task, marked, rng)
-        train[name] = accept(name, syntheses[name])
-    fit_max_tokens(config, {name: train[name] for name in pools if name not in begun}, unset)
+    try:
+        for name, parts in pools.items():
+            rng, syntheses[name] = Random(f"{config.seed}/{name}"), Synthesis([], 0, Counter())
+            for task, pool in parts:
+                marked = mark_misfits(name, pool, config.threads, begun=name in begun)
+                syntheses[name] += _write_traces(config, name, task, marked, rng)
+            train[name] = accept(name, syntheses[name])
+        fit_max_tokens(config, {name: train[name] for name in pools if name not in begun}, unset)
+    except Misfit as error:
+        if not begun:
+            raise
+        raise UserError(
+            f"{error}. The run in {config.run.dir} has begun, and keeps its settings: do so in a "
+            "new run.dir, with model.name set to this run's last model"
+        ) from None
     return Inputs(held_out, own, {name: train[name] for name in config.stages}, syntheses)
 
 

@@ -19,6 +19,7 @@ from forkwise.data.training_text import training_trace
 from forkwise.engine.settings import read_settings
 from forkwise.launch.arguments import Json, Overrides, TaskName
 from forkwise.launch.console import quiet_libraries
+from forkwise.launch.fitting import fit_forks
 from forkwise.launch.judging import split_settings
 from forkwise.launch.sources import check_model_name
 from forkwise.launch.stdout import result_stream
@@ -88,20 +89,26 @@ def _row(problem: Problem, checker: Task | None) -> Row:
 def _add_tokens(
     rows: list[Row], problems: Sequence[Problem], model: str, settings: list[str], shown: int
 ) -> None:
-    """No weight is read. A model that lacks the tags gets them, as a run would add them."""
+    """No weight is read. The tags are added and the join and limits fitted, as in a run."""
     from forkwise.engine.support import context_length
     from forkwise.rl.setup import tagged_vocabulary
 
     quiet_libraries()
-    usage = override(read_settings(model).usage, settings)
+    usage = override((stored := read_settings(model)).usage, settings)
     config, vocabulary = tagged_vocabulary(model, usage.template)
-    room = context_length(config)
+    room, trained = context_length(config), bool(stored.tasks)
+    unset = {f"threads.{key}" for key in ("max_width", "max_depth", *["join"] * (not trained))}
+    fit_forks(
+        usage.threads, [problems], unset - {setting.partition("=")[0] for setting in settings}
+    )
     for number, (row, problem) in enumerate(zip(rows, problems, strict=True)):
+        trace = Trace((), Thread(()))
         try:
             trace = Trace(vocabulary.conversation(problem.turns()), Thread(()))
             trace = training_trace(problem, vocabulary, usage.threads) if problem.text else trace
         except UserError as error:
-            raise UserError(f"{problem.place()}: {error}") from None
+            row["dropped"] = f"because {error}"
+            _log.warning("%s: dropped because %s", problem.place(), error)
         needed = max(pack(trace).extent(), len(trace.prompt) + 1)
         row |= {"prompt_tokens": len(trace.prompt), "context": needed, "fits": needed <= room}
         if number < shown:

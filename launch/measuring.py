@@ -121,7 +121,7 @@ class Measurement:
         ended, usage = endings(rows), reasoner.usage
         if how.votes:
             groups = (rows[at : at + samples] for at in range(0, len(rows), samples))
-            rows = [vote(group, task, usage) for group in groups]
+            rows = [vote(g, task, usage, p.choices) for g, p in zip(groups, problems, strict=True)]
         return _Side(rows, ended, cache.seconds[side], usage.threads.max_tokens, usage.server.url)
 
     def _result(self, ours: _Side, theirs: Mapping[str, _Side]) -> Row:

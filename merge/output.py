@@ -24,6 +24,8 @@ _LEFT_BEHIND = (
     *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json"),
     *(".gguf", ".h5", ".msgpack", ".onnx", ".ot", ".tflite"),
     "adapter_config.json",  # with it, transformers would look for an adapter
+    "README.md",  # a card has the scores of another model
+    *(".jsonl", ".csv", ".tsv", ".parquet", ".xlsx", ".log"),  # a user's rows
 )
 _NAMED_TEMPLATES = "additional_chat_templates"
 
@@ -81,7 +83,7 @@ def copy_side_files(checkpoint: Checkpoint, folder: Path) -> None:
         if _has_inline_template(source / "tokenizer_config.json"):
             (folder / "chat_template.jinja").unlink(missing_ok=True)
         for path in [*source.iterdir(), *source.glob(f"{_NAMED_TEMPLATES}/*")]:
-            if not path.is_file() or path.name.endswith(_LEFT_BEHIND):
+            if not path.is_file() or path.name.startswith(".") or path.name.endswith(_LEFT_BEHIND):
                 continue
             if path.stat().st_size <= SMALL_BYTES or path.name.startswith("tokenizer"):
                 copy = folder / path.relative_to(source)

@@ -45,11 +45,12 @@ def read_baseline(name: str) -> Baseline:
     return Baseline(settings=limits, fixed=FixedFork(_FIXED[kind], count))
 
 
-def vote(rows: Sequence[Row], task: Task, usage: Usage) -> Row:
+def vote(rows: Sequence[Row], task: Task, usage: Usage, choices: Sequence[str] = ()) -> Row:
     """Samples of one problem, run side by side, as one answer. The earliest wins a tie."""
     camps: dict[str, list[Row]] = {}
     for row in rows:
-        if row["status"] is Status.COMPLETE and (answer := answer_of(task, row["conclusion"])):
+        is_complete = row["status"] is Status.COMPLETE
+        if is_complete and (answer := answer_of(task, row["conclusion"], choices)):
             same = (other for other in camps if same_answer(task, answer, other))
             camps.setdefault(next(same, answer), []).append(row)
     chosen = max(camps.values(), key=len)[0] if camps else rows[0]

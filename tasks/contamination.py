@@ -103,17 +103,28 @@ def _entries(problems: Sequence[Problem]) -> Iterator[_Entry]:
     def asked(problem: Problem) -> tuple[str, ...]:
         """Where rows share their user turns, the system prompt or the replies hold the problem."""
         said = _user_turns(problem)
-        return said if len(histories[said]) == 1 else tuple(text for _, text in problem.turns())
+        texts = said if len(histories[said]) == 1 else [text for _, text in problem.turns()]
+        return (*texts[:-1], _stem(problem))
 
     questions = {texts: _sentences(texts) for texts in map(asked, problems)}
     wrapper = _Wrapper([*questions.values()])
     for problem in problems:
         sentences = questions[asked(problem)]
         words = _joined(sentences)
-        if problem.history:  # the user's turns come twice: side by side, and among the others
+        if problem.history or problem.choices:
+            # The user's turns come twice: side by side, and among the others.
             texts = [*_user_turns(problem), *(text for _, text in problem.turns())]
             words = _joined(_sentences(texts))
         yield _Entry(problem, sentences, wrapper.strip(sentences), words)
+
+
+def _stem(problem: Problem) -> str:
+    """The question without its choices, which copies reorder and introduce in their own ways."""
+    if not problem.choices:
+        return problem.question
+    first = r"\s+".join(map(re.escape, problem.choices[0].split()))
+    stem = re.split(rf"\(?\bA[).:]\s*{first}", problem.question, maxsplit=1)[0]
+    return stem if stem.strip() else problem.question
 
 
 class _Wrapper:
@@ -161,7 +172,8 @@ def _is_inside(inner: _Entry, outer: _Entry) -> bool:
 def _agree(inner: _Entry, outer: _Entry) -> bool:
     if not (inner.problem.answer and outer.problem.answer):
         return len(inner.core) >= _FEWEST_WORDS
-    return any(starmap(_same_value, product(_golds(inner.problem), _golds(outer.problem))))
+    ours, theirs = _golds(inner.problem, outer.problem), _golds(outer.problem, inner.problem)
+    return any(starmap(_same_value, product(ours, theirs)))
 
 
 def _shared_start(texts: Sequence[_Words]) -> int:
@@ -175,10 +187,13 @@ def _same_value(first: str, second: str) -> bool:
     return _tokens(first) == _tokens(second) or is_correct(f"\\boxed{{{first}}}", second)
 
 
-def _golds(problem: Problem) -> list[str]:
-    """A gold that is a letter also stands for the text of that choice."""
+def _golds(problem: Problem, other: Problem) -> list[str]:
+    """The gold, or the text of its choice. The letter counts where `other` lists that text too."""
     choices = {chr(ord("A") + at): text for at, text in enumerate(problem.choices)}
-    return [problem.answer, *filter(None, [choices.get(problem.answer)])]
+    if (text := choices.get(problem.answer)) is None:
+        return [problem.answer]
+    is_listed = not other.choices and _tokens(text) in _tokens(other.question)
+    return [text, problem.answer] if is_listed else [text]
 
 
 def _user_turns(problem: Problem) -> tuple[str, ...]:

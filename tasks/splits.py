@@ -22,6 +22,7 @@ _Item = TypeVar("_Item")
 _MAX_DRAWS = 1000
 # Rows with no gold give no accuracy, so fewer than these are not worth taking from training.
 _FEWEST_WITHOUT_GOLD = 5
+_FEWEST_GOLDS = 0.1  # the share of a training file's rows below which it gives no accuracy
 
 
 class Split(StrEnum):
@@ -141,6 +142,9 @@ class Problems:
     def _take_test_rows(self) -> list[Problem]:
         """The share of the training file that stands in for a test file."""
         share = [problem for problem in self._train if split_of(problem) is Split.TEST]
+        # In free-form data, a few replies look like answers by chance.
+        if sum(map(Problem.has_gold, self._train)) < _FEWEST_GOLDS * len(self._train):
+            share = [problem for problem in share if not problem.has_gold()]
         scored = [problem for problem in share if problem.has_gold()]
         if scored or self._task is not None:
             return scored

@@ -9,6 +9,7 @@ from typing import Any
 from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
 from forkwise.data.left_out import LeftOut
+from forkwise.data.markup import escape
 from forkwise.data.problems import Problem
 from forkwise.data.text import ANY_SHAPE, conclusion, parse
 from forkwise.data.trace import Tag, Thread, forks
@@ -58,7 +59,8 @@ def synthesize(
     for problem in problems:
         may_fork = rng.random() < spawn_share and rules.max_depth > 0
         limits = rules if may_fork else replace(rules, max_width=1)
-        if problem.fault or not (text := problem.text or task.trace(problem, rng, limits)):
+        text = "" if problem.fault else problem.text or task.trace(problem, rng, limits)
+        if problem.fault or not (text := text or escape(problem.bare_reply)):
             left_out.add(problem, problem.fault or "with no worked solution")
             continue
         traced = replace(problem, text=text)

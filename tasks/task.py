@@ -1,5 +1,6 @@
 """What a task is. A user's own class needs these methods and no base class."""
 
+from collections.abc import Sequence
 from random import Random
 from typing import Protocol, runtime_checkable
 
@@ -9,6 +10,7 @@ from forkwise.data.problems import Problem, Reader
 from forkwise.data.reply import reply_of
 from forkwise.data.trace import Status
 from forkwise.rewards import is_correct
+from forkwise.rewards.letters import picked_letters
 from forkwise.rewards.notation import normalize
 
 
@@ -36,10 +38,12 @@ def reader_of(task: Task | None) -> Reader | None:
     return getattr(task, "read", None)
 
 
-def answer_of(task: Task, conclusion: str) -> str:
+def answer_of(task: Task, conclusion: str, choices: Sequence[str] = ()) -> str:
     """What a vote counts. A task whose answers are not mathematics has `final_answer`."""
     own = getattr(task, "final_answer", None)
     reply = reply_of(conclusion)
+    if choices and not own and (picked := picked_letters(reply, choices)) is not None:
+        return ", ".join(sorted(picked))
     return str(own(reply)) if own else normalize(final_answer(reply))
 
 

@@ -168,16 +168,23 @@ def change(original: Thread, rewritten: Thread) -> float:
     return Levenshtein.normalized_distance(_work(original), _work(rewritten))
 
 
+def _question(problem: Problem) -> str:
+    """The question, after any earlier turns that it depends on."""
+    if not problem.history:
+        return problem.question
+    return "\n\n".join(f"{role}: {text}" for role, text in problem.turns())
+
+
 def _code(problem: Problem) -> str:
     """Marks the delimiters. No text can hold its own hash, so none can close them."""
-    return hashlib.sha256(ascii((problem.question, problem.text)).encode()).hexdigest()[:16]
+    return hashlib.sha256(ascii((_question(problem), problem.text)).encode()).hexdigest()[:16]
 
 
 def _assignment(problem: Problem) -> str:
     code = _code(problem)
     return "\n\n".join(
         f"[{name} {code}]\n{text}\n[end of {name} {code}]"
-        for name, text in (("question", problem.question), ("solution", problem.text))
+        for name, text in (("question", _question(problem)), ("solution", problem.text))
     )
 
 

@@ -194,3 +194,22 @@ def test_grpo_leaves_out_rows_that_it_cannot_ask_or_judge(job, tmp_path, forkwis
     assert "line 5: dropped 1 that overflow" in ran.err
     assert "line 6: dropped 1 with no gold answer" in ran.err
     assert read_stages(tmp_path / "run")[0]["traces"]["kept"] == 5
+
+
+def test_inspect_shows_what_a_run_would_train_on(job, tmp_path, forkwise):
+    job("synth", [imported(width=9)] * 2 + ["<think>Cut short"])
+    first, _, cut = forkwise(
+        "inspect", tmp_path / "train.jsonl", "--model", tmp_path / "base", "--json"
+    ).rows()
+    join = next(span for span in first["spans"] if span["tokens"][0] == "<join>")
+    assert join["tokens"].count("</thread>") == 9
+    assert "never closed" in cut["dropped"]
+
+
+def test_a_stage_that_does_not_fit_a_begun_run_is_given_a_way_out(job, tmp_path):
+    assert job("run", [REPLY] * 4, "threads.max_tokens=16").code == 0
+    row = {"question": "q", "response": imported(), "answer": "5"}
+    (tmp_path / "more.jsonl").write_text(json.dumps(row))
+    more = f"name: math, train: {tmp_path / 'more.jsonl'}, test: {tmp_path / 'test.jsonl'}"
+    stage = "stages.more={kind: sft, tasks: [more]}"
+    assert "do so in a new run.dir" in job("run", [REPLY] * 4, f"tasks.more={{{more}}}", stage).err

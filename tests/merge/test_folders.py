@@ -53,7 +53,9 @@ def test_side_files_come_from_the_last_stage(tmp_path, monkeypatch):
     wanted = {path.relative_to(stage) for path in stage.rglob("*") if path.is_file()}
     for name in ("optimizer.pt", "pytorch_model.bin", "pytorch_model.bin.index.json"):
         (stage / name).write_text("{}")
-    (stage / "train.log").write_text("x" * 20_000)
+    for name in ("README.md", "rollouts.jsonl", ".rollouts.jsonl.forkwise"):
+        (stage / name).write_text("{}")
+    (stage / "large.txt").write_text("x" * 20_000)
     (base / "notes.txt").write_text("")
 
     out = tmp_path / "deep" / "out"

@@ -99,6 +99,9 @@ def test_a_vote_takes_the_most_common_answer_and_waits_for_the_slowest():
         sample(text, 1, correct=text != "3") for text in ("3", "3", "1,000", "1000", "1000.00")
     ]
     assert vote(spellings, Maths(), Usage())["correct"]
+    picks = [sample(r"\boxed{A}", 1, correct=False)] * 2
+    picks += [sample(text, 1) for text in (r"\boxed{C}", "C. 7", "Option C is right")]
+    assert vote(picks, Maths(), Usage(), ("5", "6", "7"))["correct"]
     sums = [
         sample(text, 1, correct="*" in text) for text in ("3+4+2 = 14", "(3+4)*2 = 14", "2*(4+3)")
     ]

@@ -11,6 +11,7 @@ from forkwise.configs.recipe import load_config
 from forkwise.data.problem_files import read_problems
 from forkwise.launch.inputs import gather_inputs
 from forkwise.launch.sources import check_inputs
+from forkwise.tasks.contamination import HeldOutIndex
 from forkwise.tasks.powers import Powers
 from forkwise.tasks.registry import load_task
 from forkwise.tasks.splits import Split, draw_problems
@@ -185,3 +186,17 @@ def test_real_files_lose_their_planted_copies_and_nothing_else(real_problems):
     rng = Random(0)
     planted = [replace(p, question=rng.choice([*WORDINGS.values()])(p.question)) for p in held_out]
     assert copies(asked, [*others, *planted]) == planted
+
+
+@pytest.mark.parametrize("lead", ["", "\nOptions:"])
+def test_a_copy_with_its_choices_in_another_order_is_found(lead):
+    def asked(stem, choices, right):
+        listed = "".join(f"\n{letter}. {text}" for letter, text in zip("ABC", choices, strict=True))
+        return Problem(stem + listed, "ABC"[choices.index(right)], choices=choices)
+
+    stems = "Which planet is nearest to the Sun?", "Which of these statements is true?"
+    planets, claims = ("Venus", "Mercury", "Mars"), ("Ice sinks", "Iron rusts", "Air is solid")
+    held = HeldOutIndex([asked(stems[0], planets, "Mercury"), asked(stems[1], claims, claims[1])])
+    copy = asked(stems[0] + lead, (*planets[1:], planets[0]), "Mercury")
+    other = asked(stems[1] + lead, ("Cats bark", "Bees fly", "Fish sing"), "Bees fly")
+    assert held.partition([copy, other]) == ([other], [copy])
