@@ -37,7 +37,8 @@ def measure(subject: Subject) -> Result:
         raise UserError("the benchmark 'llama' runs on a CPU, in float32")
     traces = rollouts(subject)
     with tempfile.TemporaryDirectory() as scratch:
-        write_gguf(subject.weights, subject.vocabulary, weights := Path(scratch, "model.gguf"))
+        weights = Path(scratch, "model.gguf")
+        write_gguf(subject.weights, subject.vocabulary, weights, ids_only=True)
         with serving(weights, *_FLAGS) as server:
             _check_weights(server.complete, subject, calls(traces)[-1].context)
 

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from forkwise.configs.errors import UserError
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.engine.gguf_tokenizer import gguf_tokenizer
+from forkwise.engine.gguf_tokenizer import GgufTokenizer, gguf_tokenizer
 
 _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -33,9 +33,12 @@ def check_gguf(config: PreTrainedConfig) -> None:
         raise UserError("GGUF is not written for Qwen3 with attention_bias: llama.cpp has none")
 
 
-def write_gguf(model: PreTrainedModel, vocabulary: ModelVocabulary, path: Path) -> None:
+def write_gguf(
+    model: PreTrainedModel, vocabulary: ModelVocabulary, path: Path, *, ids_only: bool = False
+) -> None:
+    """With `ids_only`, the file is for prompts that are token ids, and so takes any tokenizer."""
     check_gguf(config := model.config)
-    tokenizer = gguf_tokenizer(vocabulary)
+    tokenizer = GgufTokenizer(vocabulary, "rwkv", []) if ids_only else gguf_tokenizer(vocabulary)
     architecture = _ARCHITECTURES[config.model_type]
     head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     base = config.rope_parameters["rope_theta"]

@@ -73,7 +73,9 @@ def blamed(name: str, action: str) -> Iterator[None]:
     except (UserError, KeyboardInterrupt):
         raise
     except BaseException as error:  # sys.exit(0) would end an unfinished run as a success
-        frame = traceback.extract_tb(error.__traceback__)[-1]
+        *_, frame = (  # W&B puts a function of its own in place of sys.exit
+            frame for frame in traceback.extract_tb(error.__traceback__) if frame.name != "exit"
+        )
         ours = frame.filename == __file__ or frame.filename.startswith("<")
         place = "" if ours else f" ({frame.filename}, line {frame.lineno})"
         cause = f"{type(error).__name__}: {error}{place}"

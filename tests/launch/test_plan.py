@@ -66,7 +66,7 @@ def test_a_run_warns_when_its_plan_does_not_fit(forkwise, tmp_path, monkeypatch)
     command += ["stages.sft.steps=1", "stages.grpo.steps=1"]
     assert "forkwise plan" not in forkwise(*command).err
     monkeypatch.setattr("forkwise.launch.pipeline.this_device", lambda _: Device(2**20, 4))
-    result = forkwise(*command)
+    result = forkwise(*command, f"run.dir={tmp_path / 'small'}")
     assert (result.code, "See `forkwise plan`" in result.err) == (0, True)
 
 

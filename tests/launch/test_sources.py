@@ -87,6 +87,7 @@ def test_a_teacher_marks_the_traces_of_a_run(tmp_path, forkwise, monkeypatch):
             *(f"task.{split}={tmp_path / split}.jsonl" for split in ("train", "test")),
             *("stages.sft.traces=teacher", f"teacher.url={server.url}", "teacher.model=any"),
             *(f"teacher.cache={tmp_path / 'cache'}", "teacher.concurrency=1"),
+            "threads.max_tokens=64",
         ]
         report = "sft: 5 traces, 5 with a fork; dropped 1 with a malformed rewrite"
         assert report in forkwise("synth", *command).err
@@ -108,10 +109,8 @@ def test_real_parallel_traces_are_inspected_and_trained_on(real_problems, tmp_pa
     assert sum(sum(row["widths"]) for row in rows) == 245
     command = ["smoke", f"run.dir={tmp_path}", "task.name=math", f"task.train={file}", *ROOMY]
     command += ["stages.sft.steps=12", "stages.sft.batch_size=2", "threads.max_width=8"]
-    assert "threads.join=full" in forkwise("synth", *command).err
-
-    result = forkwise("run", *command, "threads.join=full")
-    assert (result.code, "threads.join=full" in result.err) == (0, False)
+    result = forkwise("run", *command, "threads.max_tokens=800")
+    assert (result.code, "threads.join=full" in result.err) == (0, True)
     losses = [row["loss"] for row in read_rows(tmp_path / "metrics.jsonl")]
     assert losses[11] < 0.9 * losses[0]
 

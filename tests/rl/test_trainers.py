@@ -207,7 +207,7 @@ def test_a_reasoner_answers_as_before_after_other_calls_and_an_interruption(star
 @pytest.mark.parametrize("stage", ["sft", "grpo"])
 def test_a_problem_too_long_for_the_model_is_named(start, stage):
     problem = Problem("q" * 600, "3", text="3", source="mine.jsonl, line 2")
-    with pytest.raises(UserError, match=r"mine\.jsonl, line 2: needs a context of 60\d tokens"):
+    with pytest.raises(UserError, match=r"mine\.jsonl, line 2: .* context of 512 tokens"):
         build_trainer(job(start, stage, [problem]))
 
 
