@@ -44,7 +44,7 @@ lint: install
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt engine/_kernels.c engine/_linear.h
+$(VENV)/.installed: pyproject.toml constraints.txt models/cpu/_kernels.c models/cpu/_linear.h
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
 	touch $@

@@ -12,7 +12,7 @@ from statistics import fmean
 from check_learning import report
 from compare_merges import METHODS, WAYS
 
-from forkwise.launch.run_folder import RunFolder
+from forkwise.launch.run_folder.folder import RunFolder
 
 
 def accuracy(run: Path, index: int = -1) -> float:

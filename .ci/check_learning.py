@@ -17,7 +17,7 @@ from forkwise.data.problems import Problem
 from forkwise.data.text import parse
 from forkwise.data.trace import critical_path
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.tasks.powers import Powers
+from forkwise.tasks.builtin.powers import Powers
 
 Row = dict[str, Any]
 

@@ -13,12 +13,12 @@ from check_search import answer
 from transformers import AutoTokenizer
 
 from forkwise import Problem, Reasoner
-from forkwise.configs.recipe import load_config
+from forkwise.configs.load import load_config
 from forkwise.configs.schema import Threads
 from forkwise.data.text import parse
 from forkwise.data.trace import critical_path
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.tasks.powers import Powers
+from forkwise.tasks.builtin.powers import Powers
 from forkwise.tasks.splits import Split, draw_problems
 
 

@@ -13,13 +13,13 @@ from check_learning import read_rows, report
 from transformers import AutoTokenizer
 
 from forkwise import Problem, Reasoner, Response
-from forkwise.configs.recipe import load_config
+from forkwise.configs.load import load_config
 from forkwise.configs.schema import Threads
 from forkwise.data.text import parse
 from forkwise.data.trace import critical_path
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.scheduler import Scheduler
-from forkwise.tasks.search import Search
+from forkwise.tasks.builtin.search import Search
 from forkwise.tasks.splits import Split, draw_problems
 
 

@@ -16,10 +16,10 @@ from check_learning import Row, read_rows, report
 from compare_merges import METHODS
 
 from forkwise import Reasoner
-from forkwise.data.passages import read_passages
-from forkwise.engine.losses import text_loss
-from forkwise.launch.run_folder import RunFolder
-from forkwise.report import intervals
+from forkwise.data.loaders.passages import read_passages
+from forkwise.evals import bootstrap as intervals
+from forkwise.evals.likelihood import text_loss
+from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.report.rendering import with_interval
 
 TIMED = 40

@@ -17,7 +17,7 @@ import torch
 from check_learning import report
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from forkwise.merge.output import SHARD_BYTES, write_weights
+from forkwise.merge.io.writer import SHARD_BYTES, write_weights
 
 GIB = 2**30
 SHAPE = {

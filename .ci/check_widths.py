@@ -11,12 +11,12 @@ from statistics import fmean
 from check_learning import is_right, read_rows, report
 from transformers import AutoTokenizer
 
-from forkwise.configs.recipe import load_config
+from forkwise.configs.load import load_config
 from forkwise.data.latency import latency
 from forkwise.data.problems import Problem
 from forkwise.data.text import parse
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.tasks.powers import Powers
+from forkwise.tasks.builtin.powers import Powers
 
 
 @dataclass(frozen=True)

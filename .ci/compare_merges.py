@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from forkwise.configs.recipe import load_config, to_yaml
+from forkwise.configs.load import load_config, to_yaml
 from forkwise.configs.schema import Config
 
 METHODS = ("gcwm-protect", "sum", "gcwm", "ties")

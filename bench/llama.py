@@ -17,11 +17,11 @@ from forkwise.bench.llama_server import Complete, serving
 from forkwise.bench.subject import Subject
 from forkwise.bench.timing import Result, check_count, check_same, clock, in_turn, result
 from forkwise.bench.workload import calls, rollouts
-from forkwise.configs.errors import UserError
-from forkwise.data.layout import pack
+from forkwise.data.packing import pack
 from forkwise.data.trace import Fork, Ids, Span, Thread, Trace
-from forkwise.engine.gguf_file import write_gguf
-from forkwise.engine.scoring import collate
+from forkwise.errors import UserError
+from forkwise.models.gguf import write_gguf
+from forkwise.models.logprobs import collate
 
 # The fastest that were found: see docs/performance.md.
 _SLOTS = 16

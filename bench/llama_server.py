@@ -14,7 +14,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import torch
 
-from forkwise.configs.errors import UserError
+from forkwise.errors import UserError
 
 _HOST = "127.0.0.1"
 _SECONDS = 600  # to start, or to answer

@@ -14,7 +14,7 @@ from forkwise.bench.subject import Subject
 from forkwise.bench.timing import Result, result
 from forkwise.bench.train import train_on
 from forkwise.bench.workload import forked, trace
-from forkwise.data.layout import pack
+from forkwise.data.packing import pack
 
 _SHORT, _LONG = 1600, 16000
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from forkwise.bench.subject import Subject
 from forkwise.bench.timing import Result, check_same, clock, in_turn, result
-from forkwise.merge.gcwm import merge_matrix
-from forkwise.merge.settings import REFERENCE
+from forkwise.merge.methods.constants import REFERENCE
+from forkwise.merge.methods.gcwm import merge_matrix
 
 _RANK, _SIGNAL, _NOISE = 24, 2e-3, 5e-4  # a delta is low rank plus noise; each size is an RMS
 # The plain form adds steps of 1e-5 to whitened entries near 1, and so rounds them by about 0.3%.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from forkwise.data.trace import Fork, Thread, Trace, sampled_spans
-from forkwise.engine.local import LocalDecoder
+from forkwise.engine.local.decoder import LocalDecoder
 
 
 class Script:

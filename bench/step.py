@@ -24,9 +24,9 @@ from forkwise.bench.workload import GROUP, PROMPT_TOKENS
 from forkwise.configs.schema import Config, GrpoStage, Reward, TaskConfig, Threads
 from forkwise.data.problems import Problem
 from forkwise.rl.arguments import grpo_config
-from forkwise.rl.job import Job
-from forkwise.rl.sharding import name_accelerator
-from forkwise.rl.stage import build_trainer
+from forkwise.rl.distributed.zero import name_accelerator
+from forkwise.rl.spec import Job
+from forkwise.rl.train import build_trainer
 
 _PROMPTS = 2
 _SHORTEST, _LONGEST = 32, 96

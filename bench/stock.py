@@ -11,7 +11,7 @@ from forkwise.bench.timing import clock
 from forkwise.bench.workload import Call
 from forkwise.data.trace import Ids
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.engine.scoring import policy
+from forkwise.models.logprobs import policy
 
 
 class Forcing(LogitsProcessor):

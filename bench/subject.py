@@ -22,13 +22,13 @@ from transformers import (
 
 from forkwise.bench.names import GOAL_SHAPE, GOALS
 from forkwise.configs.schema import Engine
-from forkwise.configs.shapes import SHAPES
 from forkwise.data.trace import Tag
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.engine import kernels
-from forkwise.engine.folder import load_model
-from forkwise.engine.precision import best_device, compute_dtype, place
-from forkwise.engine.support import enable_trees
+from forkwise.models.cpu import kernels
+from forkwise.models.load import load_model
+from forkwise.models.precision import best_device, compute_dtype, place
+from forkwise.models.shapes import SHAPES
+from forkwise.models.support import enable_trees
 
 _END = "</s>"
 

@@ -10,9 +10,9 @@ from forkwise.bench.subject import Subject
 from forkwise.bench.timing import Result, clock, race
 from forkwise.bench.workload import Call, calls, rollouts
 from forkwise.configs.schema import Stage
-from forkwise.data.layout import Layout, pack_within
-from forkwise.engine.precision import autocast
-from forkwise.engine.scoring import collate, score
+from forkwise.data.packing import Layout, pack_within
+from forkwise.models.logprobs import collate, score
+from forkwise.models.precision import autocast
 
 _SAMPLED = 4096  # entries of each gradient that are compared
 

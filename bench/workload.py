@@ -6,12 +6,12 @@ from random import Random
 
 from forkwise.bench.replay import ForcedDecoder, Script
 from forkwise.bench.subject import Subject
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import MAX_WIDTH, Threads
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.text import parse
 from forkwise.data.trace import Fork, Ids, Status, Thread, Trace
 from forkwise.engine.scheduler import Scheduler
+from forkwise.errors import UserError
 
 PROMPT_TOKENS = 200
 GROUP = 8

@@ -1,1 +1,1 @@
-"""The typed schema, the packaged recipes and the ZeRO presets."""
+"""The typed schema of settings, the packaged recipes and the DeepSpeed presets."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from forkwise.configs.errors import UserError
+from forkwise.errors import UserError
 
 # No trace may go past these, whatever the settings.
 MAX_WIDTH = 256

@@ -1,1 +1,1 @@
-"""The trace, its text form, its critical path, its packed layout, and users' files."""
+"""Problems and traces, and how they become text, tokens and packed rows."""

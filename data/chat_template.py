@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
 
-from forkwise.configs.errors import UserError
 from forkwise.data.problems import Turn
+from forkwise.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -4,9 +4,9 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from forkwise.configs.errors import UserError
-from forkwise.data.problem_files import list_places
+from forkwise.data.loaders.problems import list_places
 from forkwise.data.problems import Problem
+from forkwise.errors import UserError
 
 _log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from forkwise.configs.schema import Latency, Threads
 from forkwise.data.latency import latency
-from forkwise.data.layout import pack
+from forkwise.data.packing import pack
 from forkwise.data.problems import Turn, history_fields
 from forkwise.data.text import conclusion, render, render_span
 from forkwise.data.trace import (

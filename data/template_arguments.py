@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from datetime import date
 from typing import Any
 
-from forkwise.configs.errors import UserError, suggest
+from forkwise.errors import UserError, suggest
 
 TODAY = "today"  # forkwise's own argument: the date that a template's `strftime_now` gives
 _DEFAULT_DATE = "2025-01-01"

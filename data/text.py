@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby, takewhile
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import MAX_DEPTH, MAX_WIDTH, Threads
 from forkwise.data.grammar import Draft, Next, Violation
 from forkwise.data.markup import CANCELLED, MARK, escape, unescape
 from forkwise.data.trace import End, Fork, Ids, Span, Status, Tag, Thread
 from forkwise.data.vocabulary import Vocabulary
+from forkwise.errors import UserError
 
 MAX_CHARACTERS = 1_000_000
 MAX_THREADS = 1024

@@ -1,1 +1,1 @@
-"""The spawn/join scheduler and the decoder that runs a local model."""
+"""Generation: the scheduler that forks and joins threads, and the decoders that it drives."""

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol
 
-from forkwise.configs.errors import UserError
 from forkwise.data.trace import Ids, Span
+from forkwise.errors import UserError
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,20 +10,20 @@ from random import Random
 
 from transformers import PreTrainedModel
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Usage
 from forkwise.data.problems import Problem
 from forkwise.data.response import Prompt, Response, respond, turns_of
 from forkwise.data.trace import Thread
 from forkwise.engine.decoder import Decoder, Failure
 from forkwise.engine.episode import Episode, FixedFork, Sampling
-from forkwise.engine.folder import load_model, load_model_config, load_vocabulary
-from forkwise.engine.local import LocalDecoder
-from forkwise.engine.precision import best_device, compute_dtype, place
-from forkwise.engine.remote import RemoteDecoder
+from forkwise.engine.local.decoder import LocalDecoder
+from forkwise.engine.remote.decoder import RemoteDecoder
 from forkwise.engine.scheduler import Scheduler
-from forkwise.engine.settings import read_settings
-from forkwise.engine.support import check_prompts, context_length, enable_trees
+from forkwise.errors import UserError
+from forkwise.models.load import load_model, load_model_config, load_vocabulary
+from forkwise.models.metadata import read_settings
+from forkwise.models.precision import best_device, compute_dtype, place
+from forkwise.models.support import check_prompts, context_length, enable_trees
 
 _COLDEST = 1e-6
 _LOADED = ("engine", "server", "template")  # the sections of settings that loading depends on
@@ -155,7 +155,7 @@ class Reasoner:
     def _new_decoder(self) -> Decoder:
         if self.weights is not None:
             return LocalDecoder(self.weights, self.vocabulary, engine=self.usage.engine)
-        from forkwise.engine.completions import Completions
+        from forkwise.engine.remote.openai import Completions
 
         rows = self.config.get_text_config().vocab_size
         # A tokenizer is not safe to use from two threads.
@@ -167,6 +167,6 @@ class Reasoner:
 def _overridden(usage: Usage, settings: Sequence[str]) -> Usage:
     if not settings:
         return usage
-    from forkwise.configs.recipe import override  # the engine itself runs without OmegaConf
+    from forkwise.configs.load import override
 
     return override(usage, settings)

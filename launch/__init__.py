@@ -1,1 +1,1 @@
-"""The command line, the stage pipeline and the run folder."""
+"""Running a recipe: `pipeline.py` trains, merges and evaluates each stage in turn."""

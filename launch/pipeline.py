@@ -6,24 +6,24 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from forkwise.configs.schema import Config
-from forkwise.data.checkpoints import prune
-from forkwise.data.ownership import NotOwned
-from forkwise.launch.cluster import Cluster
-from forkwise.launch.console import quiet_libraries
-from forkwise.launch.final_model import write_final_model
-from forkwise.launch.initial_model import write_initial_model
-from forkwise.launch.inputs import Inputs
-from forkwise.launch.memory import keep_freed_memory
-from forkwise.launch.planning import check_plan, this_device
-from forkwise.launch.ranks import check_machine
-from forkwise.launch.run import Run
-from forkwise.launch.run_folder import RunFolder, merge_name
-from forkwise.launch.stage_merging import merge_stage
-from forkwise.launch.stage_scoring import score_initial, score_stage
-from forkwise.launch.stage_training import train_stage
-from forkwise.launch.tracking import tracking
-from forkwise.report.page import report_page
-from forkwise.rl.sharding import name_accelerator
+from forkwise.console import quiet_libraries
+from forkwise.launch.distributed.cluster import Cluster
+from forkwise.launch.distributed.supervisor import check_machine
+from forkwise.launch.inputs.gather import Inputs
+from forkwise.launch.planner.search import check_plan, this_device
+from forkwise.launch.run_folder.final_model import write_final_model
+from forkwise.launch.run_folder.folder import RunFolder, merge_name
+from forkwise.launch.stages.context import Run
+from forkwise.launch.stages.evaluate import score_initial, score_stage
+from forkwise.launch.stages.initial import write_initial_model
+from forkwise.launch.stages.merge import merge_stage
+from forkwise.launch.stages.train import train_stage
+from forkwise.launch.tracking.tracker import tracking
+from forkwise.models.cpu.malloc import keep_freed_memory
+from forkwise.report.html.page import report_page
+from forkwise.rl.checkpoint import prune
+from forkwise.rl.distributed.zero import name_accelerator
+from forkwise.storage.ownership import NotOwned
 
 _log = logging.getLogger(__name__)
 

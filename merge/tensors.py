@@ -11,14 +11,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from forkwise.configs.errors import UserError
-from forkwise.merge.checkpoint import Checkpoint, check_related
+from forkwise.errors import UserError
 from forkwise.merge.conflicts import Conflict
-from forkwise.merge.continual import Method, merge_increment
-from forkwise.merge.roles import MATRICES, Role
-from forkwise.merge.sources import Update
-from forkwise.merge.tables import GatedHead, Table
-from forkwise.merge.tokens import match_rows, read_vocabulary
+from forkwise.merge.embeddings import GatedHead, Table, match_rows, read_vocabulary
+from forkwise.merge.io.checkpoint import Checkpoint, check_related
+from forkwise.merge.io.roles import MATRICES, Role
+from forkwise.merge.io.sources import Update
+from forkwise.merge.methods.continual import Method, merge_increment
 
 
 @dataclass(frozen=True)

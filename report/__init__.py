@@ -1,1 +1,1 @@
-"""Evaluation, and what a run reports."""
+"""Rendering results for people: in a terminal, as HTML and as a model card."""

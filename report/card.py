@@ -7,7 +7,7 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from forkwise.configs.schema import Export, TaskConfig
 from forkwise.data.response import Row
-from forkwise.report.intervals import compare
+from forkwise.evals.bootstrap import compare
 from forkwise.report.record import RunRecord
 from forkwise.report.rendering import problem_count, render_template, truncated_share
 from forkwise.tasks.registry import BUILT_IN

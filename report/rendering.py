@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescap
 
 from forkwise.data.response import Row
 from forkwise.data.trace import Status
-from forkwise.tasks.code_blocks import fenced
+from forkwise.tasks.builtin.code.blocks import fenced
 
 _NO_FIGURE = "n/a"  # the accuracy of answers that have no gold
 

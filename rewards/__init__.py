@@ -1,5 +1,5 @@
 """Answer checking, and the reward that weighs it against latency."""
 
-from forkwise.rewards.answers import is_correct
+from forkwise.rewards.math.answers import is_correct
 
 __all__ = ["is_correct"]

@@ -1,1 +1,1 @@
-"""Model set-up, SFT and GRPO on TRL, and sharding."""
+"""Training one stage on TRL: `sft.py` and `grpo.py` hold the two algorithms."""

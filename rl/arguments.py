@@ -6,10 +6,10 @@ import torch
 from transformers import TrainingArguments
 from trl import GRPOConfig, SFTConfig
 
+from forkwise.configs.deepspeed import deepspeed_config
 from forkwise.configs.schema import GrpoStage
-from forkwise.configs.zero import deepspeed_config
-from forkwise.engine.precision import compute_dtype
-from forkwise.rl.job import Job
+from forkwise.models.precision import compute_dtype
+from forkwise.rl.spec import Job
 
 
 def sft_config(job: Job) -> SFTConfig:

@@ -6,19 +6,19 @@ from random import Random
 from statistics import fmean
 
 from forkwise.configs.schema import GrpoStage
+from forkwise.data.checks import has_duplicate_threads, has_empty_thread
 from forkwise.data.latency import latency
 from forkwise.data.problems import Problem
 from forkwise.data.response import respond
 from forkwise.data.text import conclusion
 from forkwise.data.trace import Status, Trace, critical_path, depth, forks, total_tokens
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.data.waste import has_duplicate_threads, has_empty_thread
 from forkwise.engine.decoder import Decoder
 from forkwise.engine.scheduler import Scheduler
 from forkwise.rewards.reward import Outcome, group_advantages, group_rewards
-from forkwise.rl.grid import Grid
-from forkwise.rl.job import Job
-from forkwise.tasks.own import OwnReward
+from forkwise.rl.distributed.world import Grid
+from forkwise.rl.spec import Job
+from forkwise.tasks.plugins import OwnReward
 from forkwise.tasks.task import Task, judge_episode
 
 

@@ -25,17 +25,17 @@ from trl.models import prepare_deepspeed
 from forkwise.data.trace import Trace, sampled_spans, total_tokens
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Decoder
-from forkwise.engine.precision import compute_dtype
-from forkwise.engine.remote import RemoteDecoder
-from forkwise.engine.scoring import Batch, score
-from forkwise.engine.support import context_length
-from forkwise.rl.grid import Grid
-from forkwise.rl.job import Job
+from forkwise.engine.remote.decoder import RemoteDecoder
+from forkwise.models.logprobs import Batch, score
+from forkwise.models.precision import compute_dtype
+from forkwise.models.support import context_length
+from forkwise.rl.distributed.gather import PlainCopy
+from forkwise.rl.distributed.world import Grid
 from forkwise.rl.lora import unadapted
-from forkwise.rl.passes import in_passes
+from forkwise.rl.microbatches import in_passes
 from forkwise.rl.rollouts import Judged, Rollouts
+from forkwise.rl.spec import Job
 from forkwise.rl.vllm import Sampler
-from forkwise.rl.weights import PlainCopy
 
 
 @dataclass(frozen=True)

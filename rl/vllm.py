@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from trl.generation.vllm_client import VLLMClient
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Vllm
 from forkwise.data.trace import Ids, Span
 from forkwise.engine.decoder import Request
-from forkwise.engine.remote import LOWEST_BIAS, Backend, Update
-from forkwise.rl.weights import PlainCopy
+from forkwise.engine.remote.decoder import LOWEST_BIAS, Backend, Update
+from forkwise.errors import UserError
+from forkwise.rl.distributed.gather import PlainCopy
 
 _CONNECTIONS = 64  # of one rank, and of TRL's pool
 

@@ -1,1 +1,1 @@
-"""The task interface, the built-in tasks and trace synthesis."""
+"""Tasks, which supply problems, traces and verdicts, and their held-out splits."""

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Retention
-from forkwise.data.passages import read_passages
-from forkwise.data.problem_files import read_problems
+from forkwise.data.loaders.passages import read_passages
+from forkwise.data.loaders.problems import read_problems
 from forkwise.data.problems import Problem
+from forkwise.errors import UserError
 from forkwise.tasks.contamination import HeldOutIndex
 from forkwise.tasks.registry import load_task
 from forkwise.tasks.splits import Split, choose_subset, draw_problems

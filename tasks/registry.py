@@ -4,14 +4,14 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from forkwise.configs.errors import UserError, suggest
-from forkwise.tasks.arithmetic import Arithmetic
-from forkwise.tasks.code import Code
-from forkwise.tasks.countdown import Countdown
-from forkwise.tasks.maths import Maths
-from forkwise.tasks.own import blamed, guard, import_named
-from forkwise.tasks.powers import Powers
-from forkwise.tasks.search import Search
+from forkwise.errors import UserError, suggest
+from forkwise.tasks.builtin.arithmetic import Arithmetic
+from forkwise.tasks.builtin.code.task import Code
+from forkwise.tasks.builtin.countdown.task import Countdown
+from forkwise.tasks.builtin.maths import Maths
+from forkwise.tasks.builtin.powers import Powers
+from forkwise.tasks.builtin.search import Search
+from forkwise.tasks.plugins import blamed, guard, import_named
 from forkwise.tasks.task import Task
 
 BUILT_IN: dict[str, type[Task]] = {

@@ -7,10 +7,10 @@ from enum import StrEnum
 from random import Random
 from typing import TypeVar
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import TaskConfig
-from forkwise.data.problem_files import list_places, read_problems
+from forkwise.data.loaders.problems import list_places, read_problems
 from forkwise.data.problems import Problem
+from forkwise.errors import UserError
 from forkwise.tasks.contamination import HeldOutIndex
 from forkwise.tasks.task import ProceduralTask, Task, reader_of
 

@@ -5,13 +5,13 @@ from random import Random
 from typing import Protocol, runtime_checkable
 
 from forkwise.configs.schema import Threads
-from forkwise.data.extraction import final_answer
+from forkwise.data.answers.extraction import final_answer
+from forkwise.data.answers.reply import reply_of
 from forkwise.data.problems import Problem, Reader
-from forkwise.data.reply import reply_of
 from forkwise.data.trace import Status
 from forkwise.rewards import is_correct
-from forkwise.rewards.letters import picked_letters
-from forkwise.rewards.notation import normalize
+from forkwise.rewards.math.letters import picked_letters
+from forkwise.rewards.math.notation import normalize
 
 
 @runtime_checkable

@@ -8,7 +8,7 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # Importing the trainers takes longer than most of what tests do in other processes.
-multiprocessing.set_forkserver_preload(["forkwise.launch.pipeline", "forkwise.rl.stage"])
+multiprocessing.set_forkserver_preload(["forkwise.launch.pipeline", "forkwise.rl.train"])
 
 
 def pytest_runtest_setup(item):

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from forkwise.bench.replay import Script, Scripted
 from forkwise.data.trace import Fork, Span, Tag
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.engine.support import enable_trees
-from forkwise.rl.setup import new_tokenizer
+from forkwise.models.init import new_tokenizer
+from forkwise.models.support import enable_trees
 
 SHAPE = {
     "hidden_size": 32,

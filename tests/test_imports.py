@@ -5,7 +5,7 @@ PROGRAM = """
 import sys
 for name in ("trl", "deepspeed", "datasets", "wandb", "omegaconf", "math_verify"):
     sys.modules[name] = None
-import forkwise.data.layout, forkwise.engine.reasoner, forkwise.merge.stages
+import forkwise.data.packing, forkwise.engine.reasoner, forkwise.merge.merge
 """
 
 

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from forkwise.configs.errors import UserError
     from forkwise.data.markup import Branch, escape, race, spawn
     from forkwise.data.problems import Problem
     from forkwise.data.response import Response
     from forkwise.engine.reasoner import Reasoner
+    from forkwise.errors import UserError
 
 __all__ = ["Branch", "Problem", "Reasoner", "Response", "UserError", "escape", "race", "spawn"]
 
@@ -18,7 +18,7 @@ _HOMES = {
     "Problem": "data.problems",
     "Reasoner": "engine.reasoner",
     "Response": "data.response",
-    "UserError": "configs.errors",
+    "UserError": "errors",
     "escape": "data.markup",
     "race": "data.markup",
     "spawn": "data.markup",

@@ -1,5 +1,5 @@
 """`python -m forkwise`, which is the form that launchers take."""
 
-from forkwise.launch.cli import main
+from forkwise.cli.main import main
 
 main()

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from forkwise.configs.errors import UserError
-from forkwise.configs.hosts import read_hosts
-from forkwise.configs.recipe import load_config
-from forkwise.configs.zero import deepspeed_config
+from forkwise.configs.deepspeed import deepspeed_config
+from forkwise.configs.hostfile import read_hosts
+from forkwise.configs.load import load_config
+from forkwise.errors import UserError
 
 
 def test_a_hostfile_as_people_save_it_sets_the_ranks(tmp_path):

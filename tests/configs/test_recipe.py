@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from forkwise.configs.errors import UserError
-from forkwise.configs.recipe import flatten, load_config, override, packaged_recipes, to_yaml
+from forkwise.configs.load import flatten, load_config, override, packaged_recipes, to_yaml
 from forkwise.configs.schema import Usage
+from forkwise.errors import UserError
 
 
 def test_every_packaged_recipe_loads():

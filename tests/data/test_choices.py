@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Columns
-from forkwise.data.problem_files import read_problems
+from forkwise.data.loaders.problems import read_problems
 from forkwise.data.problems import Problem
+from forkwise.errors import UserError
 from tests.data.test_conversations import read
 
 PLANETS = ["Mars", "Jupiter", "Venus"]

@@ -12,11 +12,11 @@ import pyarrow
 import pytest
 from datasets import Dataset, DatasetDict
 
-from forkwise.configs.errors import UserError
-from forkwise.data import rows as row_sources
-from forkwise.data.passages import read_passages
-from forkwise.data.problem_files import read_problems
+from forkwise.data.loaders import rows as row_sources
+from forkwise.data.loaders.passages import read_passages
+from forkwise.data.loaders.problems import read_problems
 from forkwise.data.problems import Problem
+from forkwise.errors import UserError
 from tests.data.test_formats import PROBLEMS, RECORDS, ROWS, table
 
 LINES = "\n".join(map(json.dumps, RECORDS))

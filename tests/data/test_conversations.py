@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Columns
+from forkwise.data.loaders.problems import read_problems
 from forkwise.data.markup import escape
-from forkwise.data.problem_files import read_problems
 from forkwise.data.problems import Problem, trace_row
+from forkwise.errors import UserError
 from tests.data.test_problems import chat
 
 SYSTEM = ("system", "Apples cost 3.")

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from forkwise.configs.schema import MAX_DEPTH, MAX_WIDTH
-from forkwise.data.foreign import Fault, import_trace
+from forkwise.data.loaders.importers import Fault, import_trace
+from forkwise.data.loaders.problems import read_problems
 from forkwise.data.markup import CANCELLED
-from forkwise.data.problem_files import read_problems
 from forkwise.data.text import MAX_CHARACTERS, MAX_THREADS, conclusion, parse
 from forkwise.data.trace import Tag, depth, widths
 from forkwise.data.vocabulary import Characters

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Columns
-from forkwise.data.problem_files import read_problems
+from forkwise.data.loaders.problems import read_problems
 from forkwise.data.problems import Problem
-from forkwise.tasks.countdown import Countdown
+from forkwise.errors import UserError
+from forkwise.tasks.builtin.countdown.task import Countdown
 from tests.data.test_problems import read, verl_row
 
 ROWS = [('Say "3; 4", then\n5.', "025"), ("Half of 7, in €?", "3.5"), ("a\tb|c", "1,200")]

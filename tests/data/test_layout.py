@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forkwise.data.layout import pack, pack_within
+from forkwise.data.packing import pack, pack_within
 from forkwise.data.trace import Span, Thread, Trace
 
 

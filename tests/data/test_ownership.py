@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from forkwise.configs.errors import UserError
-from forkwise.data import manifest
-from forkwise.data.ownership import NotOwned, Output
+from forkwise.errors import UserError
+from forkwise.storage import manifest
+from forkwise.storage.ownership import NotOwned, Output
 
 
 def fill(output, **texts):

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Columns
-from forkwise.data.problem_files import read_problems
+from forkwise.data.loaders.problems import read_problems
 from forkwise.data.problems import Problem
+from forkwise.errors import UserError
 from forkwise.rewards import is_correct
 
 CLEAN = '{"question": "One?", "answer": "1"}\n{"question": "Two\u2028?", "answer": "2"}\n'

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Latency
 from forkwise.data.latency import latency
-from forkwise.data.layout import pack
 from forkwise.data.markup import Branch, escape, race, spawn
+from forkwise.data.packing import pack
 from forkwise.data.text import conclusion, parse, render
 from forkwise.data.trace import Span, Tag, Trace, critical_path, depth, total_tokens, walk, widths
 from forkwise.data.vocabulary import Characters
+from forkwise.errors import UserError
 from tests.plans import traces
 from tests.support import vocabulary
 

@@ -4,17 +4,17 @@ from functools import cache
 
 import pytest
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Latency, Threads
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
 from forkwise.data.response import respond
 from forkwise.data.template_arguments import set_template_arguments
 from forkwise.data.text import parse, render
+from forkwise.data.tokenization import training_trace
 from forkwise.data.trace import Span, Thread, Trace, forks
-from forkwise.data.training_text import training_trace
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.rl.setup import add_tag_tokens
+from forkwise.errors import UserError
+from forkwise.models.init import add_tag_tokens
 from tests.templates import TEMPLATES, tokenizer_for
 
 HISTORY = (("system", "Be exact."), ("user", "Hello"), ("assistant", "Hi"))

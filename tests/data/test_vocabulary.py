@@ -1,6 +1,6 @@
 from forkwise.data.trace import Tag
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.rl.setup import new_tokenizer
+from forkwise.models.init import new_tokenizer
 from tests.support import vocabulary
 
 

@@ -1,10 +1,10 @@
 import pytest
 
+from forkwise.data.checks import has_duplicate_threads, has_empty_thread
 from forkwise.data.markup import Branch, race
 from forkwise.data.text import parse
 from forkwise.data.trace import forks
 from forkwise.data.vocabulary import Characters
-from forkwise.data.waste import has_duplicate_threads, has_empty_thread
 
 WORDS = Characters()
 WINNER = Branch("a", "", "1")

@@ -4,7 +4,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from forkwise import Reasoner, UserError
-from forkwise.rl.setup import new_tokenizer
+from forkwise.models.init import new_tokenizer
 from tests.support import plain_model
 
 NORM = "model.norm.weight"

@@ -9,14 +9,15 @@ from torch.nn.attention.flex_attention import create_mask, flex_attention
 
 from forkwise.bench.replay import ForcedDecoder, logprobs
 from forkwise.configs.schema import Engine, Threads
-from forkwise.data.layout import pack
-from forkwise.engine import flex, kernels
-from forkwise.engine.graphs import Graphs
-from forkwise.engine.precision import autocast
-from forkwise.engine.reader import Reader
-from forkwise.engine.scoring import collate, score
-from forkwise.rl.grid import Grid
-from forkwise.rl.weights import PlainCopy
+from forkwise.data.packing import pack
+from forkwise.engine.local.cuda_graphs import Graphs
+from forkwise.engine.local.model_runner import Reader
+from forkwise.models.attention import flex
+from forkwise.models.cpu import kernels
+from forkwise.models.logprobs import collate, score
+from forkwise.models.precision import autocast
+from forkwise.rl.distributed.gather import PlainCopy
+from forkwise.rl.distributed.world import Grid
 from tests.engine.trees import KINDS, MODES, WORDS, assert_invariant, decode, nest
 from tests.support import as_tree_model, model_pair, plain_model
 

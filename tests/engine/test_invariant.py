@@ -8,13 +8,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from forkwise.configs.schema import Threads
-from forkwise.data.layout import pack
 from forkwise.data.markup import Branch, race, spawn
+from forkwise.data.packing import pack
 from forkwise.data.text import parse, render
 from forkwise.data.trace import Status, Trace, sampled_spans
-from forkwise.engine.local import LocalDecoder
+from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.engine.scheduler import Scheduler
-from forkwise.engine.scoring import collate
+from forkwise.models.logprobs import collate
 from tests.engine.trees import KINDS, MODES, WORDS, assert_invariant, decode, nest, trainer_logprobs
 from tests.plans import Plan, plans, simulate
 from tests.support import (

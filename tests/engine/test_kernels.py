@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from forkwise.configs.schema import Threads
-from forkwise.data.layout import Segment
-from forkwise.engine import kernels
-from forkwise.engine.pattern import Variant
-from forkwise.engine.products import use_fast_products
-from forkwise.engine.tiles import Run
+from forkwise.data.packing import Segment
+from forkwise.models.attention.sdpa import Variant
+from forkwise.models.attention.tiles import Run
+from forkwise.models.cpu import kernels
+from forkwise.models.cpu.linear import use_fast_products
 from tests.engine.trees import MODES, assert_invariant, decode, nest
 from tests.support import FAMILIES, model_pair
 

@@ -7,7 +7,7 @@ from forkwise.data.markup import Branch, spawn
 from forkwise.data.text import parse
 from forkwise.data.trace import Span, critical_path, sampled_spans, walk
 from forkwise.engine.decoder import Request
-from forkwise.engine.local import LocalDecoder
+from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.engine.scheduler import Scheduler
 from tests.plans import Plan
 from tests.support import (

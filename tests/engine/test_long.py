@@ -7,8 +7,8 @@ from forkwise.bench.memory import peak_bytes
 from forkwise.bench.replay import logprobs
 from forkwise.bench.subject import Subject
 from forkwise.configs.schema import Engine, Threads
-from forkwise.data.layout import pack
-from forkwise.engine.scoring import collate, score
+from forkwise.data.packing import pack
+from forkwise.models.logprobs import collate, score
 from tests.engine.trees import WORDS, decode
 from tests.plans import Plan
 from tests.support import as_tree_model, plain_model, plain_policy

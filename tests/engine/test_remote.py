@@ -11,7 +11,7 @@ from forkwise.configs.schema import Threads
 from forkwise.data.text import render, render_settled
 from forkwise.data.trace import Span
 from forkwise.engine.episode import Sampling
-from forkwise.engine.remote import RemoteDecoder, Update
+from forkwise.engine.remote.decoder import RemoteDecoder, Update
 from forkwise.engine.scheduler import Scheduler
 from tests.plans import plans
 from tests.support import ScriptedDecoder, script_of, vocabulary

@@ -1,9 +1,9 @@
 import pytest
 from transformers import AutoConfig
 
-from forkwise.configs.errors import UserError
-from forkwise.engine.folder import load_model
-from forkwise.engine.support import enable_trees
+from forkwise.errors import UserError
+from forkwise.models.load import load_model
+from forkwise.models.support import enable_trees
 from tests.support import plain_model
 
 

@@ -7,10 +7,10 @@ import torch
 
 from forkwise.bench.replay import ForcedDecoder
 from forkwise.configs.schema import Engine
-from forkwise.data.layout import pack
+from forkwise.data.packing import pack
 from forkwise.data.trace import sampled_spans
 from forkwise.engine.scheduler import Scheduler
-from forkwise.engine.scoring import collate, score
+from forkwise.models.logprobs import collate, score
 from tests.plans import Plan
 from tests.support import FAMILIES, model_pair, plain_policy, script_of, stitched_policy, vocabulary
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from forkwise.launch.cli import main
-from forkwise.launch.tracking import Tracker
+from forkwise.cli.main import main
+from forkwise.launch.tracking.tracker import Tracker
 
 needs_llama = pytest.mark.skipif(not shutil.which("llama-server"), reason="no llama-server")
 

@@ -7,9 +7,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from forkwise.configs.errors import RankFailure, UserError
-from forkwise.launch import cluster
-from forkwise.launch.launcher import Launched
+from forkwise.errors import RankFailure, UserError
+from forkwise.launch.distributed import cluster
+from forkwise.launch.distributed.env import Launched
 from tests.launch.conftest import free_port
 
 

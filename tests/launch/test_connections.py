@@ -12,10 +12,10 @@ import pytest
 import uvicorn
 
 from forkwise import Reasoner
-from forkwise.engine.local import LocalDecoder
-from forkwise.engine.service import Service
-from forkwise.launch import connections
-from forkwise.launch.chat_routes import chat_app
+from forkwise.engine.local.decoder import LocalDecoder
+from forkwise.engine.server import connections
+from forkwise.engine.server.app import chat_app
+from forkwise.engine.server.service import Service
 from tests.launch.test_serve import until
 
 PATIENCE = 0.5

@@ -7,10 +7,10 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoTokenizer
 
-from forkwise.configs.errors import UserError
-from forkwise.configs.recipe import load_config
-from forkwise.merge import tables
-from forkwise.merge.continual import Method, merge_increment
+from forkwise.configs.load import load_config
+from forkwise.errors import UserError
+from forkwise.merge import embeddings as tables
+from forkwise.merge.methods.continual import Method, merge_increment
 from tests.launch.conftest import read_stages
 from tests.merge.models import WORDS, save, save_chain, stored, tiny, trained
 from tests.merge.test_adapters import adapter, same_output

@@ -11,11 +11,11 @@ from forkwise import Reasoner, UserError
 from forkwise.configs.schema import Config, Engine, Threads, Usage
 from forkwise.data.response import response_row
 from forkwise.data.trace import total_tokens
-from forkwise.engine.losses import greedy_gaps
-from forkwise.engine.settings import Settings, write_settings
-from forkwise.launch.export_check import check_reload
+from forkwise.evals.likelihood import greedy_gaps
+from forkwise.launch.export.check import check_reload
+from forkwise.models.init import new_tokenizer
+from forkwise.models.metadata import Settings, write_settings
 from forkwise.report.record import RunRecord, StageRecord
-from forkwise.rl.setup import new_tokenizer
 from tests.launch.conftest import read_rows
 from tests.support import plain_model
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard
 
-from forkwise.engine.settings import read_settings
-from forkwise.launch.hub import lineage
+from forkwise.launch.export.hub import lineage
+from forkwise.models.metadata import read_settings
 from tests.launch.conftest import call, read_rows
 
 TASK = """

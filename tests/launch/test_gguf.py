@@ -14,8 +14,8 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QW
 from forkwise import UserError
 from forkwise.bench.llama_server import serving
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.engine.gguf_file import check_gguf, write_gguf
-from forkwise.rl.setup import add_tag_tokens
+from forkwise.models.gguf import check_gguf, write_gguf
+from forkwise.models.init import add_tag_tokens
 from tests.launch.conftest import needs_llama
 from tests.support import plain_model
 

@@ -68,7 +68,7 @@ def test_a_small_context_is_no_speed_up(tmp_path, against):
 
 def test_a_baseline_takes_the_models_machine_and_the_template_arguments_that_it_lacks(tmp_path):
     from forkwise import Problem, Reasoner
-    from forkwise.launch.fairness import matched_settings
+    from forkwise.evals.fairness import matched_settings
 
     template = {"enable_thinking": False, "note": "costs $5: {a, b}", "tone": "dry"}
     ours = rambling_model(tmp_path / "a", threads={}, latency={"workers": 2}, template=template)

@@ -10,10 +10,10 @@ from transformers import PreTrainedTokenizerFast
 
 from forkwise import Reasoner, UserError
 from forkwise.bench.llama_server import serving
-from forkwise.data.passages import read_passages
+from forkwise.data.loaders.passages import read_passages
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.engine.gguf_file import check_gguf, write_gguf
-from forkwise.rl.setup import add_tag_tokens
+from forkwise.models.gguf import check_gguf, write_gguf
+from forkwise.models.init import add_tag_tokens
 from tests.launch import test_serve
 from tests.launch.conftest import needs_llama, read_rows
 from tests.support import GROUPED, plain_model, vocabulary

@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from forkwise.configs.recipe import load_config
+from forkwise.configs.load import load_config
 from forkwise.data.trace import RUNTIME_TAGS
-from forkwise.launch.sources import check_inputs
-from forkwise.report.heatmap import heat_map
+from forkwise.launch.inputs.sources import check_inputs
+from forkwise.report.html.heatmap import heat_map
 from tests.launch.conftest import read_rows, read_stages
 
 MATRIX = "model.layers.0.mlp.up_proj.weight"

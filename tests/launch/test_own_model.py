@@ -94,7 +94,7 @@ def test_stock_generate_gives_the_trained_reply_and_stops(
 
 
 def test_the_system_prompt_reaches_sft_grpo_and_evaluation(job, tmp_path, monkeypatch):
-    from forkwise.launch import stage_training
+    from forkwise.launch.stages import train as stage_training
 
     prompts, prepare, train = [], Scheduler.prepare, stage_training.train_on_ranks
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from forkwise.configs.recipe import packaged_recipes
-from forkwise.launch.plan import Device
+from forkwise.configs.load import packaged_recipes
+from forkwise.launch.planner.memory import Device
 from tests.launch.conftest import read_stages
 from tests.support import plain_model
 

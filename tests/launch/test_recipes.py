@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from forkwise.data.markup import Branch, spawn
-from forkwise.rl.setup import new_tokenizer
+from forkwise.models.init import new_tokenizer
 from tests.launch.conftest import read_stages
 from tests.support import plain_model
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from forkwise.configs.recipe import read_stored_config
+from forkwise.configs.load import read_stored_config
 from tests.launch.conftest import read_rows, read_stages
 from tests.launch.folders import ONE_MORE, RELEASED, contents, copy, cut, edit, put, state
 

@@ -10,11 +10,11 @@ from selenium.webdriver.support.select import Select
 
 from forkwise import Branch, race
 from forkwise.configs.schema import Latency
-from forkwise.data.files import write_rows
 from forkwise.data.response import respond, response_row
 from forkwise.data.text import parse
 from forkwise.data.trace import Trace
 from forkwise.data.vocabulary import Characters
+from forkwise.storage.files import write_rows
 from tests.launch.conftest import read_rows, read_stages
 
 MARKUP = '</script></pre></option><img src=x onerror="document.title=1">{{ 1 }}'

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from forkwise.launch.tracking import Tracker
+from forkwise.launch.tracking.tracker import Tracker
 from tests.launch.conftest import call, read_rows, read_stages, stop_at
 
 # Two passes over ten traces, with a rate that changes at every step.

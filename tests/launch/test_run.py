@@ -10,8 +10,8 @@ from filelock import FileLock
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from forkwise.configs.recipe import load_config
-from forkwise.rl.setup import new_tokenizer
+from forkwise.configs.load import load_config
+from forkwise.models.init import new_tokenizer
 from tests.launch.conftest import read_rows, read_stages
 from tests.launch.wandb_logs import wandb_runs
 from tests.support import plain_model

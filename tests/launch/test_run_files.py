@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from forkwise.launch.run_folder import RunFolder
+from forkwise.launch.run_folder.folder import RunFolder
 from tests.launch.conftest import call, read_stages, stop_at
 from tests.launch.folders import (
     ONE_MORE,
@@ -213,8 +213,10 @@ def test_exporting_again_keeps_what_the_user_added(done, forkwise):
 
 def test_only_the_exports_own_files_and_its_card_are_uploaded(done, forkwise, monkeypatch):
     sent = []
-    monkeypatch.setattr("forkwise.launch.hub.claim", lambda settings: [])
-    monkeypatch.setattr("forkwise.launch.hub.upload", lambda *arguments: sent.extend(arguments[4]))
+    monkeypatch.setattr("forkwise.launch.export.hub.claim", lambda settings: [])
+    monkeypatch.setattr(
+        "forkwise.launch.export.hub.upload", lambda *arguments: sent.extend(arguments[4])
+    )
     put(done, "export/.env", "export/notes.txt", "export/README.md")
     assert forkwise("export", done, "--repo", "me/sums").code == 0
     assert set(sent) == {"README.md", *contents(done / "model")}

@@ -16,9 +16,9 @@ import pytest
 import uvicorn
 
 from forkwise import Reasoner
-from forkwise.engine.local import LocalDecoder
-from forkwise.engine.service import Service
-from forkwise.launch.chat_routes import chat_app
+from forkwise.engine.local.decoder import LocalDecoder
+from forkwise.engine.server.app import chat_app
+from forkwise.engine.server.service import Service
 from tests.launch.conftest import free_port, read_rows
 
 

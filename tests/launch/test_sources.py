@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from forkwise.data.trace import sampled_spans
-from forkwise.launch import stage_training
+from forkwise.launch.stages import train as stage_training
 from tests.launch.conftest import read_rows, read_stages, stop_at
 from tests.tasks.teacher_server import TeacherServer, failure
 

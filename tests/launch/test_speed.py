@@ -4,8 +4,9 @@ import pytest
 
 from forkwise.bench import merge, subject
 from forkwise.bench.names import ENTRIES
-from forkwise.configs.recipe import load_config
-from forkwise.engine import reader, scoring
+from forkwise.configs.load import load_config
+from forkwise.engine.local import model_runner as reader
+from forkwise.models import logprobs as scoring
 from tests.launch.conftest import needs_llama
 
 TINY = ("--model", "tiny", "--repeats", 1)

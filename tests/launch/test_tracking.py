@@ -5,9 +5,9 @@ import socket
 import pytest
 import wandb
 
-from forkwise.configs.recipe import load_config
-from forkwise.launch.run_folder import RunFolder
-from forkwise.launch.tracking import tracking
+from forkwise.configs.load import load_config
+from forkwise.launch.run_folder.folder import RunFolder
+from forkwise.launch.tracking.tracker import tracking
 from tests.launch.conftest import read_rows, read_stages
 from tests.launch.wandb_logs import wandb_runs
 
@@ -26,7 +26,7 @@ def test_online_without_a_login_stays_offline_and_a_resumed_run_keeps_its_id(
 
 
 def test_a_wandb_that_cannot_be_reached_leaves_the_run_offline(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("forkwise.launch.wandb_group._PATIENCE", 2)
+    monkeypatch.setattr("forkwise.launch.tracking.wandb._PATIENCE", 2)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")

@@ -8,11 +8,11 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from forkwise.merge.checkpoint import open_checkpoint
-from forkwise.merge.continual import Method
-from forkwise.merge.output import atomic_folder
-from forkwise.merge.sources import Update, open_updates
-from forkwise.merge.stages import write_merge
+from forkwise.merge.io.checkpoint import open_checkpoint
+from forkwise.merge.io.sources import Update, open_updates
+from forkwise.merge.io.writer import atomic_folder
+from forkwise.merge.merge import write_merge
+from forkwise.merge.methods.continual import Method
 from forkwise.merge.tensors import Plan
 
 WORDS = [f"w{number}" for number in range(20)]

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from forkwise.configs.errors import UserError
+from forkwise.errors import UserError
 from tests.merge.models import WORDS, merge, reload, save, stored, tiny, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from forkwise.merge.choosing import choose_step
+from forkwise.merge.step_search import choose_step
 
 STEPS = [0.2, 0.4, 0.6, 0.8, 1.0]
 

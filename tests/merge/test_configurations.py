@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from forkwise.configs.errors import UserError
+from forkwise.errors import UserError
 from tests.merge.models import merge, save, stored, tiny
 from tests.merge.test_adapters import adapter
 

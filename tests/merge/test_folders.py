@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from forkwise.configs.errors import UserError
-from forkwise.merge import output
+from forkwise.errors import UserError
+from forkwise.merge.io import writer as output
 from tests.merge.models import (
     WORDS,
     merge,

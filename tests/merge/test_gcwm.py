@@ -1,10 +1,15 @@
 import pytest
 import torch
 
-from forkwise.merge.gcwm import merge_matrix
-from forkwise.merge.geometry import leading_spectrum, measure_geometry, rescale, shared_metric
-from forkwise.merge.settings import REFERENCE, Settings
-from forkwise.merge.wudi import wudi_offset
+from forkwise.merge.methods.constants import REFERENCE, Settings
+from forkwise.merge.methods.gcwm import merge_matrix
+from forkwise.merge.methods.geometry import (
+    leading_spectrum,
+    measure_geometry,
+    rescale,
+    shared_metric,
+)
+from forkwise.merge.methods.wudi import wudi_offset
 
 
 def low_rank(seed, shape=(24, 32), rank=4, scale=0.02):

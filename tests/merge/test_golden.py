@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from forkwise.merge.gcwm import merge_matrix
-from forkwise.merge.geometry import leading_spectrum, measure_geometry, shared_metric
-from forkwise.merge.settings import REFERENCE, Settings
+from forkwise.merge.methods.constants import REFERENCE, Settings
+from forkwise.merge.methods.gcwm import merge_matrix
+from forkwise.merge.methods.geometry import leading_spectrum, measure_geometry, shared_metric
 
 FOLDER = Path(__file__).parent / "golden"
 GOLDEN = json.loads((FOLDER / "golden.json").read_text())

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from forkwise.merge.continual import Method, merge_increment
-from forkwise.merge.protect import protect
-from forkwise.merge.ties import ties
+from forkwise.merge.methods.continual import Method, merge_increment
+from forkwise.merge.methods.protect import protect
+from forkwise.merge.methods.ties import ties
 
 SHAPES = [(48, 48), (16, 96), (96, 16)]
 

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from forkwise.configs.schema import MergeMethod
 from forkwise.merge.conflicts import summarize
-from forkwise.merge.continual import Method
-from forkwise.merge.gcwm import merge_matrix
+from forkwise.merge.methods.continual import Method
+from forkwise.merge.methods.gcwm import merge_matrix
 from tests.merge.models import (
     merge,
     merge_last,

@@ -5,9 +5,9 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoTokenizer
 
-from forkwise.configs.errors import UserError
-from forkwise.merge import tables
-from forkwise.merge.continual import Method
+from forkwise.errors import UserError
+from forkwise.merge import embeddings as tables
+from forkwise.merge.methods.continual import Method
 from tests.merge.models import (
     WORDS,
     merge,

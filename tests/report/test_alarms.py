@@ -2,8 +2,8 @@ from collections import defaultdict
 
 import pytest
 
-from forkwise.configs.recipe import load_config
-from forkwise.report.alarms import Alarms
+from forkwise.configs.load import load_config
+from forkwise.rl.alarms import Alarms
 
 
 def raised(later, *settings):

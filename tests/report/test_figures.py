@@ -6,12 +6,12 @@ import pytest
 
 from forkwise.configs.schema import Latency, Usage
 from forkwise.data.trace import Status
-from forkwise.report.baselines import vote
-from forkwise.report.figures import by_difficulty, pass_at, summarize
-from forkwise.report.intervals import compare, mean_interval
-from forkwise.tasks.countdown import Countdown
-from forkwise.tasks.maths import Maths
-from forkwise.tasks.search import Search
+from forkwise.evals.baselines import vote
+from forkwise.evals.bootstrap import compare, mean_interval
+from forkwise.evals.metrics import by_difficulty, pass_at, summarize
+from forkwise.tasks.builtin.countdown.task import Countdown
+from forkwise.tasks.builtin.maths import Maths
+from forkwise.tasks.builtin.search import Search
 
 
 def row(question="q", path=10, **changes):

@@ -12,9 +12,9 @@ from forkwise.data.response import stored_tree, thread_of
 from forkwise.data.text import parse
 from forkwise.data.trace import Trace, critical_path, total_tokens, widths
 from forkwise.engine.scheduler import Scheduler
-from forkwise.report.lanes import lanes
-from forkwise.report.live import side_by_side
-from forkwise.report.tokens import token_spans
+from forkwise.report.html.lanes import lanes
+from forkwise.report.terminal.live import side_by_side
+from forkwise.report.terminal.tokens import token_spans
 from tests.plans import plans
 from tests.support import ScriptedDecoder, script_of, vocabulary
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import pytest
 
-from forkwise.data.extraction import MAX_ANSWER_CHARS
-from forkwise.rewards import is_correct, symbolic_client
+from forkwise.data.answers.extraction import MAX_ANSWER_CHARS
+from forkwise.rewards import is_correct
+from forkwise.rewards.math import symbolic_client
 
 TOWER = "9^{9^{9^{9}}}"
 

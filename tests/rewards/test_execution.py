@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from forkwise.configs.errors import UserError
-from forkwise.rewards import execution
-from forkwise.rewards.execution import MAX_OUTPUT, Outcome, check_tests, run_tests
+from forkwise.errors import UserError
+from forkwise.rewards.code import execution
+from forkwise.rewards.code.execution import MAX_OUTPUT, Outcome, check_tests, run_tests
 
 RIGHT = "def double(x):\n    return 2 * x\n"
 WRONG = "def double(x):\n    return x\n"

@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-from forkwise.data.golds import stated_answer
+from forkwise.data.answers.golds import stated_answer
 from forkwise.rewards import is_correct
 from tests.rewards.test_answers import box, read_rows
 

@@ -4,7 +4,7 @@ import pytest
 
 from forkwise.data.problems import Problem
 from forkwise.rewards import is_correct
-from forkwise.tasks.maths import Maths
+from forkwise.tasks.builtin.maths import Maths
 
 PLANETS = ("Mars", "Jupiter", "Venus", "Earth")
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from forkwise.data.golds import stated_answer
+from forkwise.data.answers.golds import stated_answer
 from forkwise.rewards import is_correct
 from tests.rewards.test_answers import box, read_rows
 

@@ -2,14 +2,14 @@ from collections import Counter
 
 import pytest
 
-from forkwise.configs.recipe import load_config
+from forkwise.configs.load import load_config
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
-from forkwise.engine.settings import Settings, write_settings
-from forkwise.rl.job import Job, Resuming
-from forkwise.rl.stage import train
-from forkwise.rl.tokenizing import tokenize
-from forkwise.tasks.synthesis import Synthesis
+from forkwise.models.metadata import Settings, write_settings
+from forkwise.rl.dataset import tokenize
+from forkwise.rl.spec import Job, Resuming
+from forkwise.rl.train import train
+from forkwise.tasks.synthesis.synthesize import Synthesis
 from tests.support import plain_model, vocabulary
 
 FORKED = spawn([Branch(" a", "work", "1"), Branch(" b", "more work", "2")]) + "so 3"

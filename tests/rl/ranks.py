@@ -4,11 +4,11 @@ import json
 
 import torch
 
-from forkwise.launch.rank_process import Meeting
-from forkwise.rl.grid import Grid
-from forkwise.rl.job import Place
-from forkwise.rl.sharding import join_ranks
-from forkwise.rl.stage import train
+from forkwise.launch.distributed.worker import Meeting
+from forkwise.rl.distributed.world import Grid
+from forkwise.rl.distributed.zero import join_ranks
+from forkwise.rl.spec import Place
+from forkwise.rl.train import train
 
 
 def storages(value):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forkwise.data.trace import Span, Thread, Trace
-from forkwise.rl.grid import balance
+from forkwise.rl.distributed.world import balance
 
 
 def trace(prompt, tokens):

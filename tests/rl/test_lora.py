@@ -3,9 +3,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from forkwise.configs.schema import Lora
-from forkwise.rl.grid import Grid
+from forkwise.rl.distributed.gather import PlainCopy
+from forkwise.rl.distributed.world import Grid
 from forkwise.rl.lora import adapt, unadapted
-from forkwise.rl.weights import PlainCopy
 from tests.support import plain_model, vocabulary
 
 TAGS = list(vocabulary().tags)

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from forkwise.data.trace import Tag
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.rl.setup import add_tags, new_tokenizer
+from forkwise.models.init import add_tags, new_tokenizer
 from tests.support import plain_model, vocabulary
 
 

@@ -9,25 +9,25 @@ from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArgument
 from trl import GRPOTrainer, SFTTrainer
 
 from forkwise.bench.replay import ForcedDecoder, Script
-from forkwise.configs.errors import UserError
-from forkwise.configs.recipe import load_config
+from forkwise.configs.load import load_config
 from forkwise.configs.schema import Launch, Sharding
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
 from forkwise.data.text import parse
 from forkwise.data.trace import Trace, total_tokens
 from forkwise.engine.reasoner import Reasoner
-from forkwise.engine.settings import Settings, write_settings
-from forkwise.launch.rank_process import Meeting
+from forkwise.errors import UserError
+from forkwise.launch.distributed.worker import Meeting
+from forkwise.models.metadata import Settings, write_settings
 from forkwise.rewards.reward import Outcome
-from forkwise.rl.grid import Grid
-from forkwise.rl.job import Job, Place
+from forkwise.rl.dataset import tokenize
+from forkwise.rl.distributed.world import Grid
+from forkwise.rl.distributed.zero import join_ranks
 from forkwise.rl.rollouts import Rollouts
-from forkwise.rl.sharding import join_ranks
-from forkwise.rl.stage import build_trainer, train
-from forkwise.rl.tokenizing import tokenize
-from forkwise.tasks.powers import Powers
-from forkwise.tasks.synthesis import Synthesis
+from forkwise.rl.spec import Job, Place
+from forkwise.rl.train import build_trainer, train
+from forkwise.tasks.builtin.powers import Powers
+from forkwise.tasks.synthesis.synthesize import Synthesis
 from tests.support import plain_model, plain_policy, vocabulary
 
 WORDS = vocabulary()

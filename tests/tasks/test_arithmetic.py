@@ -6,12 +6,12 @@ from statistics import mean
 
 import pytest
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
 from forkwise.data.trace import critical_path, widths
-from forkwise.tasks.arithmetic import Arithmetic
-from forkwise.tasks.synthesis import is_solved, read_trace
+from forkwise.errors import UserError
+from forkwise.tasks.builtin.arithmetic import Arithmetic
+from forkwise.tasks.synthesis.synthesize import is_solved, read_trace
 
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 EQUATION = re.compile(r"(?<![-\d])(\d+)([-+*])(\d+)=(\d+)")

@@ -4,14 +4,14 @@ from random import Random
 
 import pytest
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
 from forkwise.data.trace import End, forks
-from forkwise.tasks.code import Code
-from forkwise.tasks.code_blocks import fenced, last_program
-from forkwise.tasks.code_puzzles import program, recognise
-from forkwise.tasks.synthesis import is_solved, read_trace, synthesize
+from forkwise.errors import UserError
+from forkwise.tasks.builtin.code.blocks import fenced, last_program
+from forkwise.tasks.builtin.code.puzzles import program, recognise
+from forkwise.tasks.builtin.code.task import Code
+from forkwise.tasks.synthesis.synthesize import is_solved, read_trace, synthesize
 
 TASK = Code(execute=True, seconds=30)
 MBPP = {

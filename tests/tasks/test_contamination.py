@@ -7,12 +7,12 @@ from random import Random
 import pytest
 
 from forkwise import Problem, UserError
-from forkwise.configs.recipe import load_config
-from forkwise.data.problem_files import read_problems
-from forkwise.launch.inputs import gather_inputs
-from forkwise.launch.sources import check_inputs
+from forkwise.configs.load import load_config
+from forkwise.data.loaders.problems import read_problems
+from forkwise.launch.inputs.gather import gather_inputs
+from forkwise.launch.inputs.sources import check_inputs
+from forkwise.tasks.builtin.powers import Powers
 from forkwise.tasks.contamination import HeldOutIndex
-from forkwise.tasks.powers import Powers
 from forkwise.tasks.registry import load_task
 from forkwise.tasks.splits import Split, draw_problems
 

@@ -9,13 +9,13 @@ from random import Random
 
 import pytest
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
 from forkwise.data.trace import End, Fork, Tag, depth, forks, widths
 from forkwise.data.vocabulary import Characters
-from forkwise.tasks.countdown import Countdown
-from forkwise.tasks.synthesis import is_solved, read_trace
+from forkwise.errors import UserError
+from forkwise.tasks.builtin.countdown.task import Countdown
+from forkwise.tasks.synthesis.synthesize import is_solved, read_trace
 
 TASK = Countdown()
 SEQUENTIAL = Threads(max_width=1)

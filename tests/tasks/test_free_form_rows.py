@@ -6,12 +6,12 @@ from random import Random
 import pytest
 
 from forkwise.configs.schema import TaskConfig, Threads
-from forkwise.data.problem_files import read_problems
+from forkwise.data.loaders.problems import read_problems
 from forkwise.data.problems import Problem
-from forkwise.tasks.maths import Maths
+from forkwise.tasks.builtin.maths import Maths
 from forkwise.tasks.splits import Problems, Split, split_of
-from forkwise.tasks.synthesis import synthesize
-from forkwise.tasks.teacher import _assignment
+from forkwise.tasks.synthesis.synthesize import synthesize
+from forkwise.tasks.synthesis.teacher import _assignment
 
 POEM = "The rain is on the roof tonight, and all is still."
 

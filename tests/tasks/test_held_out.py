@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Retention
-from forkwise.data.passages import read_passages
+from forkwise.data.loaders.passages import read_passages
+from forkwise.errors import UserError
 from forkwise.tasks.held_out import retention_set
 
 PASSAGES = ["One,\nin two lines.", "Two.", "Three é.", "Four."]

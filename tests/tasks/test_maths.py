@@ -1,10 +1,10 @@
 from random import Random
 
 from forkwise.configs.schema import Threads
-from forkwise.data.problem_files import read_problems
+from forkwise.data.loaders.problems import read_problems
 from forkwise.data.problems import Problem
-from forkwise.tasks.maths import Maths
-from forkwise.tasks.synthesis import synthesize
+from forkwise.tasks.builtin.maths import Maths
+from forkwise.tasks.synthesis.synthesize import synthesize
 
 PENS = "Pens cost 3*4=<<3*4=12>>12."
 TAX = "With tax, 12+1=<<12+1=13>>13."

@@ -2,12 +2,12 @@ from random import Random
 
 import pytest
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
-from forkwise.tasks.own import load_reward
+from forkwise.errors import UserError
+from forkwise.tasks.plugins import load_reward
 from forkwise.tasks.registry import load_task
-from forkwise.tasks.synthesis import synthesize
+from forkwise.tasks.synthesis.synthesize import synthesize
 
 TASK = """
 from forkwise import Branch, Problem, spawn

@@ -4,11 +4,11 @@ from random import Random
 
 import pytest
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
-from forkwise.tasks.powers import Powers
-from forkwise.tasks.synthesis import synthesize
+from forkwise.errors import UserError
+from forkwise.tasks.builtin.powers import Powers
+from forkwise.tasks.synthesis.synthesize import synthesize
 
 TASK = Powers()
 

@@ -4,12 +4,12 @@ from random import Random
 
 import pytest
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
 from forkwise.data.trace import depth
-from forkwise.tasks.search import Search
-from forkwise.tasks.synthesis import is_solved, read_trace
+from forkwise.errors import UserError
+from forkwise.tasks.builtin.search import Search
+from forkwise.tasks.synthesis.synthesize import is_solved, read_trace
 
 TASK = Search()
 PROBLEMS = [TASK.draw(Random(seed)) for seed in range(300)]

@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 from forkwise.data.problems import Problem
 from forkwise.data.trace import Status
-from forkwise.tasks.powers import Powers
-from forkwise.tasks.self_training import reasons_to_drop
+from forkwise.tasks.builtin.powers import Powers
+from forkwise.tasks.synthesis.rejection_sampling import reasons_to_drop
 
 
 def sample(latency, answer="4", status=Status.COMPLETE):

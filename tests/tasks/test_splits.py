@@ -2,11 +2,11 @@ from itertools import combinations
 
 import pytest
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import TaskConfig
-from forkwise.data.files import write_rows
-from forkwise.tasks.maths import Maths
-from forkwise.tasks.powers import Powers
+from forkwise.errors import UserError
+from forkwise.storage.files import write_rows
+from forkwise.tasks.builtin.maths import Maths
+from forkwise.tasks.builtin.powers import Powers
 from forkwise.tasks.splits import Problems, Split, draw_problems
 
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from forkwise.configs.recipe import load_config
-from forkwise.launch.sources import check_inputs
+from forkwise.configs.load import load_config
+from forkwise.launch.inputs.sources import check_inputs
 
 AUTO = ["merge.step=auto", "merge.auto.problems=20"]
 

@@ -3,12 +3,12 @@ from random import Random
 
 import pytest
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
-from forkwise.tasks.maths import Maths
+from forkwise.errors import UserError
+from forkwise.tasks.builtin.maths import Maths
 from forkwise.tasks.registry import load_task
-from forkwise.tasks.synthesis import synthesize, thin
+from forkwise.tasks.synthesis.synthesize import synthesize, thin
 
 FORKED = "<spawn><task>a<task>b</spawn><thread></thread><thread></thread>So 4"
 

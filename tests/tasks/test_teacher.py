@@ -14,13 +14,13 @@ from random import Random
 
 import pytest
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Teacher, Threads
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
-from forkwise.tasks.replies import Reply
-from forkwise.tasks.synthesis import read_trace
-from forkwise.tasks.teacher import Dropped, change, instructions, rewrite, verify
+from forkwise.errors import UserError
+from forkwise.tasks.synthesis.synthesize import read_trace
+from forkwise.tasks.synthesis.teacher import Dropped, change, instructions, rewrite, verify
+from forkwise.tasks.synthesis.teacher_cache import Reply
 from tests.tasks.teacher_server import Response, TeacherServer, completion, failure, mark_two_lines
 
 RULES = Threads(max_width=2, max_depth=1)

@@ -4,11 +4,11 @@ from random import Random
 
 import pytest
 
-from forkwise.configs.errors import UserError
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
 from forkwise.data.trace import Status
-from forkwise.tasks.own import load_reward
+from forkwise.errors import UserError
+from forkwise.tasks.plugins import load_reward
 from forkwise.tasks.registry import load_task
 from forkwise.tasks.task import answer_of, judge_episode
 

@@ -1,0 +1,108 @@
+"""The commands that time this machine."""
+
+import json
+import shutil
+from dataclasses import asdict, dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import rich
+from typer import Argument, Exit, Option
+
+from forkwise.bench.names import ENTRIES, GOAL_SHAPE
+from forkwise.cli.options import Json, Overrides
+from forkwise.configs.load import override
+from forkwise.configs.schema import Engine, Threads, Usage
+from forkwise.console import console, progress_bar, quiet_libraries
+from forkwise.errors import UserError, suggest
+from forkwise.launch.inputs.sources import check_model_name
+from forkwise.models.metadata import read_settings
+from forkwise.models.shapes import SHAPES
+from forkwise.report.terminal.table import benchmark_table
+from forkwise.stdout import result_stream
+
+_MODEL = f"A model folder, a Hub id, or random weights of a shape: {', '.join(SHAPES)}."
+
+
+@dataclass
+class _Machine:
+    engine: Engine = field(default_factory=Engine)
+
+
+@dataclass
+class _Calibrated(_Machine):
+    threads: Threads = field(default_factory=Threads)
+
+
+def bench(
+    names: Annotated[
+        list[str] | None, Argument(help=f"Of {', '.join(ENTRIES)}; and engine.key=value.")
+    ] = None,
+    as_json: Json = False,
+    model: Annotated[str, Option(help=_MODEL)] = GOAL_SHAPE,
+    repeats: Annotated[int, Option(min=1, help="Timings of each side.")] = 3,
+) -> None:
+    """Time forkwise against its baselines."""
+    engine = override(_Machine(), [name for name in names or () if "=" in name]).engine
+    chosen = _entries([name for name in names or () if "=" not in name])
+    _check_subject(model)
+    from forkwise.bench.subject import Subject
+    from forkwise.bench.timing import Mismatch
+
+    quiet_libraries()
+    subject, results = Subject(model, engine, repeats), {}
+    console.print(subject.describe())
+    try:
+        for name in chosen:
+            with progress_bar(name) as subject.progress:
+                result = import_module(f"forkwise.bench.{name}").measure(subject)
+            results[name] = asdict(result) | {"goal": subject.goal(name)}
+    except Mismatch as error:
+        console.print(f"error: {name}: {error}")
+        raise Exit(1) from error
+    finally:  # an entry takes minutes, so those that ended are never lost
+        if results and as_json:
+            print(json.dumps(results), file=result_stream())
+        elif results:
+            rich.print(benchmark_table(results), file=result_stream())
+
+
+def calibrate(
+    model: Annotated[str, Argument(help=_MODEL)], overrides: Overrides = None, as_json: Json = False
+) -> None:
+    """Fit the latency settings to this machine, and print them for `run`."""
+    override(_Calibrated(), overrides or ())
+    _check_subject(model)
+    usage = override(Usage() if model in SHAPES else read_settings(model).usage, overrides or ())
+    from forkwise.bench import calibration
+    from forkwise.bench.subject import Subject
+
+    quiet_libraries()
+    subject = Subject(model, usage.engine)
+    console.print(subject.describe())
+    with progress_bar("calibrate") as subject.progress:
+        fitted = calibration.calibrate(subject, usage.threads)
+    console.print(
+        f"a step takes {fitted.step_seconds * 1000:.3g} ms; "
+        f"held-out traces are predicted within {fitted.median_error:.1%} at the median"
+    )
+    values = asdict(fitted)
+    settings = [f"latency.{key}={values[key]}" for key in asdict(usage.latency)]
+    print(json.dumps(values) if as_json else " ".join(settings), file=result_stream())
+
+
+def _entries(names: list[str]) -> list[str]:
+    for name in names:
+        if name not in ENTRIES:
+            raise UserError(f"unknown benchmark '{name}'. {suggest(name, ENTRIES)}")
+    if "llama" in names and not shutil.which("llama-server"):
+        raise UserError("the benchmark 'llama' needs llama.cpp's llama-server on the PATH")
+    if "llama" in names and not find_spec("gguf"):
+        raise UserError("the benchmark 'llama' needs gguf, which the extra forkwise[gguf] installs")
+    return list(dict.fromkeys(names)) or [name for name in ENTRIES if name != "llama"]
+
+
+def _check_subject(model: str) -> None:
+    if model not in SHAPES:
+        check_model_name(model)

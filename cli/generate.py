@@ -1,0 +1,74 @@
+"""The `generate` command."""
+
+import json
+import time
+from collections.abc import Callable
+
+from rich.console import Console
+from rich.live import Live
+
+from forkwise.cli.options import (
+    Json,
+    Model,
+    Overrides,
+    Seed,
+    ServerUrl,
+    Temperature,
+    model_settings,
+)
+from forkwise.console import console, quiet_libraries
+from forkwise.data.problems import Problem
+from forkwise.data.response import response_row, stored_tree
+from forkwise.data.trace import Status, Thread
+from forkwise.errors import UserError
+from forkwise.launch.inputs.sources import check_model_name
+from forkwise.report.terminal.live import side_by_side
+from forkwise.stdout import result_stream
+
+_FRAME_SECONDS = 0.05
+
+
+def generate(
+    model: Model,
+    question: str,
+    overrides: Overrides = None,
+    as_json: Json = False,
+    temperature: Temperature = 0,
+    seed: Seed = 0,
+    server: ServerUrl = None,
+) -> None:
+    """Answer one question. A terminal shows the threads side by side as they are written."""
+    check_model_name(model)
+    if not question.strip():
+        raise UserError("the question is empty")
+    if question != question.encode(errors="replace").decode():
+        raise UserError("the question is not UTF-8 text")
+    settings = model_settings(overrides, server)
+    from forkwise.engine.reasoner import Reasoner
+
+    quiet_libraries()
+    reasoner = Reasoner(model, *settings, seed=seed)
+    reasoner.check_prompts([Problem(question, "", source="the question")])
+    if as_json or not result_stream().isatty():
+        response = reasoner.generate(question, temperature=temperature)
+        text = json.dumps(response_row(response, reasoner.vocabulary)) if as_json else response.text
+        print(text, file=result_stream())
+    else:
+        with Live(console=Console(file=result_stream()), auto_refresh=False) as live:
+            due = 0.0
+
+            def draw(tree: Thread) -> None:
+                shown = side_by_side(stored_tree(tree, reasoner.vocabulary), live.console.width)
+                live.update(shown, refresh=True)
+
+            def watch(so_far: Callable[[], Thread]) -> None:
+                nonlocal due
+                if time.monotonic() >= due:
+                    draw(so_far())
+                    due = time.monotonic() + _FRAME_SECONDS
+
+            response = reasoner.generate(question, temperature=temperature, watch=watch)
+            draw(response.trace.root)
+    console.print(f"critical path {response.critical_path}, {response.total_tokens} tokens in all")
+    if response.status is not Status.COMPLETE:
+        console.print(f"warning: the response did not complete: {response.status}")

@@ -1,0 +1,116 @@
+"""The `inspect` command."""
+
+import json
+import logging
+from collections.abc import Sequence
+from typing import Annotated
+
+import rich
+from typer import Argument, Option
+
+from forkwise.cli.options import Json, Overrides, TaskName, split_settings
+from forkwise.configs.load import override
+from forkwise.console import quiet_libraries
+from forkwise.data.loaders.problems import list_places, read_problems
+from forkwise.data.packing import pack
+from forkwise.data.problems import Problem, history_fields
+from forkwise.data.response import Row
+from forkwise.data.tokenization import training_trace
+from forkwise.data.trace import Thread, Trace, depth, widths
+from forkwise.errors import UserError
+from forkwise.launch.inputs.fit import fit_forks
+from forkwise.launch.inputs.sources import check_model_name
+from forkwise.models.metadata import read_settings
+from forkwise.report.terminal.live import printable
+from forkwise.report.terminal.tokens import token_spans, token_table
+from forkwise.stdout import result_stream
+from forkwise.tasks.registry import load_task
+from forkwise.tasks.synthesis.synthesize import is_solved, read_trace
+from forkwise.tasks.task import Task, reader_of
+
+_ROWS_SHOWN = 3
+
+_log = logging.getLogger(__name__)
+
+
+def inspect(
+    file: Annotated[str, Argument(help="A file or a Hub dataset.")],
+    overrides: Overrides = None,
+    as_json: Json = False,
+    task: TaskName = None,
+    model: Annotated[str | None, Option(help="Show tokens, loss and sight as it has them.")] = None,
+) -> None:
+    """Show how a problem or trace file is read."""
+    usage, given = split_settings(overrides or ())
+    if (usage and not model) or (given.options and not task):
+        raise UserError(
+            "inspect takes task.columns, task.options with --task, "
+            "and threads and template with --model"
+        )
+    if model:
+        check_model_name(model)
+    checker = load_task(task, given.options) if task else None
+    problems = read_problems(file, reader_of(checker), given.columns)
+    rows = [_row(problem, checker) for problem in problems]
+    if model:
+        _add_tokens(rows, problems, model, usage, len(rows) if as_json else _ROWS_SHOWN)
+    out = result_stream()
+    if as_json:
+        print(*map(json.dumps, rows), sep="\n", file=out)
+        return
+    for row in rows[:_ROWS_SHOWN]:
+        fields = (printable(f"{key}: {value}") for key, value in row.items() if key != "spans")
+        print(*fields, "", sep="\n", file=out)
+        if model:
+            rich.print(token_table(row["spans"]), file=out)
+    traces = [row["widths"] for row in rows if "widths" in row]
+    forked = sum(map(bool, traces))
+    print(f"{len(rows)} problems, {len(traces)} with a trace, {forked} with a fork", file=out)
+    if model:
+        longest = max(row["context"] for row in rows)
+        print(f"the longest needs a context of {longest} tokens", file=out)
+
+
+def _row(problem: Problem, checker: Task | None) -> Row:
+    row = history_fields(problem.history) | {"question": problem.question, "answer": problem.answer}
+    row |= {key: value for key in ("difficulty", "solution") if (value := getattr(problem, key))}
+    if problem.fault:
+        row["dropped"] = problem.fault
+        _log.warning("%s: dropped a trace %s", problem.place(), problem.fault)
+    if problem.text:
+        root = read_trace(problem)
+        row |= {"text": problem.text, "widths": widths(root), "depth": depth(root)}
+        if checker and problem.has_gold():
+            row["correct"] = is_solved(checker, root, problem)
+    return row
+
+
+def _add_tokens(
+    rows: list[Row], problems: Sequence[Problem], model: str, settings: list[str], shown: int
+) -> None:
+    """No weight is read. The tags are added and the join and limits fitted, as in a run."""
+    from forkwise.models.init import tagged_vocabulary
+    from forkwise.models.support import context_length
+
+    quiet_libraries()
+    usage = override((stored := read_settings(model)).usage, settings)
+    config, vocabulary = tagged_vocabulary(model, usage.template)
+    room, trained = context_length(config), bool(stored.tasks)
+    unset = {f"threads.{key}" for key in ("max_width", "max_depth", *["join"] * (not trained))}
+    fit_forks(
+        usage.threads, [problems], unset - {setting.partition("=")[0] for setting in settings}
+    )
+    for number, (row, problem) in enumerate(zip(rows, problems, strict=True)):
+        trace = Trace((), Thread(()))
+        try:
+            trace = Trace(vocabulary.conversation(problem.turns()), Thread(()))
+            trace = training_trace(problem, vocabulary, usage.threads) if problem.text else trace
+        except UserError as error:
+            row["dropped"] = f"because {error}"
+            _log.warning("%s: dropped because %s", problem.place(), error)
+        needed = max(pack(trace).extent(), len(trace.prompt) + 1)
+        row |= {"prompt_tokens": len(trace.prompt), "context": needed, "fits": needed <= room}
+        if number < shown:
+            row["spans"] = token_spans(trace, vocabulary)
+    if long := [p.place() for p, row in zip(problems, rows, strict=True) if not row["fits"]]:
+        _log.warning("%s: too long for the model's context of %d.", list_places(long), room)

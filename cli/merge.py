@@ -1,0 +1,83 @@
+"""The `merge` command, and the conflict report that it shares with runs."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Argument, Option
+
+from forkwise.configs.schema import Memory, Merge, MergeMethod
+from forkwise.console import progress_bar, quiet_libraries
+from forkwise.errors import UserError
+from forkwise.launch.inputs.sources import check_model_name
+from forkwise.launch.run_folder.folder import FORMAT_VERSION
+from forkwise.merge.conflicts import Conflict, summarize
+from forkwise.report.html.heatmap import heat_map
+from forkwise.stdout import result_stream
+
+if TYPE_CHECKING:
+    from forkwise.merge.methods.continual import Method
+
+
+def merge(
+    base: Annotated[str, Argument(help="The folder or Hub id that training started from.")],
+    stages: Annotated[list[str], Argument(help="Models or LoRA adapters, in training order.")],
+    out: Annotated[Path, Option(help="A new folder for the result.")],
+    method: MergeMethod = Merge.method,
+    step: Annotated[float, Option(min=0, help="The share of the merged update to apply.")] = 1.0,
+    experts: Annotated[bool, Option("--experts", help="Each was trained from the base.")] = False,
+    adapters: Annotated[
+        Literal["stacked", "continued"] | None, Option(help="How an adapter follows another.")
+    ] = None,
+    memory: Memory = Merge.memory,
+    max_correction: Annotated[
+        float | None, Option(min=0, help="Cap the method's change to each update.")
+    ] = None,
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+) -> None:
+    """Merge a sequence of stages, or experts trained side by side, into their base model."""
+    for option, value in (("--step", step), ("--max-correction", max_correction or 0)):
+        if not math.isfinite(value):
+            raise UserError(f"{option} must be a finite number, not {value}")
+    for name in [base, *stages]:
+        check_model_name(name, ("config.json", "adapter_config.json"))
+    import torch
+
+    from forkwise.merge.io.sources import open_updates
+    from forkwise.merge.io.writer import atomic_folder
+    from forkwise.merge.merge import write_merge
+    from forkwise.merge.methods.continual import Method
+    from forkwise.merge.tensors import Plan
+    from forkwise.models.precision import best_device
+
+    quiet_libraries()
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UserError("--device cuda: torch sees no GPU")
+    how = Method(method, memory, max_correction)
+    with atomic_folder(out) as folder:
+        stacked = adapters == "stacked" if adapters else None
+        updates = open_updates(base, stages, not experts, stacked)
+        place = best_device().type if device == "auto" else device
+        plan = Plan(updates, method=how, step=step, device=place)
+        with progress_bar("merge") as update:
+            conflicts = write_merge(plan, folder, getattr(torch, dtype, None), update)
+        write_report(folder, how, step, conflicts)
+    figures = (f"{k} {v:.4g}" for k, v in summarize(conflicts).items() if v is not None)
+    print(", ".join(figures), file=result_stream())
+    print(
+        f"The merged model is in {out}, with conflicts.json and conflicts.svg", file=result_stream()
+    )
+
+
+def write_report(folder: Path, method: Method, step: float, conflicts: Sequence[Conflict]) -> None:
+    rows = [asdict(conflict) for conflict in conflicts]
+    head = {"format_version": FORMAT_VERSION, "method": method.name, "memory": method.memory}
+    report = json.dumps(head | {"step": step, "rows": rows}, indent=1)
+    (folder / "conflicts.json").write_text(report + "\n", encoding="utf-8")
+    (folder / "conflicts.svg").write_text(heat_map(rows), encoding="utf-8")

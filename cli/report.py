@@ -1,0 +1,16 @@
+"""The `report` command."""
+
+from forkwise.cli.options import RunDir
+from forkwise.launch.run_folder.folder import RunFolder
+from forkwise.launch.run_folder.migrate import adopt_run
+from forkwise.stdout import result_stream
+
+
+def report(run: RunDir) -> None:
+    """Write a run's report.html, as far as the run has come, and print its path."""
+    record = (folder := RunFolder(run)).as_record()
+    from forkwise.report.html.page import report_page
+
+    adopt_run(folder)
+    folder.output(folder.report).write_text(report_page(record))
+    print(folder.report, file=result_stream())

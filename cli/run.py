@@ -1,0 +1,146 @@
+"""The `run` command: here, on other machines, or as one of a launcher's processes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import rich
+from typer import Exit, Option
+
+from forkwise.cli.options import Overrides, Recipe
+from forkwise.configs.hostfile import read_hosts
+from forkwise.configs.load import given_keys, load_config
+from forkwise.configs.schema import Config
+from forkwise.configs.validate import check_machines
+from forkwise.console import console
+from forkwise.launch.distributed.env import take_launcher
+from forkwise.launch.distributed.slurm import submit, write_script
+from forkwise.launch.distributed.ssh import run_on_hosts
+from forkwise.launch.export.export import (
+    check_export,
+    check_export_settings,
+    export_run,
+    is_exported,
+)
+from forkwise.launch.inputs.gather import Inputs, gather_inputs
+from forkwise.launch.inputs.inherit import inherit_from_run
+from forkwise.launch.inputs.sources import check_inputs
+from forkwise.launch.run_folder.folder import RunFolder
+from forkwise.launch.run_folder.integrity import check_whole, check_writable
+from forkwise.launch.run_folder.migrate import adopt_run
+from forkwise.launch.run_folder.resume import check_folder, check_run, is_finished, open_run
+from forkwise.report.terminal.table import evaluation_table, retention_table
+from forkwise.rl.checkpoint import Paused
+from forkwise.stdout import result_stream
+
+if TYPE_CHECKING:
+    from forkwise.launch.distributed.cluster import Cluster
+
+_PAUSED = 75  # EX_TEMPFAIL
+
+
+def run(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    script: Annotated[bool, Option("--slurm", help="Only write a script for sbatch.")] = False,
+    sbatch: Annotated[bool, Option("--submit", help="Write that script and submit it.")] = False,
+) -> None:
+    """Run every stage of a recipe. The same command again resumes."""
+    launched = take_launcher()
+    config = load_config(recipe, overrides or (), launched.ranks if launched else None)
+    given = given_keys(recipe, overrides or ())
+    if script or sbatch:
+        _queue(config, _take_up(config, given), sbatch)
+    elif config.launch.hostfile and not launched:
+        check_machines(config, len(hosts := read_hosts(config.launch.hostfile)))
+        _take_up(config, given)
+        check_run(config)
+        raise Exit(run_on_hosts(hosts, config.launch.port, [recipe, *(overrides or ())]))
+    elif not launched or launched.ranks == 1:
+        _lead(config, given, None)
+    else:
+        from forkwise.launch.distributed.cluster import Cluster
+
+        cluster = Cluster(launched)
+        if launched.rank:
+            cluster.follow()
+            return
+        try:
+            _lead(config, given, cluster)
+        finally:
+            cluster.dismiss()
+
+
+def synth(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Write only the traces of a recipe's SFT stages, and print their paths."""
+    config = load_config(recipe, overrides or ())
+    unset = _take_up(config, given_keys(recipe, overrides or ()))
+    inputs = gather_inputs(config, check_run(config), unset)
+    with open_run(config, inputs, training=False) as folder:
+        for name, stage in config.stages.items():
+            if folder.trace_file(name).exists():
+                print(folder.trace_file(name), file=result_stream())
+            elif stage.kind == "sft":
+                console.print(f"{name}: its traces come from the model, when `run` gets to it")
+
+
+def _take_up(config: Config, given: Collection[str]) -> frozenset[str]:
+    """Only a folder that is a run's may lend its settings. Returns those that are still unset."""
+    check_export_settings(config.export)
+    check_folder(config)
+    return inherit_from_run(config, given)
+
+
+def _queue(config: Config, unset: Collection[str], sbatch: bool) -> None:
+    """What would fail after hours in the queue fails now."""
+    from forkwise.launch.planner.search import check_plan, gpu, model_config
+
+    begun = check_run(config)
+    check_whole(folder := RunFolder(Path(config.run.dir)))
+    if config.teacher.url:  # its traces are paid for in the job
+        check_inputs(config)
+    else:
+        gather_inputs(config, begun, unset)
+    check_plan(config, model_config(config), gpu(config, None))
+    check_export(config)
+    adopt_run(folder)
+    check_writable(folder, config)
+    script = write_script(config, unset)
+    print(script, file=result_stream(), flush=True)
+    if sbatch:
+        submit(script)
+
+
+def _lead(config: Config, given: Collection[str], cluster: Cluster | None) -> None:
+    unset = _take_up(config, given)
+    begun = check_run(config)
+    check_whole(folder := RunFolder(Path(config.run.dir)))
+    inputs = gather_inputs(config, begun, unset)
+    check_export(config)
+    if is_finished(config, inputs):
+        console.print("The run is finished, and stays as it is.")
+    else:
+        _train(config, inputs, cluster)
+    evaluations = {name: stage["eval"] for name, stage in folder.finished().items()}
+    rich.print(evaluation_table("stage", evaluations), file=result_stream())
+    if len(inputs.held_out) > 1:
+        rich.print(retention_table(folder.scores()), file=result_stream())
+    print(
+        f"The final model is in {folder.model}, and the report is {folder.report}",
+        file=result_stream(),
+    )
+    if config.export.repo or (config.export.gguf and not is_exported(folder, config.export)):
+        export_run(folder, config.export)
+
+
+def _train(config: Config, inputs: Inputs, cluster: Cluster | None) -> None:
+    with open_run(config, inputs, training=True) as folder:
+        from forkwise.launch.pipeline import run_pipeline
+
+        try:
+            run_pipeline(config, inputs, folder, cluster)
+        except Paused:
+            console.print("The run has paused. The same command goes on from here.")
+            raise Exit(_PAUSED) from None

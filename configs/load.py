@@ -1,0 +1,218 @@
+"""From a recipe and `key=value` overrides to a checked `Config`."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import reduce
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from forkwise.configs.deepspeed import adopt_file
+from forkwise.configs.hostfile import read_hosts
+from forkwise.configs.schema import STAGE_KINDS, Config, Retention, Stage, TaskConfig
+from forkwise.configs.validate import check_combinations, check_values
+from forkwise.errors import UserError, suggest
+
+RECIPES = Path(__file__).parent / "recipes"
+
+Section = TypeVar("Section")
+
+_FREE_FORM = re.compile(r"(?:(task|(tasks|retention)\.\w+)\.options|template)")
+_PATHS = re.compile(
+    r"run\.dir|model\.name|launch\.hostfile|sharding\.deepspeed|reward\.function"
+    r"|(task|tasks\.\w+)\.(name|train|test)|retention\.\w+\.(text|problems|task)"
+)
+_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
+
+
+def packaged_recipes() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def load_config(recipe: str, overrides: Sequence[str] = (), ranks: int | None = None) -> Config:
+    """Schema defaults, then the recipe, then the overrides. `ranks` is a launcher's count."""
+    config = read_config(recipe, overrides)
+    adopt_file(config.sharding)
+    if ranks is None and config.launch.hostfile:
+        ranks = sum(read_hosts(config.launch.hostfile).values())
+    config.launch.ranks = ranks or config.launch.ranks
+    check_values(config)
+    check_combinations(config)
+    return config
+
+
+def read_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
+    """The settings as they are written, with no look at the files that they name."""
+    path = _find(recipe)
+    with _named_errors(str(path)):
+        given = reduce(_override, overrides, _read(path))
+        values: Any = OmegaConf.to_container(given)
+        blank = Config(
+            stages=_blank_stages(values),
+            tasks={name: TaskConfig() for name in _names(values, "tasks")},
+            retention={name: Retention() for name in _names(values, "retention")},
+        )
+        config = _apply(blank, given)
+    config.run.dir = config.run.dir or str(Path("runs", path.stem))
+    _expand_home(config)
+    return config
+
+
+def given_keys(recipe: str, overrides: Sequence[str] = ()) -> set[str]:
+    """The dotted keys that a recipe or its overrides set. All others are left to forkwise."""
+    values: Any = OmegaConf.to_container(reduce(_override, overrides, _read(_find(recipe))))
+    return {key for key, _ in flatten(values)}
+
+
+def read_stored_config(path: Path) -> Config:
+    """Read the settings of a run folder. One with no `eval.subset` scored the first rows."""
+    subset = OmegaConf.select(_read(path), "eval.subset", default="first")
+    return read_config(str(path), [f"eval.subset={subset}"])
+
+
+def override(settings: Section, overrides: Sequence[str]) -> Section:
+    """Any record of settings, with each `key=value` applied."""
+    with _named_errors("the settings"):
+        return _apply(settings, reduce(_override, overrides, OmegaConf.create()))
+
+
+def to_yaml(config: Config, unset: Collection[str] = ()) -> str:
+    """Write settings as a recipe, without the keys in `unset`.
+
+    A `${` in a value stays text.
+    """
+    values = asdict(config)
+    for section, key in (name.split(".") for name in unset):
+        del values[section][key]
+    return OmegaConf.to_yaml(_escaped(values))
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested settings under their dotted keys."""
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _escaped(value: Any) -> Any:
+    """The value with each `${` escaped, so that OmegaConf takes it as text."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _apply(defaults: Section, given: DictConfig) -> Section:
+    values: Any = OmegaConf.to_container(given)
+    _check_keys(values, known := asdict(cast(Any, defaults)))
+    # The defaults may come from a model folder, which must not read the environment.
+    layers = OmegaConf.structured(defaults), _escaped(known), given
+    merged = OmegaConf.to_object(OmegaConf.merge(*layers))
+    check_values(merged)
+    return cast(Section, merged)
+
+
+@contextmanager
+def _named_errors(otherwise: str) -> Iterator[None]:
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key or otherwise}: {str(error).splitlines()[0]}") from None
+
+
+def _find(recipe: str) -> Path:
+    if recipe in packaged_recipes():
+        return RECIPES / f"{recipe}.yaml"
+    if not Path(recipe).is_file():
+        hint = suggest(recipe, packaged_recipes())
+        raise UserError(f"'{recipe}' is neither a file nor a packaged recipe. {hint}")
+    return Path(recipe)
+
+
+def _read(path: Path) -> DictConfig:
+    try:
+        recipe = OmegaConf.load(path)
+    except (yaml.YAMLError, UnicodeDecodeError, OSError) as error:
+        raise UserError(
+            f"{path}: not a UTF-8 YAML recipe: {' '.join(str(error).split())}"
+        ) from None
+    if not isinstance(recipe, DictConfig):
+        raise UserError(f"{path}: a recipe maps keys to values; this is a list")
+    return recipe
+
+
+def _override(given: DictConfig, text: str) -> Any:
+    if not re.match(r"[\w.-]+=", text):
+        raise UserError(f"'{text}' is not of the form key=value")
+    key, _, value = text.partition("=")
+    if _PATHS.fullmatch(key) and value not in ("", "null"):
+        text = f"{key}={json.dumps(value, ensure_ascii=False)}"  # YAML would read 2024_01 as 202401
+    elif _FREE_FORM.fullmatch(key) or key in ("tasks", "retention"):
+        OmegaConf.update(given, key, {}, merge=False)  # the recipe's entries must be able to go
+    try:
+        return OmegaConf.merge(given, OmegaConf.from_dotlist([text]))
+    except TypeError:
+        raise UserError(f"{text}: a list cannot replace a section, nor a section a list") from None
+    except yaml.YAMLError:
+        raise UserError(f"{text}: the value is not valid YAML; put it in quotes") from None
+
+
+def _expand_home(config: Config) -> None:
+    """A shell leaves `~` alone after `run.dir=`, and so does YAML."""
+    for path, value in flatten(asdict(config)):
+        if _PATHS.fullmatch(path) and value and value.startswith("~"):
+            section, *label, key = path.split(".")
+            record = getattr(config, section)[label[0]] if label else getattr(config, section)
+            setattr(record, key, os.path.expanduser(value))  # noqa: PTH111
+
+
+def _names(values: Mapping[str, Any], section: str) -> list[str]:
+    """The user's own keys in a section, which name folders and columns."""
+    entries = values.get(section, {})
+    if not isinstance(entries, dict):
+        raise UserError(f"{section}: a recipe maps names of your choice to their settings")
+    for name in entries:
+        if not _NAME.fullmatch(str(name)):
+            raise UserError(f"{section}.{name}: write a name with letters, digits and underscores")
+    return list(entries)
+
+
+def _blank_stages(values: Mapping[str, Any]) -> dict[str, Stage]:
+    """Each stage's defaults, which depend on its kind."""
+    if not values.get("stages"):
+        raise UserError("stages: a recipe maps one or more stage names to their settings")
+    blank: dict[str, Stage] = {}
+    for name in _names(values, "stages"):
+        stage = values["stages"][name]
+        kind = stage.get("kind") if isinstance(stage, dict) else None
+        if kind is None:
+            hint = f" {suggest(name, blank)}" if blank else ""
+            raise UserError(f"stages.{name}: a new stage needs a kind, sft or grpo.{hint}")
+        if str(kind) not in STAGE_KINDS:
+            hint = suggest(str(kind), STAGE_KINDS)
+            raise UserError(f"stages.{name}.kind: unknown kind '{kind}'. {hint}")
+        blank[name] = STAGE_KINDS[kind]()
+    return blank
+
+
+def _check_keys(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    known = dict(flatten(defaults))
+    for key, value in flatten(given):
+        free = re.match(rf"{_FREE_FORM.pattern}\.", key) and key.partition(".")[0] in defaults
+        if key in known or free:
+            continue
+        inside = [name for name in known if name.startswith(f"{key}.")]
+        if not inside:
+            raise UserError(f"unknown key '{key}'. {suggest(key, known, otherwise=defaults)}")
+        if value != {}:
+            raise UserError(f"{key} is a section, not a value: set a key such as {inside[0]}")

@@ -1,0 +1,1 @@
+"""Turning the rows of users' files into problems."""

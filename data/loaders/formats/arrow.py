@@ -1,0 +1,58 @@
+"""The rows of Parquet and Arrow files, `save_to_disk` folders and Hub datasets."""
+
+from pathlib import Path
+from textwrap import shorten
+from typing import IO, Any
+
+from forkwise.errors import UserError
+
+_Rows = list[dict[str, Any]]
+
+
+def parquet_rows(content: IO[bytes], name: str) -> _Rows:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        with parquet.ParquetFile(content, page_checksum_verification=True) as file:
+            return _as_rows(file.read())
+    except (ArrowException, OSError, ValueError, OverflowError) as error:
+        reason = " ".join(str(error).split())
+        raise UserError(f"{name}: not a readable Parquet file ({reason})") from None
+
+
+def saved_rows(path: Path) -> _Rows:
+    """The rows of a folder that `Dataset.save_to_disk` wrote, or of one of its Arrow files."""
+    from datasets import Dataset
+
+    try:
+        saved = (Dataset.load_from_disk if path.is_dir() else Dataset.from_file)(str(path))
+        return _as_rows(saved.with_format("arrow")[:])
+    except Exception as error:  # it fails in many ways, with no common base class
+        raise UserError(f"{path}: not a readable dataset ({shorten(str(error), 300)})") from error
+
+
+def hub_rows(source: str, name: str, config: str | None, split: str | None) -> _Rows:
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(name, config, split=split)
+    except Exception as error:
+        raise UserError(
+            f"{source} is no file, and the Hub does not give it as a dataset "
+            f"(owner/name:split, or owner/name:config:split): {shorten(str(error), 300)}"
+        ) from error
+    if split is None:
+        if len(loaded) > 1:
+            choices = " or ".join(f"{source}:{each}" for each in loaded)
+            raise UserError(f"{source} has several splits: name {choices}")
+        (loaded,) = loaded.values()
+    return _as_rows(loaded.with_format("arrow")[:])
+
+
+def _as_rows(table: Any) -> _Rows:
+    """A float32 of 2.7 would widen to 2.700000047683716. Its text is the shortest that fits."""
+    for index, column in enumerate(table.columns):
+        if column.type == "float":
+            wide = column.cast("string").cast("double")
+            table = table.set_column(index, table.column_names[index], wide)
+    return list(table.to_pylist())

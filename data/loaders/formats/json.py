@@ -1,0 +1,120 @@
+"""The rows of a JSON Lines file, or of one JSON document."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from decimal import Decimal
+from typing import Any
+
+from forkwise.data.loaders.cells import Cells
+from forkwise.errors import UserError
+
+_HOLD_ROWS = ("data", "rows", "items", "records", "problems")
+_START = re.compile(r"\S")
+_NEXT_ROW = re.compile(r"(?<=\n)(?=[^\s}\]])")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class _Broken(Exception):
+    """The place of a value that cannot be read, and the reason."""
+
+
+class _Object(dict[str, Any]):
+    """JSON lets a key repeat, and a plain reader keeps the last value in silence."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        for key, value in pairs if len(self) < len(pairs) else ():
+            if value != self[key]:
+                raise UserError(f"the key {key[:40]!r} comes twice, with different values")
+
+
+_DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_Object)
+
+
+def json_rows(
+    text: str, name: str, known: Collection[str], *, by_line: bool
+) -> Iterator[tuple[str, Cells]]:
+    """Each row with its place. In a file that is read `by_line`, a broken line spoils no other."""
+    try:
+        values = list(_values(text, name))
+    except _Broken as broken:
+        if not by_line or text.lstrip().startswith("["):
+            raise UserError(": ".join(broken.args)) from None
+        values = list(_values_by_line(text, name))
+    if len(values) == 1 and (rows := _rows_inside(values[0][1], name, known)) is not None:
+        values = [(f"{name}, row {number}", row) for number, row in enumerate(rows, 1)]
+    for source, row in values:
+        if not isinstance(row, dict | UserError):
+            row = UserError("expected a JSON object with a question and an answer")
+        yield source, row.items() if isinstance(row, dict) else row
+
+
+def _values_by_line(text: str, name: str) -> Iterator[tuple[str, Any]]:
+    line = 1
+    for piece in _NEXT_ROW.split(text):
+        try:
+            yield from _values(piece.rstrip(), name, line)
+        except _Broken as broken:
+            place, reason = broken.args
+            yield place, UserError(reason)
+        line += piece.count("\n")
+
+
+def _values(text: str, name: str, first_line: int = 1) -> Iterator[tuple[str, Any]]:
+    line, counted, end = first_line, 0, 0
+    while found := _START.search(text, end):
+        start = found.start()
+        line, counted = line + text.count("\n", counted, start), start
+        source = f"{name}, line {line}"
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+            if _SURROGATE.search(text, start, end):
+                json.dumps(value, ensure_ascii=False, default=str).encode()
+        except UserError as error:
+            raise _Broken(source, str(error)) from None
+        except UnicodeEncodeError:
+            raise _Broken(source, "an escape stands for half of a Unicode character") from None
+        except json.JSONDecodeError as error:
+            place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+            raise _Broken(source, f"not valid JSON ({error.msg}: {place})") from None
+        except (ValueError, ArithmeticError, RecursionError):
+            raise _Broken(source, "too large or too deeply nested") from None
+        yield source, value
+
+
+def _rows_inside(document: Any, name: str, known: Collection[str]) -> list[Any] | None:
+    """None if the document is one row."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else None
+    values = list(document.values())
+    lists = [key for key, v in document.items() if isinstance(v, list) and _are(v[:1], dict)]
+    match document:
+        case {"columns": [*titles], "data": [list(), *_] as data} if _are(data, list):  # pandas
+            return [dict(zip(map(str, titles), cells, strict=False)) for cells in data]
+    if any(key.strip().lower() in known for key in document):
+        lists = [key for key in lists if key.lower() in _HOLD_ROWS]
+        if not lists:
+            return _by_column(document)
+    if len(lists) > 1:
+        raise UserError(f"{name}: the rows could be {' or '.join(lists)}; give each its own file")
+    if lists:
+        return list(document[lists[0]])
+    return values if _are(values, dict) else None
+
+
+def _by_column(table: dict[str, Any]) -> list[Any] | None:
+    """As pandas and `datasets` write a table."""
+    columns = list(table.values()) if len(table) > 1 else []
+    if _are(columns, dict) and all(column.keys() == columns[0].keys() for column in columns):
+        return [{key: column[index] for key, column in table.items()} for index in columns[0]]
+    even = _are(columns, list) and len({len(column) for column in columns}) == 1
+    if even and not any(
+        _are(column, dict) and {"role", "from"} & {*column[0]} for column in columns
+    ):
+        return [dict(zip(table, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    return None
+
+
+def _are(values: list[Any], kind: type) -> bool:
+    return bool(values) and all(isinstance(value, kind) for value in values)

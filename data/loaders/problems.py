@@ -1,0 +1,93 @@
+"""Reading problems from a file, a folder, a glob or a Hub dataset."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+from forkwise.configs.schema import Columns
+from forkwise.data.loaders.cells import Row, column_name, find, list_columns
+from forkwise.data.loaders.columns import answer_key, difficulty, known_names, read_problem, renamed
+from forkwise.data.loaders.rows import read_rows
+from forkwise.data.problems import Problem, Reader
+from forkwise.errors import UserError
+
+_NAMED = 10  # rows in one message, and messages of one kind
+
+_log = logging.getLogger(__name__)
+
+
+def read_problems(
+    source: str | Path,
+    reader: Reader | None = None,
+    columns: Columns | None = None,
+    *,
+    need_gold: bool = False,
+) -> list[Problem]:
+    """The problems of the rows that can be used. The others are named, counted and left out.
+
+    A row with a response but no gold is kept, for SFT, unless the caller has to score it.
+    """
+    columns = columns or Columns()
+    read = list(read_rows(source, known_names(columns)))
+    _check_columns([(place, row) for place, row in read if isinstance(row, dict)], columns)
+    rows = [(at, renamed(row, columns) if isinstance(row, dict) else row) for at, row in read]
+    key = answer_key(row for _, row in rows if not isinstance(row, UserError))
+    problems: list[Problem] = []
+    noted: dict[str, list[str]] = defaultdict(list)  # the places of each remark
+    left_out: dict[str, list[str]] = defaultdict(list)
+    for place, row in rows:
+        if isinstance(row, UserError):
+            left_out[str(row)].append(place)
+            continue
+        notes: list[str] = []
+        try:
+            problem = (reader(row) if reader else None) or read_problem(
+                row, columns, key, notes.append
+            )
+            if need_gold and not problem.answer:
+                raise UserError("no gold answer to score by; task.columns.answer names its column")
+        except UserError as error:
+            left_out[str(error)].append(place)
+            continue
+        label = problem.difficulty or difficulty(row)
+        problems.append(replace(problem, source=place, difficulty=label))
+        for note in dict.fromkeys(notes):
+            noted[note].append(place)
+    if not problems:
+        raise UserError(". ".join([f"{source}: holds no problems", *_remarks(left_out)]))
+    for remark in (*_remarks(noted), *_remarks(left_out, "left out: ")):
+        _log.warning("%s.", remark)
+    if left_out:
+        _log.warning(
+            "%s: %d of %d rows are left out.", source, len(rows) - len(problems), len(rows)
+        )
+    return problems
+
+
+def list_places(places: Sequence[str]) -> str:
+    """Name a few rows, and each file once: `a.csv, line 3, line 8, b.csv, line 2 and 20 more`."""
+    named = places[:1]
+    for before, place in pairwise(places[:_NAMED]):
+        file, _, row = place.rpartition(", ")
+        named = [*named, row if file == before.rpartition(", ")[0] else place]
+    return ", ".join(named) + (f" and {len(places) - _NAMED} more" if places[_NAMED:] else "")
+
+
+def _check_columns(rows: Sequence[tuple[str, Row]], columns: Columns) -> None:
+    """Some rows may lack a column that was set by hand, but not all of them."""
+    for part, name in vars(columns).items():
+        if name and rows and not any(find(row, [column_name(name)]) for _, row in rows):
+            place, row = rows[0]
+            raise UserError(
+                f"{place}: task.columns.{part}: no column named {name} (found: {list_columns(row)})"
+            )
+
+
+def _remarks(places: Mapping[str, Sequence[str]], lead: str = "") -> list[str]:
+    remarks = [f"{list_places(found)}: {lead}{text}" for text, found in places.items()][:_NAMED]
+    if rest := [place for found in list(places.values())[_NAMED:] for place in found]:
+        remarks.append(f"{list_places(rest)}: {lead}for other reasons")
+    return remarks

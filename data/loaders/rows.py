@@ -1,0 +1,131 @@
+"""The rows of a file, a folder, a glob or a Hub dataset, each with its place."""
+
+import bz2
+import gzip
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator
+from io import BytesIO, TextIOWrapper
+from pathlib import Path
+from typing import IO, Any
+
+from forkwise.data.loaders.cells import Cells, column_name, is_blank
+from forkwise.data.loaders.formats.arrow import hub_rows, parquet_rows, saved_rows
+from forkwise.data.loaders.formats.csv import table_rows
+from forkwise.data.loaders.formats.json import json_rows
+from forkwise.data.loaders.formats.xlsx import sheet_rows
+from forkwise.data.loaders.shards import (
+    COMPRESSED,
+    JSON,
+    SUFFIXES,
+    TABLE,
+    find_files,
+    format_of,
+    is_glob,
+    is_workbook,
+    path_and_part,
+)
+from forkwise.errors import UserError
+
+_DATASET = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))??(?::([\w.]+(?:\[[-\d%:]*\])?))?")
+
+_Placed = Iterator[tuple[str, Cells]]
+
+
+def is_dataset(source: str | Path) -> bool:
+    """Whether it is `owner/name[:config][:split]`, and not a mistyped file or a task's class."""
+    if not isinstance(source, str) or not (found := _DATASET.fullmatch(source)):
+        return False
+    path = Path(found[1])
+    return not path.parent.exists() and path.suffix.lower() not in (*SUFFIXES, *COMPRESSED, ".py")
+
+
+def names_rows(source: str) -> bool:
+    """Whether a command's argument is a file, a folder, a glob or a Hub dataset, and no task."""
+    return path_and_part(source)[0].exists() or is_dataset(source) or is_glob(source)
+
+
+def read_rows(
+    source: str | Path, known: Collection[str]
+) -> Iterator[tuple[str, dict[str, Any] | UserError]]:
+    """Each row, or the reason why it cannot be read. `known` are the columns that matter.
+
+    Column names come in lower case, with `_` for a space.
+    """
+    run_together = {name.replace("_", ""): name for name in sorted(known)}  # as in GroundTruth
+    for place, cells in _cells(source, known):
+        row = cells if isinstance(cells, UserError) else _by_name(cells, known, run_together)
+        if isinstance(row, UserError) or not all(map(is_blank, row.values())):
+            yield place, row
+
+
+def read_text(path: Path) -> str:
+    try:
+        return TextIOWrapper(_content(path), encoding="utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+
+
+def _by_name(
+    cells: Iterable[tuple[str, Any]], known: Collection[str], run_together: dict[str, str]
+) -> dict[str, Any] | UserError:
+    row: dict[str, Any] = {}
+    for title, value in cells:
+        name = column_name(title)
+        name = name if name in known else run_together.get(name, name)
+        first = row.setdefault(name, value)
+        if first is not value and first != value and name in known:
+            return UserError(f"two columns are named {name}, and they differ")
+    return row
+
+
+def _cells(source: str | Path, known: Collection[str]) -> _Placed:
+    name = str(source)
+    if is_dataset(source) and (found := _DATASET.fullmatch(name)):
+        yield from _numbered(name, hub_rows(name, found[1], found[2], found[3]))
+        return
+    path, part = path_and_part(name)
+    if not (files := find_files(name)):
+        nothing = "no file of rows in it" if path.is_dir() else "no such file"
+        raise UserError(f"{source}: {nothing}")
+    for file in files:
+        yield from _of_file(file, part if file == path else "", known)
+
+
+def _of_file(path: Path, sheet: str, known: Collection[str]) -> _Placed:
+    name, kind = str(path), format_of(path)
+    if path.is_dir() or kind == ".arrow":
+        return _numbered(name, saved_rows(path))
+    if kind in JSON:
+        return json_rows(read_text(path), name, known, by_line=kind != ".json")
+    if kind in TABLE:
+        return table_rows(read_text(path), name, known)
+    if kind == ".parquet":
+        return _numbered(name, parquet_rows(_content(path), name))
+    if is_workbook(path):
+        return sheet_rows(_content(path), name, sheet, known)
+    raise UserError(f"{path}: save the rows as .jsonl, .json, .csv, .tsv, .xlsx or .parquet")
+
+
+def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> _Placed:
+    return ((f"{name}, row {number}", row.items()) for number, row in enumerate(rows, 1))
+
+
+def _content(path: Path) -> IO[bytes]:
+    stored = path.read_bytes()
+    try:
+        return BytesIO(_DECOMPRESS.get(path.suffix.lower(), bytes)(stored))
+    except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
+        raise UserError(f"{path}: not a readable {path.suffix} file ({error})") from None
+
+
+def _from_zstd(stored: bytes) -> bytes:
+    import pyarrow
+
+    return bytes(pyarrow.input_stream(memoryview(stored), compression="zstd").read())
+
+
+_DECOMPRESS: dict[str, Callable[[bytes], bytes]] = dict(
+    zip(COMPRESSED, (gzip.decompress, bz2.decompress, lzma.decompress, _from_zstd), strict=True)
+)

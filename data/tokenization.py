@@ -1,0 +1,93 @@
+"""A problem's trace as the tokens that a model's chat template gives it."""
+
+import re
+import secrets
+from collections.abc import Sequence
+
+from forkwise.configs.schema import Threads
+from forkwise.data.chat_template import END_THINK, THINK, ReplyFormat
+from forkwise.data.problems import Problem
+from forkwise.data.text import parse
+from forkwise.data.trace import Ids, Tag, Trace
+from forkwise.data.vocabulary import Characters, ModelVocabulary
+from forkwise.errors import UserError
+
+_THINK_TAG = re.compile(f"{THINK}|{END_THINK}", re.IGNORECASE)
+_CHARACTERS = Characters()
+
+
+def training_trace(problem: Problem, vocabulary: ModelVocabulary, rules: Threads) -> Trace:
+    """The prompt and response that SFT trains on. A `UserError` says why there are none."""
+    turns = problem.turns()
+    prompt, form = vocabulary.conversation(turns), vocabulary.reply_format(turns)
+    words = _WithTemplateTokens(vocabulary)
+    before, thinking, after, reply = _pieces(problem.text, form)
+    ending = form.after_reply.partition(vocabulary.decode([vocabulary.end]))
+    text = words.marked(before) + thinking + words.marked(after) + reply
+    return Trace(prompt, parse(text + (words.marked(ending[0]) if ending[1] else ""), words, rules))
+
+
+def split_thinking(text: str) -> tuple[str, str] | None:
+    """The thinking and the reply of a trace with a think block, whose opening may be missing."""
+    tags = [tag.lower() for tag in _THINK_TAG.findall(text)]
+    if not tags:
+        return None
+    if END_THINK not in tags:
+        raise UserError("the think block is never closed")
+    if tags.index(END_THINK) != len(tags) - 1:
+        raise UserError("the trace has more than one think block")
+    *thoughts, reply = _THINK_TAG.split(text)
+    thinking = "".join(thoughts)
+    try:
+        if Tag.TASK in thinking:
+            parse(thinking, _CHARACTERS)
+    except UserError:
+        raise UserError("the think block ends inside a thread") from None
+    if not reply.strip():
+        raise UserError("no reply follows the think block")
+    return thinking, reply
+
+
+def _pieces(text: str, form: ReplyFormat) -> tuple[str, str, str, str]:
+    """The template's text before the thinking, the thinking, its text after that, and the reply."""
+    if form.before_thinking and END_THINK not in form.after_thinking:  # it may be the model's own
+        text = text.replace(form.before_thinking, THINK).replace(form.after_thinking, END_THINK)
+        text = text.removeprefix(form.without_thinking)
+    if (split := split_thinking(text)) is None:
+        return form.without_thinking, "", "", text.strip() if form.trims else text
+    thinking, reply = split
+    if form.verbatim:
+        return THINK, thinking, END_THINK, reply.rstrip() if form.trims else reply
+    if not thinking.strip():
+        return form.without_thinking, "", "", reply.strip()
+    if form.before_thinking is None:
+        raise UserError("the trace has thinking, and the chat template switches that off")
+    return form.before_thinking, thinking.strip(), form.after_thinking, reply.strip()
+
+
+class _WithTemplateTokens:
+    """A vocabulary in which the template's special tokens count, while a trace's stay text.
+
+    The text between them is encoded in one piece, as it is when the template's output is.
+    """
+
+    def __init__(self, vocabulary: ModelVocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._mark = secrets.token_hex()  # which no trace can hold
+        self.ids, self.tags = vocabulary.ids, vocabulary.tags
+        self.end, self.ends = vocabulary.end, vocabulary.ends
+        self.thinking_marks = vocabulary.thinking_marks
+
+    def marked(self, template_text: str) -> str:
+        return self._vocabulary.special.sub(rf"{self._mark}\g<0>{self._mark}", template_text)
+
+    def encode(self, text: str) -> Ids:
+        words = self._vocabulary
+        return tuple(
+            token
+            for at, piece in enumerate(text.split(self._mark))
+            for token in (words.encode_template(piece) if at % 2 else words.encode(piece))
+        )
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._vocabulary.decode(ids)

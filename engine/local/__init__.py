@@ -1,0 +1,1 @@
+"""Decoding on a model in this process, with one KV cache for all threads."""

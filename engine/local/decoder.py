@@ -1,0 +1,150 @@
+"""A decoder on a local model. One forward pass gives every live thread its next token."""
+
+import math
+from dataclasses import dataclass, field
+from itertools import count
+from random import Random
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from forkwise.configs.schema import Engine
+from forkwise.data.trace import Ids, Span
+from forkwise.data.vocabulary import ModelVocabulary
+from forkwise.engine.decoder import Request
+from forkwise.engine.local.kv_cache import Admission, Cache, Context
+from forkwise.engine.local.model_runner import Reader
+from forkwise.errors import UserError
+from forkwise.models.attention.tiles import Run
+from forkwise.models.logprobs import policy
+from forkwise.models.support import context_length
+
+# A GPU commits memory when it is allocated, and not as a CPU does when it is written.
+_FIRST_SLOTS_ON_A_GPU = 4096
+
+
+@dataclass(slots=True)
+class _Job:
+    request: Request
+    rng: Random
+    temperature: float
+    sampled: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    def span(self) -> Span:
+        return Span(tuple(self.sampled), sampled=True, logprobs=tuple(self.logprobs))
+
+
+class LocalDecoder:
+    """Make a new decoder whenever the weights change. Temperature 0 is greedy."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        vocabulary: ModelVocabulary,
+        temperature: float = 0.0,
+        engine: Engine | None = None,
+    ) -> None:
+        engine = engine or Engine()
+        self.context_length = context_length(model.config)
+        self.device = model.device
+        on_gpu = model.device.type == "cuda"
+        self.cache = Cache(engine.cache_tokens, _FIRST_SLOTS_ON_A_GPU if on_gpu else None)
+        self._vocabulary = vocabulary
+        self._temperature = temperature
+        self._admission = Admission(self.cache)
+        self._reader = Reader(model, self.cache, graphs=engine.compile and on_gpu)
+        self._contexts: dict[int, Context] = {}
+        self._jobs: dict[int, _Job] = {}
+        self._numbers = count()
+
+    def open(self, prefix: Ids) -> int:
+        context = Context()
+        if prefix:
+            context.extend(prefix)
+        return self._add(context)
+
+    def fork(self, context: int, keep: int | None = None) -> int:
+        return self._add(self._contexts[context].fork(keep))
+
+    def absorb(self, context: int, child: int) -> None:
+        self._contexts[context].absorb(self._contexts[child])
+
+    def submit(self, context: int, request: Request) -> None:
+        if request.inserted:
+            self._contexts[context].extend(request.inserted)
+        self._contexts[context].episode = request.episode
+        temperature = self._temperature if request.temperature is None else request.temperature
+        self._jobs[context] = _Job(request, Random(request.seed), temperature)
+
+    def peek(self, context: int) -> Span:
+        job = self._jobs.get(context)
+        return job.span() if job else Span((), sampled=True)
+
+    def close(self, context: int) -> Span:
+        self._contexts.pop(context).close(self.cache)
+        span = self.peek(context)
+        self._jobs.pop(context, None)
+        return span
+
+    @torch.inference_mode()
+    def advance(self) -> list[tuple[int, Span]]:
+        numbers, logits = self._read()
+        jobs = [self._jobs[number] for number in numbers]
+        if banned := [(row, token) for row, job in enumerate(jobs) for token in job.request.banned]:
+            logits[tuple(torch.tensor(banned, device=logits.device).T)] = -math.inf
+        scales = [job.temperature or 1.0 for job in jobs]
+        if len(set(scales)) > 1:
+            logits, scales = logits / logits.new_tensor(scales)[:, None], [1.0]
+        log_probs = policy(logits, self._vocabulary, scales[0])
+        chosen = self._choose(log_probs, numbers)
+        # The one transfer of a step from the device.
+        picks = torch.cat([chosen.double(), log_probs.gather(1, chosen).double()], 1).tolist()
+
+        ended = []
+        for number, job, (token, logprob) in zip(numbers, jobs, picks, strict=True):
+            if math.isnan(logprob):  # one NaN spreads over its row
+                raise UserError(
+                    "the model's probabilities are not numbers: it has diverged "
+                    "(lower learning_rate), or the temperature is too small"
+                )
+            job.sampled.append(int(token))
+            job.logprobs.append(logprob)
+            self._contexts[number].extend(job.sampled[-1:])
+            if job.sampled[-1] in job.request.stops or len(job.sampled) >= job.request.max_tokens:
+                ended.append((number, self._jobs.pop(number).span()))
+        return ended
+
+    def _add(self, context: Context) -> int:
+        number = next(self._numbers)
+        self._contexts[number] = context
+        return number
+
+    def _read(self) -> tuple[list[int], Tensor]:
+        """The contexts that this step serves, and their logits."""
+        numbers = sorted(self._jobs, key=lambda number: self._jobs[number].request.episode)
+        asking: dict[int, list[Context]] = {}
+        for number in numbers:
+            asking.setdefault(self._jobs[number].request.episode, []).append(self._contexts[number])
+        served, due = self._admission.admit(asking, self._contexts.values())
+        numbers = [number for number in numbers if self._jobs[number].request.episode in served]
+        lasts = [self._contexts[number].segments[-1] for number in numbers]
+        for last in lasts:
+            if last not in due:  # a prompt that an earlier episode has read
+                due[last] = Run(last, len(last.tokens) - 1, len(last.tokens))
+        return numbers, self._reader.read(due, lasts)
+
+    def _choose(self, log_probs: Tensor, contexts: list[int]) -> Tensor:
+        """[contexts, vocabulary] -> [contexts, 1]"""
+        jobs = [self._jobs[number] for number in contexts]
+        greedy = [row for row, job in enumerate(jobs) if not job.temperature]
+        if len(greedy) == len(jobs):
+            return log_probs.max(1, keepdim=True).indices
+        # `multinomial` draws a random number for every token of the vocabulary; this draws one.
+        totals = log_probs.exp().cumsum(1, dtype=torch.float64)
+        share = totals.new_tensor([[1 - job.rng.random()] for job in jobs])
+        chosen = torch.searchsorted(totals, share * totals[:, -1:]).clamp_(max=totals.shape[1] - 1)
+        if greedy:
+            chosen[greedy] = log_probs[greedy].max(1, keepdim=True).indices
+        return chosen

@@ -1,0 +1,160 @@
+"""A decoder's keys and values: one pool of slots, shared by all threads."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from forkwise.data.packing import Segment
+from forkwise.models.attention.tiles import Run, power_of_two
+
+
+class Cache:
+    """Memory is allocated for `first` slots, by default for all, and doubles when they run out."""
+
+    def __init__(self, capacity: int, first: int | None = None) -> None:
+        self.capacity = capacity
+        self._first = first or capacity
+        self.peak = 0  # the most slots in use at once; no later slot has been touched
+        self._free: list[int] = []
+        self._layers: list[Tensor] = []  # each [allocated, H, D of keys + D of values]
+
+    def room(self) -> int:
+        return self.capacity - self.peak + len(self._free)
+
+    def take(self) -> int:
+        if self._free:
+            return self._free.pop()
+        assert self.peak < self.capacity
+        self.peak += 1
+        return self.peak - 1
+
+    def release(self, slots: list[int]) -> None:
+        self._free += slots
+
+    def allocated(self) -> int:
+        """In the next pass. When this changes, the keys move."""
+        enough = self._first if self.peak <= self._first else power_of_two(self.peak, 1)
+        return min(self.capacity, enough)
+
+    def writer(self, slots: Tensor) -> Callable[[Tensor], Tensor]:
+        """For one forward pass: a function that each attention layer calls in turn."""
+        order, rows = count(), self.allocated()
+
+        def write(new: Tensor) -> Tensor:
+            index = next(order)
+            if index == len(self._layers):
+                # Left unwritten, so that on a CPU a slot takes memory only once it is used.
+                self._layers.append(new.new_empty(rows, *new.shape[1:]))
+            elif more := rows - len(layer := self._layers[index]):
+                self._layers[index] = torch.cat([layer, new.new_empty(more, *new.shape[1:])])
+            return self._layers[index].index_copy_(0, slots, new)
+
+        return write
+
+
+@dataclass(eq=False, slots=True)
+class Held(Segment):
+    """A segment keeps its tokens, so that its keys can be dropped and computed again."""
+
+    slots: array[int]  # of the tokens that have been read
+    tokens: list[int] = field(default_factory=list)
+    holders: int = 1
+
+    def drop(self, cache: Cache) -> None:
+        cache.release(self.slots.tolist())
+        del self.slots[:]
+
+
+class Context:
+    def __init__(self, segments: Iterable[Held] = ()) -> None:
+        self.segments: tuple[Held, ...] = ()  # each comes after those that it sees
+        self.episode: int | None = None  # of its latest request
+        self._own: Held | None = None  # the last segment, while no other context has it
+        self._hold(segments)
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        if self._own is None:
+            end = max((s.position + len(s.tokens) for s in self.segments), default=0)
+            self._own = Held(end, self.segments, array("q"))
+            self.segments += (self._own,)
+        self._own.tokens += tokens
+
+    def fork(self, keep: int | None) -> Context:
+        self._own = None
+        if keep is None:
+            return Context(self.segments)
+        kept = [segment for segment in self.segments if segment.position < keep]
+        assert sum(len(segment.tokens) for segment in kept) == keep
+        return Context(kept)
+
+    def absorb(self, child: Context) -> None:
+        self._own = child._own = None
+        known = set(self.segments)
+        self._hold(segment for segment in child.segments if segment not in known)
+
+    def close(self, cache: Cache) -> None:
+        for segment in self.segments:
+            segment.holders -= 1
+            if not segment.holders:
+                segment.drop(cache)
+
+    def _hold(self, segments: Iterable[Held]) -> None:
+        new = tuple(segments)
+        for segment in new:
+            segment.holders += 1
+        self.segments += new
+
+
+# An episode is let in only if every thread can then go on for this many steps. With none,
+# the last one in would be put out and read again all the time.
+_HEADROOM = 64
+
+
+class Admission:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._served: set[int] = set()  # in the step before
+
+    def admit(
+        self, asking: Mapping[int, Sequence[Context]], contexts: Collection[Context]
+    ) -> tuple[set[int], dict[Held, Run]]:
+        """Of the contexts with a request, by episode: those served, and the tokens due to be read.
+
+        These have been given slots. They come in an order in which they can be read.
+        """
+        cache, before, threads = self._cache, self._served, 0
+        self._served = set()
+        due: dict[Held, Run] = {}
+        for episode in sorted(asking):
+            seen = (segment for context in asking[episode] for segment in context.segments)
+            unread = {s: n for s in seen if (n := len(s.tokens) - len(s.slots))}
+            needed = sum(unread.values())
+            threads += len(asking[episode])
+            if self._served and episode not in before:
+                if needed + threads * _HEADROOM > cache.room():
+                    break
+            elif needed > cache.room() and not self._evict(needed, episode, contexts):
+                if self._served:
+                    break
+                cache.capacity += max(needed, cache.capacity // 4)  # alone, so nothing can wait
+            self._served.add(episode)
+            for segment, count in unread.items():
+                due[segment] = Run(segment, len(segment.slots), len(segment.tokens))
+                segment.slots.extend([cache.take() for _ in range(count)])
+        return self._served, due
+
+    def _evict(self, needed: int, episode: int, contexts: Collection[Context]) -> bool:
+        """Take keys from the latest episodes until there is room. Returns whether there is."""
+        ranks = {c: float("inf") if c.episode is None else c.episode for c in contexts}
+        kept = {segment for c in contexts if ranks[c] <= episode for segment in c.segments}
+        for context in sorted(ranks, key=ranks.__getitem__)[::-1]:
+            for segment in reversed(context.segments):
+                if segment not in kept and needed > self._cache.room():
+                    segment.drop(self._cache)
+        return needed <= self._cache.room()

@@ -1,0 +1,1 @@
+"""Decoding on an inference server that takes whole requests."""

@@ -1,0 +1,217 @@
+"""Requests to a stock OpenAI-compatible completions server, as token ids in and out.
+
+Replies are streamed. Closing a stream is what cancels the loser of a race, and what stops a
+server that has no `stop_token_ids`, such as llama.cpp's.
+"""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator
+from concurrent.futures import Future
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import openai
+
+from forkwise.configs.schema import Server
+from forkwise.data.trace import Ids, Span
+from forkwise.data.vocabulary import ModelVocabulary
+from forkwise.engine.decoder import Failure, Request
+from forkwise.engine.remote.client import Connection
+from forkwise.engine.remote.decoder import LOWEST_BIAS, Update
+from forkwise.errors import UserError
+
+_POLL_SECONDS = 0.02
+_FIRST_PAUSE = 0.5  # seconds, before a broken stream is asked for again
+# A server fills these in from its own defaults, or from the model's generation config.
+_PLAIN_SAMPLING = {
+    "top_p": 1,
+    "top_k": -1,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "repeat_penalty": 1,
+}
+# vLLM and SGLang give ids for the first, and llama.cpp inside the second.
+_WITH_IDS = {"return_token_ids": True, "logprobs": 1}
+
+
+@dataclass(eq=False)
+class _Call:
+    key: int
+    context: Ids
+    request: Request
+    ids: list[int] = field(default_factory=list)
+    task: Future[None] = field(default_factory=Future)
+
+
+class _Broken(Exception):
+    """A stream that began did not end. The client tries again only what has not begun."""
+
+
+class Completions:
+    """A `Backend`. Requests run on an event loop in a thread of its own."""
+
+    def __init__(self, settings: Server, name: str, vocabulary: ModelVocabulary, rows: int) -> None:
+        self._settings, self._vocabulary = settings, vocabulary
+        self._never, self._rows = vocabulary.never_sampled(rows), rows
+        self._connection = Connection(settings, "server")
+        self._connection.read_key()
+        self._client = self._connection.client()
+        self._headers = self._connection.headers(self._client)
+        self._slots = asyncio.Semaphore(settings.concurrency)
+        self._calls: dict[int, _Call] = {}
+        self._news: SimpleQueue[tuple[_Call, Update | BaseException]] = SimpleQueue()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=_run_loop, args=(self._loop, self._client), daemon=True).start()
+        weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop).atexit = False
+        self.model = settings.model or self._run(self._served_model(name)).result()
+
+    def start(self, key: int, context: Ids, request: Request) -> None:
+        call = self._calls[key] = _Call(key, context, request)
+        call.task = self._run(self._complete(call))
+
+    def cancel(self, key: int) -> None:
+        if call := self._calls.pop(key, None):
+            call.task.cancel()
+
+    def poll(self) -> Iterator[Update]:
+        with suppress(Empty):
+            for taken in range(self._news.qsize() + 1):
+                call, news = self._news.get(timeout=0 if taken else _POLL_SECONDS)
+                if self._calls.get(call.key) is not call:
+                    continue
+                if isinstance(news, BaseException):
+                    raise news
+                if news.done:
+                    del self._calls[call.key]
+                yield news
+
+    def _run(self, work: Any) -> Future[Any]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    async def _served_model(self, name: str) -> str:
+        try:
+            page = await self._client.models.list(extra_headers=self._headers)
+            served = [model.id for model in page.data]
+        except openai.APIError as error:
+            raise UserError(self._say(self._connection.fault(error, "its models"))) from None
+        except (AttributeError, TypeError, ValueError):
+            raise UserError(self._say("sent no list of models. Check server.url.")) from None
+        if name not in served and len(served) != 1:
+            raise UserError(self._say(f"has {self._connection.quote(served)}: set server.model"))
+        return name if name in served else served[0]
+
+    async def _complete(self, call: _Call) -> None:
+        try:
+            async with self._slots:
+                await self._stream_with_retries(call)
+        except UserError as error:
+            self._news.put((call, Failure(self._say(str(error)), call.request.episode)))
+        except Exception as error:
+            self._news.put((call, error))
+
+    async def _stream_with_retries(self, call: _Call) -> None:
+        for attempt in range(self._settings.retries + 1):
+            await asyncio.sleep(_FIRST_PAUSE * attempt)
+            try:
+                return await self._stream(call)
+            except _Broken as error:
+                cause = self._connection.quote(error)
+        raise UserError(f"broke off a reply {cause}. See server.timeout and server.retries.")
+
+    async def _stream(self, call: _Call) -> None:
+        """It goes on from the tokens that have come."""
+        request = call.request
+        fields = {
+            "prompt": [*call.context, *call.ids],
+            "max_tokens": request.max_tokens - len(call.ids),
+            "temperature": request.temperature or 0,
+            "seed": (request.seed + len(call.ids)) % 2**31,
+            "logit_bias": {str(token): LOWEST_BIAS for token in (*self._never, *request.banned)},
+            "stop_token_ids": sorted(request.stops),
+            **_PLAIN_SAMPLING,
+            **_WITH_IDS,
+        }
+        try:
+            # Untyped: the client's own types cost more for each token than a small model does.
+            stream = await self._client.post(
+                "/completions",
+                body={"model": self.model, "stream": True, **fields},
+                options={"headers": self._headers},
+                cast_to=object,
+                stream=True,
+                stream_cls=openai.AsyncStream[object],
+            )
+        except openai.APIError as error:
+            raise UserError(self._connection.fault(error, "a completion")) from None
+        patience = self._settings.timeout  # the client's own starts anew with every keep-alive
+        try:
+            async with (
+                stream,
+                aclosing(_choices(stream)) as choices,
+                asyncio.timeout(patience) as limit,
+            ):
+                async for choice in choices:
+                    before = len(call.ids)
+                    if self._take(call, choice):
+                        return
+                    if len(call.ids) > before:
+                        limit.reschedule(self._loop.time() + patience)
+        except TimeoutError:
+            raise _Broken("no token came in time") from None
+        raise _Broken("it ended early")
+
+    def _take(self, call: _Call, choice: dict[str, Any]) -> bool:
+        """Returns whether the request is done."""
+        ids, request, finish = self._ids(choice), call.request, choice.get("finish_reason")
+        if finish == "stop":  # llama.cpp may keep an end token to itself
+            ids.append(self._vocabulary.end)
+        ids = ids[: request.max_tokens - len(call.ids)]
+        stop = next((at for at, token in enumerate(ids, 1) if token in request.stops), None)
+        call.ids += ids[:stop]
+        done = stop is not None or len(call.ids) == request.max_tokens
+        if finish == "length" and not done:
+            raise UserError(
+                f"ended a reply at {len(call.context) + len(call.ids)} tokens of context. "
+                "Give it a longer context, or lower threads.max_tokens."
+            )
+        self._news.put((call, Update(call.key, Span(tuple(ids[:stop]), sampled=True), done)))
+        return done
+
+    def _ids(self, choice: dict[str, Any]) -> list[int]:
+        text = choice.get("text") or ""
+        if (ids := choice.get("token_ids")) is None:
+            ids = [entry.get("id") for entry in (choice.get("logprobs") or {}).get("content") or ()]
+            if text and not ids:
+                raise UserError(
+                    "sends no token ids. It needs return_token_ids, or to be llama.cpp."
+                )
+        if not all(type(token) is int and 0 <= token < self._rows for token in ids):
+            raise UserError("sent a token that the model does not have. Does it serve another?")
+        # Of a character in several tokens, llama.cpp names only the last.
+        at_risk = "token_ids" not in choice and not text.isascii() and "\ufffd" not in text
+        if at_risk and "\ufffd" in self._vocabulary.decode(ids):
+            return list(self._vocabulary.encode(text))
+        return list(ids)
+
+    def _say(self, fault: str) -> str:
+        return f"the server at {self._connection.url} {fault}"
+
+
+async def _choices(chunks: AsyncIterable[Any]) -> AsyncGenerator[dict[str, Any], None]:
+    try:
+        async for chunk in chunks:
+            for choice in chunk["choices"]:
+                yield dict(choice)
+    except Exception as error:  # mid-stream, the client passes on whatever its transport raises
+        raise _Broken(str(error) or type(error).__name__) from None
+
+
+def _run_loop(loop: asyncio.AbstractEventLoop, client: openai.AsyncOpenAI) -> None:
+    loop.run_forever()
+    loop.run_until_complete(loop.shutdown_asyncgens())
+    loop.run_until_complete(client.close())
+    loop.close()

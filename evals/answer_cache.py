@@ -1,0 +1,89 @@
+"""The answers of an unfinished `eval`, kept on disk so that the same command goes on from them."""
+
+import hashlib
+import json
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock
+from transformers.utils.hub import cached_file
+
+from forkwise.console import console
+from forkwise.data.response import Row
+from forkwise.storage.files import FORMAT_VERSION
+from forkwise.storage.ownership import Output
+
+_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt")
+
+_log = logging.getLogger(__name__)
+
+
+class AnswerCache:
+    """The answers so far of each side of a comparison, by index, and the seconds that they took."""
+
+    def __init__(self, stored: str, append: Callable[[str], None]) -> None:
+        self._append = append
+        self.answers: dict[int, dict[int, Row]] = defaultdict(dict)
+        self.seconds: dict[int, float] = defaultdict(float)
+        for line in stored.splitlines():
+            self._take(json.loads(line))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.answers.values()))
+
+    def add(self, side: int, index: int, row: Row, seconds: float) -> None:
+        entry = {"side": side, "index": index, "seconds": seconds, "row": row}
+        self._append(json.dumps({"format_version": FORMAT_VERSION, **entry}) + "\n")
+        self._take(entry)
+
+    def _take(self, entry: Row) -> None:
+        self.answers[entry["side"]][entry["index"]] = entry["row"]
+        self.seconds[entry["side"]] = entry["seconds"]
+
+
+@contextmanager
+def answer_cache(key: object) -> Iterator[AnswerCache]:
+    """Open the answers that `key` names. They are removed once the block succeeds.
+
+    The key holds, as JSON values, everything that an answer depends on.
+    """
+    name = hashlib.sha256(json.dumps([version("forkwise"), key]).encode()).hexdigest()[:32]
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "forkwise", "eval")
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        _log.warning("No answer will outlive a failure: %s. Set XDG_CACHE_HOME.", error)
+        yield AnswerCache("", lambda _: None)
+        return
+    output, lock = Output(folder / f"{name}.jsonl"), folder / f"{name}.lock"
+    # The same command twice at once takes turns, since both would append to this file.
+    with FileLock(lock), output.appending() as append:
+        cache = AnswerCache(output.path.read_text(encoding="utf-8"), append)
+        if cache:
+            console.print(f"Going on from the {len(cache)} answers in {output.path}")
+        try:
+            yield cache
+        except BaseException:
+            if cache:
+                console.print(f"{len(cache)} answers are kept. The same command goes on from them.")
+            else:
+                output.remove()
+            raise
+        output.remove()
+        lock.unlink(missing_ok=True)
+
+
+def model_stamp(name: str) -> list[tuple[str, int, int]]:
+    """The path, size and time of a model's files, which change when it is trained or replaced.
+
+    A Hub id gives the path of its commit, whose files never change.
+    """
+    if not Path(name).is_dir():
+        return [(str(cached_file(name, "config.json")), 0, 0)]
+    files = sorted(path for path in Path(name).resolve().iterdir() if path.suffix in _MODEL_FILES)
+    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]

@@ -1,0 +1,74 @@
+"""The settings under which two models can be compared: one token limit, machine and template."""
+
+import json
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from forkwise.configs.load import override
+from forkwise.configs.schema import Usage
+from forkwise.data.problems import Problem
+from forkwise.data.template_arguments import known_arguments
+from forkwise.models.load import load_model_config, load_vocabulary
+from forkwise.models.metadata import read_settings
+from forkwise.models.support import check_prompts, context_length
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """How the problems fit into one model."""
+
+    usage: Usage
+    arguments: set[str]  # that its chat template takes
+    context: int
+    room: int  # for the answer to the shortest prompt
+    question_tokens: int
+
+
+def matched_settings(
+    models: Sequence[str], settings: Sequence[str], problems: Sequence[Problem]
+) -> list[list[str]]:
+    """The settings of each model, so that all answer on the terms of the first.
+
+    A problem that is too long for any of them is refused now, and not after the first has answered.
+    """
+    ours, *theirs = fits = [_fit(model, settings, problems) for model in models]
+    cap, room = ours.usage.threads.max_tokens, min(fit.room for fit in fits)
+    contexts_differ = any(fit.context != ours.context for fit in theirs)
+    if contexts_differ and room < cap and not any("max_tokens" in given for given in settings):
+        _log.warning("The smallest context has room for %d tokens, so that is the limit.", room)
+        cap = room
+    shared = [*settings, f"threads.max_tokens={cap}"]
+    matched = [shared]
+    for model, fit in zip(models[1:], theirs, strict=True):
+        if fit.question_tokens != ours.question_tokens:
+            _log.warning(
+                "%s takes %.2f times the tokens for the same text, which the speed-up includes.",
+                *(model, fit.question_tokens / max(ours.question_tokens, 1)),
+            )
+        lent = {name: value for name, value in ours.usage.template.items() if name in fit.arguments}
+        template = lent | fit.usage.template
+        terms = [_setting("latency", asdict(ours.usage.latency)), _setting("template", template)]
+        matched.append([*shared, *terms, "server.url=null"])  # a server has the first model only
+    return matched
+
+
+def _fit(model: str, settings: Sequence[str], problems: Sequence[Problem]) -> _Fit:
+    config, usage = load_model_config(model), override(read_settings(model).usage, settings)
+    vocabulary, context = load_vocabulary(model, config, usage.template), context_length(config)
+    check_prompts(problems, config, vocabulary)
+    return _Fit(
+        usage,
+        known_arguments(str(vocabulary.tokenizer.chat_template)),
+        context,
+        context - min(len(vocabulary.conversation(problem.turns())) for problem in problems),
+        sum(len(vocabulary.encode(problem.question)) for problem in problems),
+    )
+
+
+def _setting(key: str, value: object) -> str:
+    """A `key=value` in which stored text stays text, and is not read as an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\\\${", f"{key}={json.dumps(value, ensure_ascii=False)}")

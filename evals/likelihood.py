@@ -1,0 +1,83 @@
+"""How likely a local model finds given traces or text."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from forkwise.data.packing import pack, pack_within
+from forkwise.data.problems import Problem
+from forkwise.data.tokenization import training_trace
+from forkwise.data.trace import Fork, Span, Tag, Thread, Trace, total_tokens
+from forkwise.engine.reasoner import Reasoner
+from forkwise.errors import UserError
+from forkwise.models.logprobs import collate, score
+from forkwise.models.support import context_length
+
+_SCORED_TOKENS = 1024  # in one pass, and of one passage
+
+
+def trace_loss(reasoner: Reasoner, problems: Sequence[Problem]) -> float:
+    """SFT's loss on the problems' traces. Those that SFT could not train on are left out."""
+    traces = []
+    for problem in problems:
+        with suppress(UserError):
+            traces.append(training_trace(problem, reasoner.vocabulary, reasoner.usage.threads))
+    room = context_length(reasoner.config)
+    return _loss(reasoner, [trace for trace in traces if pack(trace).extent() <= room])
+
+
+def text_loss(reasoner: Reasoner, passages: Sequence[str]) -> float:
+    """The log-perplexity of the passages' beginnings, each given its first token."""
+    room = min(context_length(reasoner.config), _SCORED_TOKENS)
+    start = reasoner.vocabulary.text_start()
+    texts = [(*start, *reasoner.vocabulary.encode(passage))[:room] for passage in passages]
+    traces = [Trace(ids[:1], Thread((Span(ids[1:], sampled=True),))) for ids in texts if ids[1:]]
+    return _loss(reasoner, traces)
+
+
+def greedy_gaps(reasoner: Reasoner, traces: Sequence[Trace], tokens: int) -> list[float]:
+    """How far, in nats, each trace's first sampled `tokens` are from the model's first choices."""
+    ids = reasoner.vocabulary.ids
+    masked = [ids[tag] for tag in (Tag.SPAWN, Tag.RACE, Tag.TASK) if tag in ids]  # at a limit
+    beginnings = [replace(trace, root=_beginning(trace.root, tokens)) for trace in traces]
+    gaps: list[float] = []
+    for log_probs, chosen in _scored(reasoner, beginnings):
+        others = log_probs.index_fill(1, chosen.new_tensor(masked, dtype=torch.long), -torch.inf)
+        gaps += (others.amax(1) - chosen).clamp(min=0).tolist()
+    return gaps
+
+
+def _beginning(thread: Thread, tokens: int) -> Thread:
+    """The thread as far as its first sampled `tokens` in reading order, which see nothing later."""
+    parts: list[Span | Fork] = []
+    for part in thread.parts:
+        if tokens <= 0:
+            break
+        if isinstance(part, Span):
+            parts.append(Span(part.ids[:tokens], sampled=True) if part.sampled else part)
+            tokens -= len(part.ids) * part.sampled
+            continue
+        children = []
+        for child in part.children:
+            children.append(_beginning(child, tokens))
+            tokens -= total_tokens(child)
+        parts.append(replace(part, children=tuple(children)))
+    return replace(thread, parts=tuple(parts))
+
+
+def _loss(reasoner: Reasoner, traces: Sequence[Trace]) -> float:
+    sums = [(float(chosen.sum()), len(chosen)) for _, chosen in _scored(reasoner, traces)]
+    return -sum(total for total, _ in sums) / max(sum(count for _, count in sums), 1)
+
+
+@torch.inference_mode()
+def _scored(reasoner: Reasoner, traces: Sequence[Trace]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Pass by pass: the policy at each sampled token, and that token's entry."""
+    assert reasoner.weights is not None
+    for _, layout in pack_within(traces, _SCORED_TOKENS):
+        batch = collate(layout, reasoner.weights.device)
+        log_probs = score(reasoner.weights, batch, reasoner.vocabulary)
+        yield log_probs, batch.chosen(log_probs)

@@ -1,0 +1,66 @@
+"""Checking that an exported model is the one that the run evaluated last."""
+
+import filecmp
+from pathlib import Path
+
+from forkwise.console import console
+from forkwise.data.problems import stored_turns
+from forkwise.data.response import thread_of
+from forkwise.data.text import render
+from forkwise.data.trace import Trace
+from forkwise.errors import UserError
+from forkwise.report.record import RunRecord
+
+_ANSWERS, _TOKENS = 8, 256  # of the last evaluation, and of the beginning of each
+# Rounding tips a near tie now and then, so the largest gap grows with an answer's length, and the
+# share of tokens with a clear gap does not.
+_CLEAR_GAP = 0.25  # nats below the model's first choice
+_EXCUSED_SHARE, _EXCUSED_TOKENS = 0.05, 2
+
+
+def check_files(copy: Path, evaluated: Path) -> None:
+    """Refuse a copy of the final model that differs from what is left of the evaluated one."""
+    for original in sorted(evaluated.glob("[!.]*")):
+        if not (ours := copy / original.name).is_file():
+            continue
+        cut_short = ours.suffix == ".safetensors" and original.stat().st_size < ours.stat().st_size
+        if not cut_short and not filecmp.cmp(ours, original, shallow=False):
+            raise UserError(
+                f"the final model's {ours.name} differs from {original}, which the run evaluated, "
+                "and a changed model gives other answers. Restore the changed one from the other. "
+                "Nothing is exported."
+            )
+
+
+def check_reload(model: Path, record: RunRecord) -> None:
+    """Load the model, and refuse it unless it would choose the tokens of the last evaluation."""
+    from forkwise.engine.reasoner import Reasoner
+    from forkwise.evals.likelihood import greedy_gaps
+
+    distinct = {stored_turns(row): row for row in record.stages[-1].rollouts}.values()
+    rows = sorted(distinct, key=lambda row: not row["widths"])[:_ANSWERS]
+    reasoner = Reasoner(model, *record.config.engine.as_settings())
+    vocabulary, rules = reasoner.vocabulary, record.config.threads
+    traces = [
+        Trace(vocabulary.conversation(stored_turns(row)), thread_of(row["ids"], rules))
+        for row in rows
+    ]
+    if reasoner.usage.threads != rules:
+        raise _refusal("its thread settings are not the run's")
+    if [render(trace.root, vocabulary) for trace in traces] != [row["text"] for row in rows]:
+        raise _refusal("its tokenizer spells the stored tokens differently")
+    gaps = greedy_gaps(reasoner, traces, _TOKENS)
+    missed = sum(not gap <= _CLEAR_GAP for gap in gaps)  # NaN too
+    if missed > _EXCUSED_TOKENS + _EXCUSED_SHARE * len(gaps):
+        raise _refusal(f"it would not choose {missed} of {len(gaps)} tokens")
+    console.print(
+        f"reloaded, it agrees with {len(gaps) - missed} of {len(gaps)} tokens "
+        f"of {len(rows)} of the run's answers"
+    )
+
+
+def _refusal(cause: str) -> UserError:
+    return UserError(
+        f"the final model gives other answers than in the run's last evaluation: {cause}. "
+        "Has a file of it been changed? Nothing is exported."
+    )

@@ -1,0 +1,143 @@
+"""The `export` command, and the export at the end of a run."""
+
+import logging
+import re
+import shlex
+from importlib.util import find_spec
+from itertools import filterfalse
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from forkwise.cli.options import RunDir
+from forkwise.configs.schema import Config, Export
+from forkwise.errors import UserError
+from forkwise.launch.export.files import check_base_for_gguf, complete_export
+from forkwise.launch.run_folder.final_model import copy_model, is_copy, merged_models
+from forkwise.launch.run_folder.folder import RunFolder
+from forkwise.launch.run_folder.migrate import adopt_copies
+from forkwise.models.files import broken_file
+from forkwise.report.record import RunRecord
+from forkwise.stdout import result_stream
+from forkwise.storage.files import files_in
+from forkwise.storage.ownership import NotOwned
+
+_REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_CARD, _GGUF = "README.md", "model.gguf"
+
+_log = logging.getLogger(__name__)
+
+
+def export(
+    run: RunDir,
+    repo: Annotated[str | None, Option(help="Upload to this Hub repository, owner/name.")] = None,
+    public: Annotated[bool, Option("--public", help="It is private otherwise.")] = False,
+    gguf: Annotated[bool, Option("--gguf", help="Add model.gguf, for llama.cpp.")] = False,
+    licence: Annotated[str | None, Option("--license", help="In place of the base's.")] = None,
+) -> None:
+    """Check a run's final model, write it with a model card to RUN/export, and upload that."""
+    export_run(RunFolder(run), Export(repo, public, gguf, licence))
+
+
+def check_export(config: Config) -> None:
+    """What would stop the export at the end of a long run stops it now."""
+    if config.export.gguf and config.model.name:
+        check_base_for_gguf(config)
+    if config.export.repo or config.export.gguf:
+        _check_destination(RunFolder(Path(config.run.dir)), config.export)
+    if config.export.repo:
+        from forkwise.launch.export.hub import claim
+
+        claim(config.export)
+
+
+def is_exported(folder: RunFolder, settings: Export) -> bool:
+    """Whether export/ already has the final model's weights, with all that `settings` add."""
+    weights = {n: d for n, d in folder.digests(folder.model).items() if n.endswith(".safetensors")}
+    added = [_CARD, *[_GGUF] * settings.gguf]
+    return (
+        is_copy(folder, folder.export, weights)
+        and all((folder.export / name).is_file() for name in added)
+        and _has_licence(folder.export / _CARD, settings)
+    )
+
+
+def export_run(folder: RunFolder, settings: Export) -> None:
+    check_export_settings(settings)
+    record = folder.as_record()
+    if not record.is_finished() or not folder.model.is_dir():
+        raise UserError(f"{folder.root} has no final model yet: give its `run` command again")
+    saved = [folder.model / name for name in folder.output(folder.model).written()]
+    _check_final_model(broken_file(folder.model) or next(filterfalse(Path.is_file, saved), None))
+    from forkwise.launch.export import hub
+
+    with folder.locked():
+        _check_destination(folder, settings)
+        there = hub.claim(settings) if settings.repo else []
+        names = _write(folder, record, settings)
+    print(f"The export is in {folder.export}", file=result_stream(), flush=True)
+    if settings.repo:
+        again = ["forkwise", "export", str(folder.root), "--repo", settings.repo]
+        again += [f"--{flag}" for flag in ("public", "gguf") if getattr(settings, flag)]
+        again += ["--license", settings.license] if settings.license else []
+        address = hub.upload(folder.export, settings, there, shlex.join(again), names)
+        print(f"It is uploaded to {address}", file=result_stream())
+
+
+def check_export_settings(settings: Export) -> None:
+    if settings.repo is not None and not _REPO.fullmatch(settings.repo):
+        raise UserError("a Hub repository is named owner/name")
+    if settings.license is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", settings.license):
+        raise UserError("a licence goes by the Hub's name for it, such as apache-2.0 or mit")
+    if settings.gguf and not find_spec("gguf"):
+        raise UserError("GGUF needs the package gguf, which the extra forkwise[gguf] installs")
+
+
+def _check_destination(folder: RunFolder, settings: Export) -> None:
+    """Refuse an export that would replace an edited file, or that the kept card would belie."""
+    output, card = folder.output(folder.export), folder.export / _CARD
+    output.check(output.written().keys() - {_CARD, *[_GGUF] * (not settings.gguf)})
+    if not _keeps_card(folder):
+        return
+    way_out = "Edit it, or move it away to get a new card."
+    if not _has_licence(card, settings):
+        raise NotOwned(f"{card} stays, and does not say `license: {settings.license}`. {way_out}")
+    # A card of the release before records has the export's path in its examples.
+    if settings.repo and re.search(rb"""["']/[^\n"']*/export["']""", card.read_bytes()):
+        raise NotOwned(f"{card} stays, and would publish a path of this machine. {way_out}")
+
+
+def _keeps_card(folder: RunFolder) -> bool:
+    return (folder.export / _CARD).is_file() and not folder.output(folder.export).owns(_CARD)
+
+
+def _has_licence(card: Path, settings: Export) -> bool:
+    line = rf"""(?m)^license: *["']?{re.escape(settings.license or "")}["']?\s*$"""
+    return not settings.license or bool(re.search(line.encode(), card.read_bytes()))
+
+
+def _check_final_model(changed: Path | None) -> None:
+    if changed:
+        raise UserError(
+            f"{changed} is missing or has changed, so nothing is exported. Without that file, "
+            "the `run` command copies it again from the last stage."
+        )
+
+
+def _write(folder: RunFolder, record: RunRecord, settings: Export) -> list[str]:
+    """Returns the names of the export's files. What else lies in its folder is the user's."""
+    adopt_copies(folder, folder.export, [folder.model, *merged_models(folder)])
+    keep = [_CARD] * _keeps_card(folder)
+    with folder.output(folder.export).folder(keep=keep) as draft:
+        copy_model(folder, folder.model, draft)
+        complete_export(draft, folder.stage_model(record.stages[-1].name), record, settings)
+        _check_final_model(next(iter(folder.output(folder.model).changed()), None))
+        names = files_in(draft)
+    if keep:
+        _log.warning(
+            "%s is not as forkwise wrote it, and stays, though its figures may be out of date. "
+            "For a new card, move it away and export again.",
+            folder.export / _CARD,
+        )
+    return names

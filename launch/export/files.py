@@ -1,0 +1,74 @@
+"""What an export adds to a copy of the final model, and what it takes out."""
+
+import logging
+from pathlib import Path
+
+from forkwise.configs.schema import Config, Export
+from forkwise.console import quiet_libraries
+from forkwise.launch.export.check import check_files, check_reload
+from forkwise.launch.export.privacy import remove_private_values
+from forkwise.report.record import RunRecord
+
+_log = logging.getLogger(__name__)
+
+
+def check_base_for_gguf(config: Config) -> None:
+    """Refuse a run whose model could not be written as GGUF, before it trains."""
+    from forkwise.launch.planner.search import model_config
+    from forkwise.models.gguf import check_gguf
+    from forkwise.models.gguf_tokenizer import gguf_tokenizer
+    from forkwise.models.load import load_vocabulary
+
+    assert config.model.name
+    check_gguf(shape := model_config(config))
+    gguf_tokenizer(load_vocabulary(config.model.name, shape))
+
+
+def complete_export(copy: Path, evaluated: Path, record: RunRecord, settings: Export) -> None:
+    """Check `copy`, which holds the final model's files, and add the card and any GGUF.
+
+    `evaluated` is the last stage's model folder, which the user may have deleted.
+    """
+    check_files(copy, evaluated)
+    from forkwise.models.load import (
+        load_model,
+        load_model_config,
+        load_vocabulary,
+        write_stop_tokens,
+    )
+    from forkwise.report.card import model_card
+
+    quiet_libraries()
+    vocabulary = load_vocabulary(copy, load_model_config(copy))
+    write_stop_tokens(copy, vocabulary)  # an older run has only the base model's
+    remove_private_values(copy)
+    if settings.gguf:
+        from forkwise.models.gguf import write_gguf
+
+        write_gguf(*load_model(copy), copy / "model.gguf")
+    check_reload(copy, record)
+    if not record.stages[-1].summary["eval"]["spawn_rate"]:
+        _log.warning("The model forks on none of its test problems, and its card says so.")
+    metadata, datasets = _lineage(record.config, settings), _public_datasets(record.config)
+    card = model_card(record, settings, metadata, datasets, vocabulary.ends)
+    (copy / "README.md").write_text(card, encoding="utf-8")
+
+
+def _lineage(config: Config, settings: Export) -> dict[str, str]:
+    from forkwise.launch.export.hub import lineage
+
+    metadata = lineage(config.model.name)
+    if settings.license:
+        metadata = {key: value for key, value in metadata.items() if key == "base_model"}
+        metadata["license"] = settings.license
+    if "license" not in metadata:
+        _log.warning("The card names no licence, since no base model gives one: see --license.")
+    return metadata
+
+
+def _public_datasets(config: Config) -> set[str]:
+    from forkwise.launch.export.hub import is_public_dataset
+
+    tested = config.tasks_of([*config.stages][-1]).values()
+    sources = {task.test or task.train for task in tested}
+    return {source for source in sources if source and is_public_dataset(source)}

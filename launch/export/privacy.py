@@ -1,0 +1,58 @@
+"""Taking what describes the user's machine out of an exported model's files."""
+
+import json
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from forkwise.models.metadata import SETTINGS_FILE, read_settings, write_settings
+
+# transformers carries unknown keys of a base model's files over into those that it saves.
+_CONFIGS = ("config.json", "generation_config.json", "tokenizer_config.json")
+_PLACE_KEY = re.compile(r".*_(path|file|dir|url)")
+_PLACE = re.compile(r"(~|\.{0,2})/[^/\s]+/.+|[A-Za-z]:\\.+|\w+://.+")
+
+_log = logging.getLogger(__name__)
+
+
+def remove_private_values(model: Path) -> None:
+    """Rewrite the folder's JSON files without paths, addresses and tasks' text options."""
+    for name in _CONFIGS:
+        if (path := model / name).exists():
+            stored = json.loads(path.read_bytes())
+            if (public := _without_places(stored)) != stored:
+                path.write_text(json.dumps(public, indent=2) + "\n", encoding="utf-8")
+    settings = read_settings(model)
+    tasks = {
+        task: {key: value for key, value in options.items() if not _has_text(value)}
+        for task, options in settings.tasks.items()
+    }
+    for task, options in settings.tasks.items():
+        if dropped := sorted(options.keys() - tasks[task].keys()):
+            _log.warning(
+                "The export's %s leaves out the options %s of %s, since text may be a path or a "
+                "key. Give them to `eval` as task.options.",
+                *(SETTINGS_FILE, ", ".join(dropped), task),
+            )
+    if tasks != settings.tasks:
+        write_settings(model, replace(settings, tasks=tasks))
+
+
+def _without_places(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_places(item) for key, item in value.items() if not _is_place(key, item)}
+
+
+def _is_place(key: str, value: object) -> bool:
+    if isinstance(value, list):
+        return any(_is_place("", item) for item in value)
+    return isinstance(value, str) and bool(_PLACE_KEY.fullmatch(key) or _PLACE.fullmatch(value))
+
+
+def _has_text(value: object) -> bool:
+    if isinstance(value, list):
+        return any(map(_has_text, value))
+    return isinstance(value, str | dict)  # a mapping's keys are text

@@ -1,0 +1,1 @@
+"""Gathering and checking a run's data and settings before any model loads."""

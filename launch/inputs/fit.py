@@ -1,0 +1,138 @@
+"""Fitting a run's join and limits to its traces, or refusing those that cannot fit them."""
+
+import logging
+import math
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from forkwise.configs.schema import Config, Threads
+from forkwise.console import console, quiet_libraries
+from forkwise.data.loaders.problems import list_places
+from forkwise.data.problems import Problem, texts_of
+from forkwise.data.trace import End, Thread, critical_path, depth, forks, widths
+from forkwise.errors import UserError
+from forkwise.tasks.synthesis.synthesize import read_trace
+
+_OUTLIERS = 0.05  # up to this share of the traces is left out, and changes no setting
+_HEADROOM = 1.25  # of `max_tokens` over the longest critical path
+_MEASURED = 200  # of a stage's drawn traces
+
+_MEASURES = {"max_width": lambda root: max(widths(root), default=0), "max_depth": depth}
+
+_log = logging.getLogger(__name__)
+
+
+class Misfit(UserError):
+    """A setting of `threads` does not fit a stage's traces."""
+
+
+def fit_forks(rules: Threads, pools: Sequence[Sequence[Problem]], unset: Collection[str]) -> None:
+    """Change the `unset` join, width and depth to what each pool's own traces need."""
+    for pool in pools if unset else ():
+        roots = _trees(pool).values()
+        forked = [root for root in roots if forks(root)]
+        blind = sum(map(_returns_nothing, forked)) if rules.join == "results" else 0
+        if "threads.join" in unset and blind > _OUTLIERS * len(forked):
+            _set(rules, "join", "full", f"the threads of {blind} traces return no results")
+        for key, measure in _MEASURES.items():
+            past = [size for size in map(measure, roots) if size > getattr(rules, key)]
+            is_usual = len(past) > max(1, _OUTLIERS * len(roots)) or len(past) == len(roots) > 0
+            if f"threads.{key}" in unset and is_usual:
+                _set(rules, key, max(past), f"{len(past)} traces need more")
+
+
+def mark_misfits(
+    stage: str, problems: Sequence[Problem], rules: Threads, *, begun: bool
+) -> list[Problem]:
+    """The problems, with a `fault` on each whose trace does not fit the rules.
+
+    Where these are no exception, the rules are wrong, and a stage that has not `begun` is refused.
+    """
+    trees, faults = _trees(problems), dict[int, str]()
+    forked = [index for index, root in trees.items() if forks(root)]
+    blind = [i for i in forked if rules.join == "results" and _returns_nothing(trees[i])]
+    if len(blind) <= _OUTLIERS * len(forked):
+        faults = dict.fromkeys(blind, "whose threads return nothing to threads.join=results")
+    elif not begun:
+        raise Misfit(
+            f"stages.{stage}: in {len(blind)} of {len(forked)} forked traces no thread returns a "
+            "result, so with threads.join=results the parent would see none of their work "
+            f"({_places(problems, blind)}). Set threads.join=full or cache"
+        )
+    for key, measure in _MEASURES.items():
+        limit = getattr(rules, key)
+        past = {index: size for index, root in trees.items() if (size := measure(root)) > limit}
+        if 2 * len(past) > len(trees):
+            raise Misfit(
+                f"stages.{stage}: {len(past)} of {len(trees)} traces are past "
+                f"threads.{key}={limit} ({_places(problems, past)}). Set it to {max(past.values())}"
+            )
+        faults |= dict.fromkeys(past, f"past threads.{key}={limit}")
+    return [replace(p, fault=faults[i]) if i in faults else p for i, p in enumerate(problems)]
+
+
+def fit_max_tokens(
+    config: Config, traces: Mapping[str, Sequence[Problem]], unset: Collection[str]
+) -> None:
+    """Measure each stage's traces in the model's tokens, and make `max_tokens` hold them.
+
+    A limit that the recipe sets is checked against the rows of files alone.
+    """
+    drawn = _MEASURED if "threads.max_tokens" in unset else 0
+    measured = {
+        stage: [p for number, p in enumerate(problems) if p.source or number < drawn]
+        for stage, problems in traces.items()
+    }
+    if not (everything := [p for problems in measured.values() for p in problems]):
+        return
+    from forkwise.models.init import starting_vocabulary
+    from forkwise.models.support import context_length
+    from forkwise.rl.dataset import tokenize_for
+
+    quiet_libraries()
+    model, vocabulary = starting_vocabulary(config, texts_of(everything))
+    rules, room = config.threads, context_length(model)
+    for stage, problems in measured.items():
+        trees = tokenize_for(problems, vocabulary, room, rules, f"stages.{stage}")[0]
+        paths = [critical_path(trace.root) for trace in trees.values()]
+        if not (long := [path for path in paths if path > rules.max_tokens]):
+            continue
+        enough = min(math.ceil(_HEADROOM * max(long)), room)
+        finding = f"{len(long)} of {len(paths)} traces have a critical path of over"
+        finding += f" threads.max_tokens={rules.max_tokens} tokens"
+        if "threads.max_tokens" in unset:
+            _set(rules, "max_tokens", enough, f"the longest critical path has {max(long)} tokens")
+        elif 2 * len(long) > len(paths):
+            raise Misfit(
+                f"stages.{stage}: {finding}, so most answers would be cut short. "
+                f"Set it to {enough}, or leave it out"
+            )
+        else:
+            _log.warning("stages.%s: %s. Answers as long are cut short.", stage, finding)
+
+
+def _trees(problems: Sequence[Problem]) -> dict[int, Thread]:
+    """The trees of the problems that bring a readable trace, by index."""
+    trees = {}
+    for index, problem in enumerate(problems):
+        with suppress(UserError):  # synthesis names the row
+            if problem.text and not problem.fault:
+                trees[index] = read_trace(problem)
+    return trees
+
+
+def _returns_nothing(root: Thread) -> bool:
+    """Whether a trace spawns threads and marks no result, as imported ones do."""
+    found = forks(root)
+    returns = any(child.end is End.RETURNED for fork in found for child in fork.children)
+    return not returns and any(not fork.race for fork in found)
+
+
+def _set(rules: Threads, key: str, value: object, reason: str) -> None:
+    setattr(rules, key, value)
+    console.print(f"threads.{key}={value}, since {reason}")
+
+
+def _places(problems: Sequence[Problem], indices: Collection[int]) -> str:
+    return list_places([problems[index].place() for index in indices])

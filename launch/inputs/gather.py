@@ -1,0 +1,130 @@
+"""Everything that a run reads, gathered and checked before any model loads."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
+
+from forkwise.configs.schema import Config, GrpoStage, SftStage
+from forkwise.console import console, progress_bar
+from forkwise.data.left_out import LeftOut
+from forkwise.data.loaders.problems import read_problems
+from forkwise.data.problems import Problem, texts_of
+from forkwise.errors import UserError
+from forkwise.launch.inputs.fit import Misfit, fit_forks, fit_max_tokens, mark_misfits
+from forkwise.launch.inputs.inherit import inherit_from_model
+from forkwise.launch.inputs.sources import check_inputs
+from forkwise.tasks.held_out import HeldOut, ProblemSet, digest_of
+from forkwise.tasks.synthesis.synthesize import Synthesis, synthesize, thin
+from forkwise.tasks.synthesis.teacher import rewrite
+from forkwise.tasks.task import Task
+
+_SAMPLE = 500
+
+
+@dataclass(frozen=True)
+class Inputs:
+    held_out: dict[str, HeldOut]  # by label: every task of the run, and its retention sets
+    own: dict[str, dict[str, ProblemSet]]  # by stage: those of the tasks that it trains on
+    train: dict[str, list[Problem]]  # by stage; with traces for an SFT stage, but for self-training
+    syntheses: dict[str, Synthesis]  # of the stages that have their traces
+
+    def digest(self, stage: str) -> str:
+        """Of what a stage is trained and tested on."""
+        tested = [problem for own in self.own[stage].values() for problem in own.test]
+        return digest_of([*self.train[stage], *tested])
+
+
+def sample_texts(config: Config) -> list[str]:
+    """Some of the questions and traces of a run."""
+    found: list[Problem] = []
+    for source in check_inputs(config)[0].values():
+        drawn = source.problems.train(_SAMPLE, str(config.seed))[:_SAMPLE]
+        made = synthesize(source.held_out.task, drawn, 0.5, config.threads, Random(config.seed))
+        found += [*drawn, *made.traces]
+    return list(texts_of(found))
+
+
+def gather_inputs(config: Config, begun: Mapping[str, Path], unset: Collection[str] = ()) -> Inputs:
+    """Read, draw and write what each stage trains on.
+
+    `begun` has the trace file of each stage that is finished or has a checkpoint. The settings
+    in `unset` are changed in `config`, to follow the model and to fit the traces.
+    """
+    sources, held_out = check_inputs(config)
+    unset = inherit_from_model(config, unset)
+    own, train, syntheses = {}, {}, {}
+    pools: dict[str, list[tuple[Task, list[Problem]]]] = {}  # of the stages that need traces
+    for name, stage in config.stages.items():
+        seed = f"{config.seed}/{name}"
+        own[name] = {label: sources[label].held_out for label in config.tasks_of(name)}
+        used = [sources[label] for label in own[name]]
+        if isinstance(stage, GrpoStage):
+            train[name] = _with_gold(
+                name, used[0].problems.train(stage.steps * stage.prompts, seed)
+            )
+            continue
+        assert isinstance(stage, SftStage)
+        if stage.traces == "self":  # they are sampled when the stage comes
+            pool = _with_gold(name, used[0].problems.train(stage.prompts, seed))
+            train[name] = Random(seed).sample(pool, min(stage.prompts, len(pool)))
+        elif stage.traces == "teacher" and name in begun:  # asked again, it might differ
+            train[name] = read_problems(begun[name])
+        else:
+            count = -(-stage.steps * stage.batch_size // len(used))
+            pools[name] = [(s.held_out.task, s.problems.train(count, seed)) for s in used]
+    fit_forks(config.threads, [pool for parts in pools.values() for _, pool in parts], unset)
+    try:
+        for name, parts in pools.items():
+            rng, syntheses[name] = Random(f"{config.seed}/{name}"), Synthesis([], 0, Counter())
+            for task, pool in parts:
+                marked = mark_misfits(name, pool, config.threads, begun=name in begun)
+                syntheses[name] += _write_traces(config, name, task, marked, rng)
+            train[name] = accept(name, syntheses[name])
+        fit_max_tokens(config, {name: train[name] for name in pools if name not in begun}, unset)
+    except Misfit as error:
+        if not begun:
+            raise
+        raise UserError(
+            f"{error}. The run in {config.run.dir} has begun, and keeps its settings: do so in a "
+            "new run.dir, with model.name set to this run's last model"
+        ) from None
+    return Inputs(held_out, own, {name: train[name] for name in config.stages}, syntheses)
+
+
+def _with_gold(stage: str, problems: list[Problem]) -> list[Problem]:
+    """The problems whose answers can be judged, for a stage that learns from verdicts."""
+    kept, left_out = [], LeftOut()
+    for problem in problems:
+        if problem.has_gold():
+            kept.append(problem)
+        else:
+            left_out.add(problem, f"with no gold answer, which {stage} needs")
+    left_out.report()
+    if not kept:
+        raise UserError(f"stages.{stage} has nothing to train on: no row has a gold answer")
+    return kept
+
+
+def accept(stage: str, synthesis: Synthesis) -> list[Problem]:
+    """Say what was kept and dropped."""
+    if not synthesis.traces:
+        raise UserError(f"stages.{stage} has nothing to train on: {synthesis}")
+    console.print(f"{stage}: {synthesis}")
+    return synthesis.traces
+
+
+def _write_traces(
+    config: Config, name: str, task: Task, pool: list[Problem], rng: Random
+) -> Synthesis:
+    stage = config.stages[name]
+    assert isinstance(stage, SftStage)
+    if stage.traces == "task":
+        made = synthesize(task, pool, stage.spawn_share, config.threads, rng)
+    else:
+        sequential = synthesize(task, pool, 0, config.threads, rng)
+        with progress_bar(f"{name} teacher") as update:
+            made = rewrite(task, sequential.traces, config.teacher, config.threads, update)
+        made = replace(made, dropped=sequential.dropped + made.dropped)
+    return thin(made, stage.keep_sequential, rng)

@@ -1,0 +1,54 @@
+"""Settings that a recipe leaves out follow the run that has begun, or else the model."""
+
+from collections.abc import Collection
+from dataclasses import asdict
+from pathlib import Path
+
+from forkwise.configs.schema import Config
+from forkwise.configs.validate import check_combinations
+from forkwise.console import console
+from forkwise.launch.run_folder.folder import RunFolder
+from forkwise.models.metadata import read_settings
+
+_OF_A_MODEL = [
+    *(f"threads.{key}" for key in asdict(Config().threads)),
+    *(f"latency.{key}" for key in asdict(Config().latency)),
+]
+# The defaults of the last three differ between releases, and a run ends as it began.
+_OF_A_RUN = [*_OF_A_MODEL, "merge.method", "merge.max_correction", "eval.subset"]
+
+
+def inherit_from_run(config: Config, given: Collection[str]) -> frozenset[str]:
+    """Take what is not among the `given` keys from the run in `run.dir`, if that has begun.
+
+    Returns the keys that the model and the traces may still decide.
+    """
+    if (folder := RunFolder(Path(config.run.dir))).begun():
+        _copy(folder.stored_config(), config, [key for key in _OF_A_RUN if key not in given])
+        return frozenset()
+    return frozenset(_OF_A_MODEL) - set(given)
+
+
+def inherit_from_model(config: Config, unset: Collection[str]) -> frozenset[str]:
+    """Take the `unset` keys from the model, if forkwise trained it.
+
+    Returns those that the traces may still decide: a model's limits can rise, but its join stays.
+    """
+    if not (unset and config.model.name and (trained := read_settings(config.model.name)).tasks):
+        return frozenset(unset)
+    if changed := _copy(trained.usage, config, sorted(unset)):
+        console.print(f"as the model was trained: {' '.join(changed)}")
+    check_combinations(config)
+    return frozenset(unset) - {"threads.join"}
+
+
+def _copy(source: object, config: Config, keys: list[str]) -> list[str]:
+    """Set each key to its value in `source`, and list those that changed."""
+    changed = []
+    for key in keys:
+        section, name = key.split(".")
+        value = getattr(getattr(source, section), name)
+        if value != getattr(getattr(config, section), name):
+            setattr(getattr(config, section), name, value)
+            changed.append(f"{key}={value}")
+    return changed

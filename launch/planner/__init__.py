@@ -1,0 +1,1 @@
+"""Estimating the memory and traffic of a run, and recommending a sharding."""

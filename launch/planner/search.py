@@ -1,0 +1,140 @@
+"""The plan of a whole run, against the other ways to shard it."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from forkwise.configs.deepspeed import check_split, split_axis
+from forkwise.configs.schema import Config, Sharding
+from forkwise.configs.validate import check_sharding
+from forkwise.errors import UserError
+from forkwise.launch.inputs.gather import sample_texts
+from forkwise.launch.inputs.sources import check_model_name
+from forkwise.launch.planner.memory import Device, Plan, plan_stage
+from forkwise.launch.planner.sizes import Sizes, sizes_of
+from forkwise.models.init import new_config, new_tokenizer
+from forkwise.models.load import load_model_config
+from forkwise.models.precision import compute_dtype
+from forkwise.models.shapes import HUB_SHAPES
+
+GIB = 2**30
+_ASSUMED_MEMORY = 80 * GIB
+_USABLE = 0.95  # the rest is CUDA's own, and fragmentation
+_TENSORS = (1, 2, 4, 8)  # a wider group would span machines
+_CHOSEN = ("zero", "tensor", "offload_optimizer", "offload_parameters")
+
+_log = logging.getLogger(__name__)
+
+
+def model_config(config: Config) -> Any:
+    """No weight is read. A new model's vocabulary is estimated from a sample of its traces."""
+    name = config.model.name
+    if name is None:
+        return new_config(config.model.scratch, new_tokenizer(sample_texts(config)))
+    if name in HUB_SHAPES and not Path(name).exists():
+        return AutoConfig.for_model(**HUB_SHAPES[name])
+    check_model_name(name)
+    return load_model_config(name)
+
+
+def this_device(config: Config) -> Device:
+    """CPU ranks share the machine's memory."""
+    if torch.cuda.is_available():
+        memory = torch.cuda.get_device_properties(0).total_memory
+    else:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // config.launch.ranks
+    return Device(memory, compute_dtype(config.engine).itemsize)
+
+
+def gpu(config: Config, gibibytes: float | None) -> Device:
+    """One of that size, or this machine's, or else a common one."""
+    if gibibytes is None and torch.cuda.is_available():
+        return this_device(config)
+    memory = int(gibibytes * GIB) if gibibytes else _ASSUMED_MEMORY
+    return Device(memory, 4 if config.engine.dtype == "float32" else 2)
+
+
+def whole_plan(config: Config, model: Any, device: Device) -> dict[str, Any]:
+    """What `plan --json` prints."""
+    check_split(model, config.sharding.tensor)
+    sizes = sizes_of(model)
+    strategies = []
+    for other in _alternatives(config, model):
+        summary = _summary(other, sizes, device)
+        total = summary.pop("per_device_bytes")["total"]
+        strategies.append({"sharding": _chosen(other.sharding), "total": total, **summary})
+    fitting = [strategy for strategy in strategies if strategy["fits"]]
+    best = min(fitting, key=_cost, default=None)
+    return {
+        "model_parameters": sizes.elements(),
+        "devices": config.launch.ranks,
+        "device_bytes": device.memory,
+        "sharding": _chosen(config.sharding),
+        **_summary(config, sizes, device),
+        "splits": _splits(sizes, config.sharding.tensor),
+        "strategies": strategies,
+        "recommended": best["sharding"] if best else None,
+    }
+
+
+def check_plan(config: Config, model: Any, device: Device) -> None:
+    """Refuses a split that cannot be made, and warns if the run is not likely to fit."""
+    check_split(model, config.sharding.tensor)
+    summary = _summary(config, sizes_of(model), device)
+    if not summary["fits"]:
+        _log.warning(
+            "stages.%s needs about %.1f GiB on each device, of %.1f. See `forkwise plan`.",
+            *(summary["stage"], summary["per_device_bytes"]["total"] / GIB, device.memory / GIB),
+        )
+
+
+def _summary(config: Config, sizes: Sizes, device: Device) -> dict[str, Any]:
+    """Of the stage that needs the most memory. Of two alike, the later has more to list."""
+    plans: dict[str, Plan] = {
+        name: plan_stage(config, stage, sizes, device) for name, stage in config.stages.items()
+    }
+    name = max(reversed(plans), key=lambda name: plans[name].per_device_bytes["total"])
+    fits = plans[name].per_device_bytes["total"] <= _USABLE * device.memory
+    return {"stage": name, **asdict(plans[name]), "fits": fits}
+
+
+def _cost(strategy: dict[str, Any]) -> tuple[bool, int, int]:
+    """Offloading is the last resort: its bytes take a far slower link, and a CPU does the step."""
+    return strategy["offloaded_bytes"] > 0, strategy["communicated_bytes"], strategy["total"]
+
+
+def _alternatives(config: Config, model: Any) -> Iterator[Config]:
+    offloads = [(False, False), (True, False), (True, True)]
+    for (optimizer, parameters), tensor, zero in product(offloads, _TENSORS, range(4)):
+        sharding = Sharding(zero, tensor, optimizer, parameters, config.sharding.recompute)
+        try:
+            check_sharding(other := replace(config, sharding=sharding))
+            check_split(model, tensor)
+        except UserError:
+            continue
+        yield other
+
+
+def _chosen(sharding: Sharding) -> dict[str, Any]:
+    return {key: getattr(sharding, key) for key in _CHOSEN}
+
+
+def _splits(sizes: Sizes, tensor: int) -> dict[str, dict[str, Any]]:
+    """Each kind of matrix, over the ranks of a tensor group."""
+    splits = {}
+    for name, shape in sizes.shapes.items():
+        if len(shape) == 2:
+            axis = split_axis(name) if tensor > 1 else None
+            part = [size // (tensor if index == axis else 1) for index, size in enumerate(shape)]
+            split = "whole" if axis is None else ("column", "row")[axis]
+            kind = re.sub(r"^.*?\.\d+\.", "", name).removesuffix(".weight")
+            splits[kind] = {"split": split, "shape": list(shape), "per_device": part}
+    return splits

@@ -1,0 +1,1 @@
+"""The run folder: its files, their integrity, and resuming from them."""

@@ -1,0 +1,253 @@
+"""The folder that holds everything a run writes."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from forkwise.configs.load import read_stored_config
+from forkwise.configs.schema import Config
+from forkwise.data.problems import Problem, trace_row
+from forkwise.errors import UserError
+from forkwise.launch.run_folder.metrics_file import MetricsFile
+from forkwise.models.files import model_files
+from forkwise.report.record import RunRecord, StageRecord
+from forkwise.rl.checkpoint import latest, read_progress
+from forkwise.storage.files import write_rows
+from forkwise.storage.manifest import digest
+from forkwise.storage.ownership import Output
+
+FORMAT_VERSION = 1
+PUT_BACK = "Put it back from a copy, or start again in another run.dir."
+
+
+class RunFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.config = root / "config.yaml"
+        self.traces = root / "traces"
+        self.metrics = root / "metrics.jsonl"
+        self.model = root / "model"
+        self.initial_model = root / "initial"
+        self.report = root / "report.html"
+        self.export = root / "export"
+        self.slurm = root / "slurm"
+        self.stop = root / "stop"
+        self.summary = root / "summary.json"
+        self.records = root / ".forkwise"
+        self.in_progress = self.records / "in-progress"  # there until a run's last step is done
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other commands from training in this folder, or exporting from it."""
+        try:
+            lock = FileLock(self.root / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise UserError(f"run.dir: another run is using {self.root}") from None
+        with lock:
+            yield
+
+    def output(self, path: Path) -> Output:
+        """A file or folder of this run, with the record of what forkwise wrote there."""
+        name = ".".join(path.relative_to(self.root).parts)
+        return Output(path, self.records / f"{name}.json")
+
+    def digests(self, model: Path) -> dict[str, str]:
+        """The SHA-256 of each file that makes up a model of this run, as it was saved."""
+        written = self.output(model).written()
+        if written and model != self.model:  # only that one may have been adopted in part
+            return written
+        unrecorded = [n for n in model_files(model) if n not in written and (model / n).is_file()]
+        return written | {name: digest(model / name) for name in unrecorded}
+
+    def metrics_file(self) -> MetricsFile:
+        return MetricsFile(self.output(self.metrics))
+
+    def stage(self, name: str) -> Path:
+        return self.root / "stages" / name
+
+    def stage_model(self, name: str) -> Path:
+        return self.stage(name) / "model"
+
+    def conflict_report(self, name: str) -> list[Path]:
+        return [self.stage(name) / file for file in ("conflicts.json", "conflicts.svg")]
+
+    def rollouts(self, stage: str) -> Path:
+        return self.stage(stage) / "rollouts.jsonl"
+
+    def checkpoints(self, stage: str) -> Path:
+        return self.stage(stage) / "checkpoints"
+
+    def begun(self) -> dict[str, dict[str, Any]]:
+        """The finished stages, and then the one that has a checkpoint."""
+        stages = self.finished()
+        for path in self.root.glob("stages/*"):
+            if path.name in stages or not latest(checkpoints := self.checkpoints(path.name)):
+                continue
+            if not self.config.is_file() or path.name in self.planned():  # or it is a backup
+                stages[path.name] = {"kind": "unfinished", "data": read_progress(checkpoints).data}
+        return stages
+
+    def stored_config(self) -> Config:
+        with _reading(self.config, PUT_BACK):
+            return read_stored_config(self.config)
+
+    def planned(self) -> list[str]:
+        """The stages of the stored config, each followed by its merge."""
+        return with_merges(self.stored_config().stages)
+
+    def trace_file(self, stage: str) -> Path:
+        return self.traces / f"{stage}.jsonl"
+
+    def write_traces(self, stage: str, traces: Iterable[Problem]) -> None:
+        with self.output(self.trace_file(stage)).file() as draft:
+            write_rows(draft, map(trace_row, traces))
+
+    def trace_texts(self, stage: str) -> list[str]:
+        way_out = f"To start that stage again, delete it and {self.checkpoints(stage)}"
+        return [row["text"] for row in _rows(self.trace_file(stage), way_out)]
+
+    def finished(self) -> dict[str, dict[str, Any]]:
+        """The summary's stages by name. A stage is listed once its model is whole.
+
+        Its `eval` is None until that has run too.
+        """
+        return self._read()[1]
+
+    def initial(self) -> dict[str, dict[str, Any]]:
+        """The first model's `retention` scores, and the digests of their `data`, by label."""
+        return self._read()[0]
+
+    def scores(self) -> dict[str, dict[str, dict[str, float]]]:
+        """Every model's score on every task and retention set."""
+        models = {"initial": self.initial(), **self.finished()}
+        return {
+            name: model["retention"] for name, model in models.items() if model.get("retention")
+        }
+
+    def as_record(self) -> RunRecord:
+        """As far as the run has come."""
+        if not self.config.is_file():
+            hint = (
+                " Name the folder above it." if (self.root / ".." / "config.yaml").exists() else ""
+            )
+            raise UserError(f"{self.root} is not a run folder: it has no config.yaml.{hint}")
+        if not (stages := self.evaluated()):
+            cause = f"{self.summary.name} is missing, so " * (not self.summary.exists())
+            raise UserError(
+                f"{self.root}: {cause}no stage has been evaluated yet. "
+                "Its `run` command goes on, or says what is wrong."
+            )
+        return RunRecord(self.root.resolve().name, self.stored_config(), stages, self.scores())
+
+    def evaluated(self, *, skip_missing: bool = False) -> list[StageRecord]:
+        """The stages that have been evaluated. A file that cannot be read is named."""
+        finished = self.finished()
+        metrics = self.metrics_file().rows(complete=[*finished] == self.planned())
+        return [
+            StageRecord(
+                stage,
+                self._rollouts(name, stage["eval"]["problems"]),
+                [row for row in metrics if row["stage"] == name],
+                self._conflicts(name),
+            )
+            for name, stage in finished.items()
+            if stage["eval"] and (self.rollouts(name).exists() or not skip_missing)
+        ]
+
+    def _rollouts(self, stage: str, count: int) -> list[dict[str, Any]]:
+        way_out = "Without that file, the `run` command evaluates its stage again."
+        rows = _rows(path := self.rollouts(stage), way_out)
+        if len(rows) != count:
+            cause = "rows are missing" if len(rows) < count else "it has too many rows"
+            raise UserError(f"{path} is damaged: {cause}. {way_out}")
+        return rows
+
+    def _conflicts(self, stage: str) -> list[dict[str, Any]]:
+        if not (path := self.conflict_report(stage)[0]).exists():
+            return []
+        with _reading(path, "Move it away, and the report does without it."):
+            return list(json.loads(path.read_bytes())["rows"])
+
+    def record(self, name: str, **fields: Any) -> None:
+        initial, stages = self._read()
+        stages.setdefault(name, {"name": name}).update(fields)
+        self._write(initial, stages)
+
+    def record_initial(self, **additions: Mapping[str, Any]) -> None:
+        initial, stages = self._read()
+        self._write({key: {**known, **additions[key]} for key, known in initial.items()}, stages)
+
+    def forget_initial(self) -> None:
+        """While no stage has begun, the first model may still change."""
+        (summary := self.output(self.summary)).check()
+        summary.remove()
+
+    def _read(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        initial: dict[str, Any] = {"retention": {}, "data": {}}
+        if not self.summary.exists():
+            return initial, {}
+        with _reading(self.summary, PUT_BACK):
+            summary = json.loads(self.summary.read_bytes())
+            if summary["format_version"] <= FORMAT_VERSION:
+                stored = summary.get("initial", initial)
+                _require(stored, *initial)
+                for stage in summary["stages"]:
+                    _require(stage, "name", "kind", "eval")
+                    _require(stage, "merge" if stage["kind"] == "merge" else "data")
+                    if stage["eval"] is not None:
+                        _require(stage["eval"], "problems")
+                return stored, {stage["name"]: stage for stage in summary["stages"]}
+        raise UserError(f"{self.root} was written by a newer forkwise; upgrade to open it")
+
+    def _write(self, initial: Mapping[str, Any], stages: Mapping[str, Any]) -> None:
+        summary = json.loads(self.summary.read_bytes()) if self.summary.exists() else {}
+        summary |= {
+            "format_version": FORMAT_VERSION,
+            "initial": initial,
+            "stages": [*stages.values()],
+        }
+        self.output(self.summary).amend(json.dumps(summary, indent=2) + "\n")
+
+    def saved_steps(self) -> dict[str, float]:
+        """By stage, the last step whose result is on disk."""
+        return {
+            name: len(read_progress(self.checkpoints(name)).metrics)
+            if stage["kind"] == "unfinished"
+            else math.inf
+            for name, stage in self.begun().items()
+        }
+
+
+def merge_name(stage: str) -> str:
+    return f"{stage}-merged"
+
+
+def with_merges(stages: Iterable[str]) -> list[str]:
+    return [name for stage in stages for name in (stage, merge_name(stage))]
+
+
+def _require(entry: Mapping[str, Any], *keys: str) -> None:
+    for key in keys:
+        if key not in entry:
+            raise ValueError(f"an entry has no `{key}`")
+
+
+def _rows(path: Path, way_out: str) -> list[dict[str, Any]]:
+    with _reading(path, way_out):
+        return [dict(json.loads(line)) for line in path.read_bytes().splitlines()]
+
+
+@contextmanager
+def _reading(path: Path, way_out: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. {way_out}") from None
+    except (ValueError, KeyError, TypeError) as error:
+        cause = str(error).rstrip(".")
+        raise UserError(f"{path} is damaged: {cause}. {way_out}") from error

@@ -1,0 +1,58 @@
+"""A run's `metrics.jsonl`, which gains a row with each step."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from forkwise.errors import UserError
+from forkwise.storage.files import FORMAT_VERSION
+from forkwise.storage.ownership import Output
+
+_OPENING = b'{"'
+
+
+class MetricsFile:
+    def __init__(self, output: Output) -> None:
+        self._output, self._path = output, output.path
+
+    def append(self, stage: str, step: int, metrics: Mapping[str, float]) -> None:
+        row = {"format_version": FORMAT_VERSION, "stage": stage, "step": step, **metrics}
+        with self._path.open("a", encoding="utf-8") as file:
+            print(json.dumps(row), file=file)
+
+    def rows(self, *, complete: bool) -> list[dict[str, Any]]:
+        """Every step's row. Unless the run is `complete`, a last line may be half written."""
+        return [row for _, row in self._lines(complete)]
+
+    def rewind(self, saved: Mapping[str, float]) -> set[tuple[str, int]]:
+        """Drop the steps after each stage's last `saved` one, and return the others.
+
+        Their weights were lost, so they will run again.
+        """
+        kept = [
+            (t, row) for t, row in self._lines(False) if row["step"] <= saved.get(row["stage"], 0)
+        ]
+        text = b"".join(line + b"\n" for line, _ in kept)
+        if self._path.exists() and text != self._path.read_bytes():
+            self._output.amend(text.decode())
+        return {(row["stage"], row["step"]) for _, row in kept}
+
+    def _lines(self, complete: bool) -> list[tuple[bytes, dict[str, Any]]]:
+        *lines, last = (self._path.read_bytes() if self._path.exists() else b"").split(b"\n")
+        # After a power cut, a file may end in zeros.
+        if last and (complete or not _OPENING.startswith(last.rstrip(b"\0")[:2])):
+            lines.append(last)
+        return [(line, self._parsed(number, line)) for number, line in enumerate(lines, 1)]
+
+    def _parsed(self, number: int, line: bytes) -> dict[str, Any]:
+        try:
+            row = json.loads(line.decode())
+        except ValueError:
+            row = None
+        match row:
+            case {"format_version": int(), "stage": str(), "step": int()}:
+                return dict(row)
+        raise UserError(
+            f"{self._path} is damaged at line {number}. Delete that line, or move the file away: "
+            "only the report's curves need it."
+        )

@@ -1,0 +1,203 @@
+"""Taking up a run folder, and refusing one that holds other work."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from textwrap import shorten
+from typing import Any
+
+from forkwise.configs.load import flatten, to_yaml
+from forkwise.configs.schema import Config
+from forkwise.data.loaders.shards import find_files
+from forkwise.errors import UserError
+from forkwise.launch.inputs.gather import Inputs
+from forkwise.launch.run_folder.final_model import is_copy
+from forkwise.launch.run_folder.folder import PUT_BACK, RunFolder, merge_name, with_merges
+from forkwise.launch.run_folder.integrity import (
+    check_unlisted_models,
+    check_writable,
+    stored_models,
+)
+from forkwise.launch.run_folder.migrate import adopt_run, is_earlier_run
+from forkwise.models.files import weight_files
+from forkwise.storage.ownership import NotOwned
+
+# A run may go on under other values of these: they do not change what it trains on or how.
+# A begun stage keeps the traces that its teacher wrote.
+_HARMLESS = (
+    *("run.", "wandb.", "launch.", "slurm.", "sharding.", "vllm.", "export."),
+    *("teacher.", "engine.", "eval.batch_size"),
+)
+
+
+def check_folder(config: Config) -> None:
+    """Refuse a folder that is not a run's, or whose config or summary has been lost."""
+    folder = RunFolder(Path(config.run.dir))
+    _check_place(folder, config)
+    if folder.config.exists():
+        if (finished := [*folder.finished()]) != folder.planned()[: len(finished)]:
+            raise UserError(
+                f"{folder.config} and {folder.summary} name different stages, so one of them has "
+                f"changed. {PUT_BACK}"
+            )
+        check_unlisted_models(folder)
+    elif folder.begun() or weight_files(folder.model):
+        raise UserError(f"{folder.config} is missing, so the settings are unknown. {PUT_BACK}")
+
+
+def check_run(config: Config) -> dict[str, Path]:
+    """Refuse other settings before any trace is paid for. Returns begun stages' trace files."""
+    folder = RunFolder(Path(config.run.dir))
+    _refuse(folder, _changed_settings(folder, config))
+    return {name: path for name in folder.begun() if (path := folder.trace_file(name)).exists()}
+
+
+def is_finished(config: Config, inputs: Inputs) -> bool:
+    """After `check_run`: whether the command has nothing left to do. This writes nothing."""
+    folder = RunFolder(Path(config.run.dir))
+    _refuse(folder, _changed_problems(folder, inputs))
+    names, done = with_merges(config.stages), folder.finished()
+    if [*done] != names or folder.planned() != names or folder.in_progress.exists():
+        return False
+    return (
+        all(stage["eval"] and folder.rollouts(name).exists() for name, stage in done.items())
+        and all(set(inputs.held_out) <= set(stage.get("retention", ())) for stage in done.values())
+        and set(config.retention) <= set(folder.initial()["retention"])
+        and folder.report.exists()
+        and is_copy(folder, folder.model, folder.digests(folder.stage_model(names[-1])))
+    )
+
+
+@contextmanager
+def open_run(config: Config, inputs: Inputs, *, training: bool) -> Iterator[RunFolder]:
+    """After `check_run`: make the folder or take it up again, and write its config and traces."""
+    folder = RunFolder(Path(config.run.dir))
+    folder.root.mkdir(parents=True, exist_ok=True)
+    with folder.locked():
+        _refuse(folder, _changed_settings(folder, config) or _changed_problems(folder, inputs))
+        adopt_run(folder)
+        begun = folder.begun()
+        if training:
+            check_writable(folder, config)
+        rewrite = (training or not begun) and _config_is_outdated(folder, config)
+        # A folder is known as a run's by its config, so that comes first.
+        if rewrite and not folder.config.exists():
+            folder.output(folder.config).write_text(to_yaml(config))
+        for name, synthesis in inputs.syntheses.items():
+            if name not in begun or not folder.trace_file(name).exists():
+                folder.write_traces(name, synthesis.traces)
+        if rewrite:
+            folder.output(folder.config).write_text(to_yaml(config))
+        if training:
+            folder.stop.unlink(missing_ok=True)
+            for model in stored_models(folder):
+                folder.output(model).restamp()
+        yield folder
+
+
+def _config_is_outdated(folder: RunFolder, config: Config) -> bool:
+    """A config.yaml that the user has edited stays, if it still describes the run."""
+    if not os.path.lexists(folder.config) or folder.output(folder.config).owns():
+        return True
+    stored = folder.stored_config()
+    if differing := [key for key in _differing(stored, config) if not key.startswith(_HARMLESS)]:
+        raise NotOwned(
+            f"{folder.config} is not as forkwise wrote it, and would be replaced. Put these "
+            f"settings into it, and give it as the recipe: {', '.join(differing)}"
+        )
+    return False
+
+
+def _check_place(folder: RunFolder, config: Config) -> None:
+    """A new run takes an empty folder, and none of its inputs may lie in it."""
+    if any(path.is_file() for path in (folder.root, *folder.root.parents)):
+        raise UserError(f"run.dir: {folder.root} cannot be a folder, since a file is in the way")
+    if not folder.records.is_dir() and not is_earlier_run(folder):
+        ours = {folder.slurm, folder.stop}
+        if others := sorted(path.name for path in set(folder.root.glob("[!.]*")) - ours):
+            raise UserError(
+                f"run.dir: {folder.root} holds other files ({shorten(', '.join(others), 200)}), "
+                "and is not a run folder. Choose another."
+            )
+    files = [file for task in config.all_tasks().values() for file in (task.train, task.test)]
+    files += [file for kept in config.retention.values() for file in (kept.text, kept.problems)]
+    paths = [path for source in files if source for path in find_files(source)]
+    paths += [Path(source) for source in (*files, config.model.name) if source]
+    for path in paths:
+        if path.exists() and path.resolve().is_relative_to(folder.root.resolve()):
+            raise UserError(f"{path} is inside run.dir, where this run writes; choose another")
+
+
+def _refuse(folder: RunFolder, changed: list[str]) -> None:
+    name, last = next(reversed(folder.begun().items())) if changed else ("", {})
+    if last.get("kind") == "unfinished" and all(k.startswith(f"stages.{name}.") for k in changed):
+        raise UserError(
+            f"{name} has a checkpoint that was trained with other settings: {', '.join(changed)}. "
+            f"To start that stage again, delete {folder.checkpoints(name)}"
+        )
+    if changed and folder.output(folder.config).changed():
+        raise UserError(
+            f"{folder.config} has changed since the run wrote it, and differs in these settings: "
+            f"{', '.join(changed)}. {PUT_BACK}"
+        )
+    if changed:
+        raise UserError(
+            f"{folder.root} holds stages that were run with other settings: "
+            f"{', '.join(changed)}. Choose another run.dir, or delete that folder."
+        )
+
+
+def _changed_settings(folder: RunFolder, config: Config) -> list[str]:
+    """What would have made the finished stages and the checkpoint come out otherwise."""
+    finished = folder.begun()
+    if not finished:
+        return []
+    trained = [name for name, stage in finished.items() if stage["kind"] != "merge"]
+    if trained != list(config.stages)[: len(trained)]:
+        return ["the order of stages"]
+    earlier = folder.stored_config()
+    changed = _differing(earlier, config)
+    labels = {label for name in trained for label in earlier.stages[name].tasks}
+    labels.update(*folder.scores().values())
+    used = [key for key in changed if _was_used(key, finished, labels)]
+    from_files = any(task.train for name in trained for task in earlier.tasks_of(name).values())
+    if from_files and earlier.validation_size() != config.validation_size():
+        used.append("the problems that a step of auto holds out of the training file")
+    return used
+
+
+def _differing(earlier: Config, config: Config) -> list[str]:
+    before, now = (dict(flatten(asdict(c))) for c in (earlier, config))
+    return [key for key in before | now if before.get(key) != now.get(key)]
+
+
+def _changed_problems(folder: RunFolder, inputs: Inputs) -> list[str]:
+    begun = folder.begun()
+    scored = folder.initial()["data"] if begun else {}
+    return [
+        f"the problems of {name}"
+        for name, stage in begun.items()
+        if stage["kind"] != "merge" and stage["data"] != inputs.digest(name)
+    ] + [
+        f"the data of retention.{label}"
+        for label, held_out in inputs.held_out.items()
+        if label in scored and scored[label] != held_out.digest()
+    ]
+
+
+def _was_used(key: str, finished: Mapping[str, Any], labels: Collection[str]) -> bool:
+    """`labels` are of the tasks and retention sets that were trained or scored on."""
+    match key.split("."):
+        case ["tasks" | "retention", *inside]:
+            return bool(inside) and inside[0] in labels
+        case ["merge", *_]:
+            return any(stage["kind"] == "merge" for stage in finished.values())
+        case ["stages", _, "micro_tokens"]:
+            return False
+        case ["stages", name, "merge_step"]:
+            return merge_name(name) in finished
+        case ["stages", name, _]:
+            return name in finished
+    return not key.startswith(_HARMLESS)

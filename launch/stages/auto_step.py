@@ -1,0 +1,141 @@
+"""`step: auto`: what a stage must keep and what should be retained, measured on validation data."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from random import Random
+from statistics import fmean
+from typing import Any
+
+from forkwise.configs.schema import Config, SftStage
+from forkwise.console import console
+from forkwise.data.response import Row
+from forkwise.data.trace import Status, Tag
+from forkwise.engine.reasoner import Reasoner
+from forkwise.evals.evaluate import evaluate
+from forkwise.evals.likelihood import text_loss, trace_loss
+from forkwise.launch.inputs.gather import Inputs
+from forkwise.merge.step_search import choose_step
+from forkwise.models.precision import release_device
+from forkwise.tasks.held_out import ProblemSet, TextSet
+from forkwise.tasks.synthesis.synthesize import synthesize
+
+# GRPO needs forks to explore, and not the rate at which the SFT data happened to have them.
+_FORKS_KEPT = 0.5
+_SLACK = 0.01  # of a loss or a latency, so that a stage that gained nothing is not held to noise
+_ROUNDING = 1e-9
+
+_log = logging.getLogger(__name__)
+
+Model = Path | float  # a folder, or the merge at a step
+
+
+def retained_measures(config: Config, stage: str, inputs: Inputs) -> list[str]:
+    """The retention sets and, once there is more than one, every task trained on so far."""
+    names = list(config.stages)
+    tasks = {label: None for name in names[: names.index(stage) + 1] for label in inputs.own[name]}
+    return [
+        f"{'loss' if isinstance(inputs.held_out[label], TextSet) else 'accuracy'}/{label}"
+        for label in [*config.retention, *(tasks if len(tasks) > 1 else ())]
+    ]
+
+
+class StepSearch:
+    def __init__(
+        self, config: Config, stage: str, inputs: Inputs, load: Callable[[Model], Reasoner]
+    ) -> None:
+        self._config, self._stage, self._inputs = config, stage, inputs
+        self._open = load
+        self._loaded: dict[Model, Reasoner] = {}  # one at most
+        self._answers: dict[tuple[Model, str, bool], list[Row]] = {}
+        rng, rules = Random(f"{config.seed}/{stage}/validation"), config.threads
+        self._traces = []
+        if isinstance(settings := config.stages[stage], SftStage):
+            for own in inputs.own[stage].values():
+                made = synthesize(own.task, own.validation, settings.spawn_share, rules, rng)
+                self._traces += made.traces
+
+    def choose(self, start: Path, end: Path) -> tuple[float, dict[str, Any]]:
+        """The step for the stage that went from `start` to `end`, and what it was chosen by."""
+        floors = self._floors(start, end)
+        choice = choose_step(
+            self._config.merge.auto.steps,
+            lambda step, name: _signed(name, self._measure(step, name)),
+            retained_measures(self._config, self._stage, self._inputs),
+            {name: _signed(name, floor) for name, floor in floors.items()},
+        )
+        if choice.missed:
+            _log.warning(
+                "%s: no step of merge.auto.steps keeps the stage's %s; %g comes nearest.",
+                *(self._stage, choice.missed, choice.step),
+            )
+        tried = [
+            {"step": step, **{name: _signed(name, value) for name, value in scores.items()}}
+            for step, scores in choice.scores.items()
+        ]
+        return choice.step, {"limits": floors, "missed": choice.missed, "tried": tried}
+
+    def _floors(self, start: Path, end: Path) -> dict[str, float]:
+        """Accuracy alone cannot judge a stage: it may be 100% before it."""
+        auto, sft = self._config.merge.auto, isinstance(self._config.stages[self._stage], SftStage)
+        floors = {}
+        if auto.keep and (self._traces or not sft):
+            gained = "loss" if sft else "latency"
+            before, after = self._measure(start, gained), self._measure(end, gained)
+            floors[gained] = after + max((1 - auto.keep) * (before - after), _SLACK * after)
+        if (least := self._measure(end, "accuracy") - auto.accuracy_drop - _ROUNDING) > 0:
+            floors["accuracy"] = least
+        if sft and self._may_fork() and (rate := self._measure(end, "forks")):
+            floors["forks"] = _FORKS_KEPT * rate
+        return floors
+
+    def _may_fork(self) -> bool:
+        traces = self._inputs.train[self._stage]
+        return any(Tag.THREAD in problem.text or not problem.text for problem in traces)
+
+    def _measure(self, model: Model, name: str) -> float:
+        """`name` is a kind of measure, and then a label unless it is of the stage's own tasks."""
+        kind, _, label = name.partition("/")
+        labels = [label] if label else self._inputs.own[self._stage]
+        if kind != "loss":
+            rows = [row for each in labels for row in self._rows(model, each, kind == "forks")]
+            value = fmean(map(_OF_A_ROW[kind], rows))
+        elif isinstance(texts := self._inputs.held_out.get(label), TextSet):
+            value = text_loss(self._load(model), texts.validation)
+        else:
+            value = trace_loss(self._load(model), self._traces)
+        if not isinstance(model, Path):
+            console.print(f"{self._stage} at a step of {model:g}: {name} {value:.4g}")
+        return value
+
+    def _rows(self, model: Model, label: str, sampled: bool) -> list[Row]:
+        held_out = self._inputs.held_out[label]
+        assert isinstance(held_out, ProblemSet)
+        if (key := (model, label, sampled)) not in self._answers:
+            self._answers[key] = evaluate(
+                self._load(model),
+                held_out.task,
+                held_out.validation,
+                batch_size=self._config.eval.batch_size,
+                temperature=float(sampled),
+            )
+        return self._answers[key]
+
+    def _load(self, model: Model) -> Reasoner:
+        if model not in self._loaded:
+            self._loaded.clear()
+            release_device()
+            self._loaded[model] = self._open(model)
+        return self._loaded[model]
+
+
+_OF_A_ROW: dict[str, Callable[[Row], float]] = {
+    "accuracy": lambda row: row["correct"],
+    "latency": lambda row: row["latency"],
+    "forks": lambda row: bool(row["widths"]) and row["status"] is Status.COMPLETE,
+}
+
+
+def _signed(name: str, value: float) -> float:
+    """To a score, of which more is better, and back."""
+    return -value if name.startswith(("loss", "latency")) else value

@@ -1,0 +1,38 @@
+"""What every piece of a run's work needs."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forkwise.configs.schema import Config
+from forkwise.engine.reasoner import Reasoner
+from forkwise.launch.inputs.gather import Inputs
+from forkwise.launch.run_folder.folder import RunFolder
+from forkwise.launch.tracking.tracker import Tracker
+from forkwise.rl.checkpoint import Paused
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    inputs: Inputs
+    folder: RunFolder
+    tracker: Tracker
+
+    def model(self, name: str) -> Path:
+        return self.folder.stage_model(name)
+
+    def reasoner(self, model: Path) -> Reasoner:
+        return Reasoner(model, *self.config.engine.as_settings(), seed=self.config.seed)
+
+    def begin(self) -> float:
+        """The time at which a piece of work starts, unless the run was asked to stop."""
+        if self.folder.stop.exists():
+            raise Paused
+        return time.monotonic()
+
+    def record(self, name: str, kind: str, began: float, **details: Any) -> None:
+        model = self.model(name).relative_to(self.folder.root).as_posix()
+        seconds = round(time.monotonic() - began, 1)
+        self.folder.record(name, kind=kind, model=model, eval=None, seconds=seconds, **details)

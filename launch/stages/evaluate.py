@@ -1,0 +1,92 @@
+"""A run's scores on test data: of each stage's own tasks, and of what it should not forget."""
+
+import math
+import shutil
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from forkwise.console import progress_bar
+from forkwise.data.response import Row
+from forkwise.evals.evaluate import evaluate, write_rollouts
+from forkwise.evals.likelihood import text_loss
+from forkwise.evals.metrics import accuracy, endings, summarize
+from forkwise.launch.stages.context import Run
+from forkwise.tasks.held_out import ProblemSet, coverage
+
+Scores = dict[str, Row]  # by label: an accuracy or a perplexity, and what it was measured on
+
+
+def score_initial(run: Run) -> None:
+    stored = run.folder.initial()
+    labels = [label for label in run.config.retention if label not in stored["retention"]]
+    if labels:
+        scores = _score(run, "initial", run.folder.initial_model, labels)[0]
+        digests = {label: run.inputs.held_out[label].digest() for label in labels}
+        run.folder.record_initial(retention=scores, data=digests)
+
+
+def score_stage(run: Run, name: str, stage: str) -> None:
+    """`name` is the training stage `stage`, or its merge. Only what is missing is measured."""
+    finished = run.folder.finished()
+    stored, own = finished[name], run.inputs.own[stage]
+    rollouts = run.folder.output(run.folder.rollouts(name))
+    known = stored.get("retention", {})
+    missing = [label for label in run.inputs.held_out if label not in known]
+    fields: dict[str, Any] = {}
+    if stored["eval"] is not None and not missing:
+        return
+    if stored["eval"] is not None:
+        added = finished[stage]["retention"] if _changed_nothing(stored) else None
+        fields = {"retention": added or known | _score(run, name, run.model(name), missing)[0]}
+    elif _changed_nothing(stored):
+        with rollouts.file() as draft:
+            shutil.copyfile(run.folder.rollouts(stage), draft)
+        fields = {key: finished[stage][key] for key in ("eval", "retention", "answer_seconds")}
+    else:
+        scores, rows, max_tokens = _score(run, name, run.model(name), run.inputs.held_out)
+        own_rows = [row for label in own for row in rows[label]]
+        with rollouts.file() as draft:
+            write_rollouts(draft, own_rows)
+        figures = summarize(own_rows) | coverage([*own.values()]) | {"max_tokens": max_tokens}
+        seconds = fmean(row["seconds"] for row in own_rows)
+        fields = {"eval": figures, "retention": scores, "answer_seconds": seconds}
+    if "eval" in fields:
+        run.tracker.log_evaluation(stage, name, fields["eval"])
+        run.tracker.log_model(stage, name, run.model(name), fields["eval"])
+    run.folder.record(name, **fields)
+
+
+def _changed_nothing(stored: Mapping[str, Any]) -> bool:
+    merge = stored.get("merge", {})
+    return (merge.get("step"), merge.get("correction")) == (1, 0)
+
+
+def _score(
+    run: Run, name: str, model: Path, labels: Collection[str]
+) -> tuple[Scores, dict[str, list[Row]], int]:
+    """A model's score and answers on each set, and the token limit that it answered under."""
+    run.begin()
+    reasoner, scores, rows = run.reasoner(model), dict[str, Row](), {}
+    for label in labels:
+        held_out = run.inputs.held_out[label]
+        if not isinstance(held_out, ProblemSet):
+            scores[label] = {
+                "perplexity": math.exp(text_loss(reasoner, held_out.test)),
+                "passages": len(held_out.test),
+                "available": held_out.available,
+            }
+            continue
+        with progress_bar(f"eval {name}" + f" on {label}" * (len(labels) > 1)) as update:
+            size = run.config.eval.batch_size
+            rows[label] = evaluate(
+                reasoner, held_out.task, held_out.test, batch_size=size, progress=update
+            )
+        scores[label] = {
+            "accuracy": accuracy(rows[label]),
+            "truncation_rate": endings(rows[label])["truncation_rate"],
+            "problems": len(held_out.test),
+            **coverage([held_out]),
+        }
+    return scores, rows, reasoner.usage.threads.max_tokens

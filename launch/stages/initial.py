@@ -1,0 +1,38 @@
+"""The model that a run starts from."""
+
+from pathlib import Path
+
+import torch
+
+from forkwise.configs.schema import Config, Usage
+from forkwise.data.problems import texts_of
+from forkwise.launch.inputs.gather import Inputs
+from forkwise.models.init import add_tags, new_model, starting_vocabulary
+from forkwise.models.load import load_model, save_model
+from forkwise.models.metadata import Settings, read_settings
+from forkwise.models.support import check_prompts, enable_trees, usable_prompts
+from forkwise.tasks.held_out import ProblemSet
+
+
+def write_initial_model(config: Config, inputs: Inputs, target: Path) -> None:
+    """Fill the empty folder `target` with the model that the first stage trains."""
+    torch.manual_seed(config.seed)
+    problems = [problem for stage in inputs.train.values() for problem in stage]
+    _, vocabulary = starting_vocabulary(config, texts_of(problems))
+    if config.model.name is None:
+        model, earlier = new_model(config.model.scratch, vocabulary.tokenizer), Settings()
+    else:
+        (model, own), earlier = load_model(config.model.name), read_settings(config.model.name)
+        add_tags(model, own.tokenizer)
+    enable_trees(model)
+    # Now, and not when a later stage comes to them. Drawn training problems are too many.
+    for name, stage in inputs.train.items():
+        if name not in inputs.syntheses:
+            rows = [problem for problem in stage if problem.source]
+            usable_prompts(rows, model.config, vocabulary, f"stages.{name}")[1].report()
+    for held_out in inputs.held_out.values():
+        if isinstance(held_out, ProblemSet):
+            check_prompts([*held_out.test, *held_out.validation], model.config, vocabulary)
+    usage = Usage(config.threads, config.latency, template=earlier.usage.template | config.template)
+    first = config.tasks_of(next(iter(config.stages))).values()
+    save_model(target, model, vocabulary, Settings(usage, earlier.tasks).trained_on(first))

@@ -1,0 +1,83 @@
+"""A run's training of one stage."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+
+from forkwise.configs.schema import GrpoStage, SftStage
+from forkwise.console import progress_bar
+from forkwise.data.trace import Trace
+from forkwise.errors import UserError
+from forkwise.launch.distributed.cluster import Cluster
+from forkwise.launch.distributed.supervisor import train_on_ranks
+from forkwise.launch.inputs.gather import accept
+from forkwise.launch.stages.context import Run
+from forkwise.rl.alarms import Alarms
+from forkwise.rl.checkpoint import latest, prune, read_progress
+from forkwise.rl.dataset import tokenize
+from forkwise.rl.spec import Job, Resuming
+from forkwise.storage.files import flush
+from forkwise.tasks.synthesis.rejection_sampling import sample_traces
+from forkwise.tasks.synthesis.synthesize import Synthesis
+
+_SHOWN = {"sft": {"loss": "loss"}, "grpo": {"accuracy": "right", "spawn_rate": "spawns"}}
+
+
+def train_stage(run: Run, name: str, start: Path, cluster: Cluster | None) -> None:
+    stage, began = run.config.stages[name], run.begin()
+    synthesis: Synthesis | None = None
+    traces: list[Trace] = []
+    if isinstance(stage, SftStage):
+        synthesis, traces = _traces(run, name, stage, start)
+    problems = [] if traces else run.inputs.train[name]
+    alarms = Alarms(run.config, name)
+    raised: list[str] = []
+    resuming = Resuming(run.folder.checkpoints(name), run.folder.stop, run.inputs.digest(name))
+    prune(resuming.checkpoints)
+    past = read_progress(resuming.checkpoints).metrics
+    with progress_bar(name) as update, run.folder.output(run.model(name)).folder() as partial:
+
+        def log(step: int, metrics: dict[str, float]) -> None:
+            new = dict(alarms.observe(metrics)) if isinstance(stage, GrpoStage) else {}
+            run.tracker.log_step(name, step, metrics, new, again=step <= len(past))
+            raised.extend(new)
+            shown = _SHOWN[stage.kind].items()
+            note = " ".join(f"{label} {metrics[key]:.3f}" for key, label in shown)
+            update(step, stage.steps, note if step > len(past) else "")
+
+        for step, metrics in enumerate(past, 1):
+            log(step, metrics)
+        job = Job(run.config, name, problems, start, partial, traces, resuming)
+        held = train_on_ranks(job, log, cluster)
+    flush(run.folder.metrics)
+    details = {"traces": synthesis.counts()} if synthesis else {"alarms": raised}
+    run.record(name, stage.kind, began, sharding=asdict(held), data=resuming.data, **details)
+
+
+def _traces(run: Run, name: str, stage: SftStage, start: Path) -> tuple[Synthesis, list[Trace]]:
+    inputs, folder = run.inputs, run.folder
+    if stage.traces != "self":
+        # A teacher's are read back from their file, once the stage has a checkpoint.
+        written = inputs.syntheses.get(name, Synthesis(inputs.train[name], 0, Counter()))
+        synthesis, traces = tokenize(written, start, run.config.threads)
+        if synthesis.dropped != written.dropped:
+            accept(name, synthesis)
+        return synthesis, traces
+    (own,) = inputs.own[name].values()
+    with progress_bar(f"{name} samples") as update:
+        synthesis, sampled = sample_traces(
+            run.reasoner(start),
+            own.task,
+            inputs.train[name],
+            stage,
+            batch_size=run.config.eval.batch_size,
+            progress=update,
+        )
+    if not latest(checkpoints := folder.checkpoints(name)):
+        folder.write_traces(name, accept(name, synthesis))
+    elif [p.text for p in synthesis.traces] != folder.trace_texts(name):
+        raise UserError(
+            f"stages.{name}: the model's samples are not those of the checkpoint, as other "
+            f"engine settings or hardware can cause. Go back to those, or delete {checkpoints}"
+        )
+    return synthesis, sampled

@@ -1,0 +1,1 @@
+"""Logging a run's metrics to `metrics.jsonl` and to W&B."""

@@ -1,0 +1,141 @@
+"""Metrics go to `metrics.jsonl`, and to W&B as one more sink.
+
+On W&B a pipeline is a group: a run for each stage with its merge, and a last one over all.
+"""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from forkwise.configs.load import flatten
+from forkwise.configs.schema import Config
+from forkwise.data.response import Row
+from forkwise.launch.run_folder.folder import RunFolder, with_merges
+from forkwise.launch.tracking.wandb import Group
+from forkwise.report.html.page import varied
+from forkwise.report.record import RunRecord
+
+_SAMPLES = 16  # of each model
+_SAMPLE_COLUMNS = ("question", "answer", "text", "correct", "critical_path", "total_tokens")
+
+_log = logging.getLogger(__name__)
+
+
+class Tracker:
+    def __init__(self, config: Config, folder: RunFolder, group: Group) -> None:
+        self._config, self._group = config, group
+        self._metrics = folder.metrics_file()
+        self._logged = self._metrics.rewind(folder.saved_steps())
+
+    def log_step(
+        self,
+        stage: str,
+        step: int,
+        metrics: Mapping[str, float],
+        alarms: Mapping[str, str],
+        *,
+        again: bool = False,
+    ) -> None:
+        """`alarms` has the message of each that this step raised.
+
+        With `again`, the step is a checkpoint's, which W&B and the user have seen.
+        """
+        metrics = {**metrics, **{f"alarm/{name}": 1 for name in alarms}}
+        if (stage, step) not in self._logged:
+            self._metrics.append(stage, step, metrics)
+        if again:
+            return
+        for message in alarms.values():
+            _log.warning("%s, step %d: %s", stage, step, message)
+
+        def send(run: Any) -> None:
+            for name, message in alarms.items():
+                title = f"{name} in {stage}"[:63]  # W&B's limit
+                run.alert(title, f"Step {step}: {message}", "WARN")
+            run.log({f"{stage}/{key}": value for key, value in {"step": step, **metrics}.items()})
+
+        self._group.send(stage, send)
+
+    def log_evaluation(self, stage: str, name: str, result: Row) -> None:
+        """`name` is the stage, or its merge."""
+        section = "eval" if name == stage else "eval-merged"
+        row = {f"{section}/{key}": value for key, value in _figures(result).items()}
+        self._group.send(stage, lambda run: run.log(row))
+
+    def log_conflicts(self, stage: str, rows: Sequence[Row]) -> None:
+        self._group.send(stage, lambda run: run.log({f"conflicts/{stage}": _table(rows)}))
+
+    def log_model(self, stage: str, name: str, model: Path, result: Row) -> None:
+        if not self._config.wandb.artifacts:
+            return
+        names = with_merges(self._config.stages)
+        before = names[: names.index(name)]
+        parents = [self._artifact(each) for each in before[-1 if name == stage else -2 :]]
+        metadata = {"parents": parents, "base_model": self._config.model.name, **_figures(result)}
+
+        def send(run: Any) -> None:
+            import wandb
+
+            if name == stage and parents and not run.offline:  # offline, W&B records no inputs
+                try:
+                    run.use_artifact(f"{parents[0]}:latest")
+                except wandb.Error as error:
+                    _log.warning("W&B does not have the model before %s (%s).", stage, error)
+            artifact = wandb.Artifact(self._artifact(name), "model", metadata=metadata)
+            artifact.add_dir(str(model), policy="immutable", skip_cache=True)
+            run.log_artifact(artifact)
+
+        self._group.send(stage, send)
+
+    def log_pipeline(self, record: RunRecord, page: str) -> None:
+        evaluations = {stage.name: _figures(stage.summary["eval"]) for stage in record.stages}
+        samples = [
+            {"stage": stage.name} | {key: stage.rollouts[at][key] for key in _SAMPLE_COLUMNS}
+            for stage in record.stages
+            for at in varied(stage.rollouts, _SAMPLES)
+        ]
+
+        def send(run: Any) -> None:
+            from wandb import Html
+
+            for step, (name, scores) in enumerate(
+                record.scores.items(), -("initial" in record.scores)
+            ):
+                row = {
+                    "step": step,
+                    "stage": name,
+                    **evaluations.get(name, {}),
+                    **dict(flatten(scores)),
+                }
+                run.log({f"stage-eval/{key}": value for key, value in row.items()})
+            report = Html(page, inject=False, data_is_not_path=True)
+            run.log({"samples": _table(samples), "report": report})
+
+        self._group.conclude(send, json.dumps([evaluations, record.scores]))
+
+    def _artifact(self, name: str) -> str:
+        return re.sub(r"[^\w.-]", "_", f"{self._group.name}-{name}", flags=re.ASCII)[-128:]
+
+
+@contextmanager
+def tracking(config: Config, folder: RunFolder) -> Iterator[Tracker]:
+    group, code = Group(config, folder), 1
+    try:
+        yield Tracker(config, folder, group)
+        code = 0
+    finally:
+        group.finish(code)
+
+
+def _figures(result: Row) -> dict[str, float]:
+    return {key: value for key, value in result.items() if isinstance(value, float | int)}
+
+
+def _table(rows: Sequence[Row]) -> Any:
+    from wandb import Table
+
+    return Table([*rows[0]], [[*row.values()] for row in rows])

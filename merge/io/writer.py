@@ -1,0 +1,123 @@
+"""Writing a transformers folder that appears whole or not at all."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from forkwise.errors import UserError
+from forkwise.merge.io.checkpoint import INDEX, WEIGHTS, Checkpoint
+from forkwise.merge.io.roles import Architecture, read_architecture
+
+SHARD_BYTES = 2 * 2**30  # a shard is held in memory until it is written
+SMALL_BYTES = 64 * 2**20
+
+_LEFT_BEHIND = (
+    *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json"),
+    *(".gguf", ".h5", ".msgpack", ".onnx", ".ot", ".tflite"),
+    "adapter_config.json",  # with it, transformers would look for an adapter
+    "README.md",  # a card has the scores of another model
+    *(".jsonl", ".csv", ".tsv", ".parquet", ".xlsx", ".log"),  # a user's rows
+)
+_NAMED_TEMPLATES = "additional_chat_templates"
+
+
+@contextmanager
+def atomic_folder(out: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `out` if the block succeeds and is removed if not."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists and is not an empty folder.")
+    target = out.resolve()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent)
+    except OSError as error:
+        raise UserError(f"Cannot create {out}: {error.strerror}.") from error
+    with scratch:
+        # A temporary directory is private to its owner. One made inside it follows the umask.
+        draft = Path(scratch.name) / target.name
+        draft.mkdir()
+        yield draft
+        try:
+            draft.replace(target)
+        except OSError as error:
+            raise UserError(f"Cannot create {out}: {error.strerror}.") from error
+
+
+def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    shards: list[list[str]] = []
+    total = 0
+    for shard in _shards(tensors):
+        path = folder / f"{len(shards)}.part"
+        save_file(shard, path, metadata={"format": "pt"})
+        # safetensors makes its file private, whatever the umask.
+        path.chmod(folder.stat().st_mode & 0o666)
+        shards.append(list(shard))
+        total += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+
+    if len(shards) == 1:
+        (folder / "0.part").rename(folder / WEIGHTS)
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
+        (folder / f"{number}.part").rename(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def copy_side_files(checkpoint: Checkpoint, folder: Path) -> None:
+    """Copy what describes a model: config, tokenizer, chat templates and other small files."""
+    for source in checkpoint.folders:
+        # transformers prefers the file, which here would be the base's under an adapter's template.
+        if _has_inline_template(source / "tokenizer_config.json"):
+            (folder / "chat_template.jinja").unlink(missing_ok=True)
+        for path in [*source.iterdir(), *source.glob(f"{_NAMED_TEMPLATES}/*")]:
+            if not path.is_file() or path.name.startswith(".") or path.name.endswith(_LEFT_BEHIND):
+                continue
+            if path.stat().st_size <= SMALL_BYTES or path.name.startswith("tokenizer"):
+                copy = folder / path.relative_to(source)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
+
+
+def amend_config(folder: Path, architecture: Architecture, dtype: torch.dtype) -> None:
+    """An adapter may have added tokens or untied the head, and transformers loads in `dtype`."""
+    path = folder / "config.json"
+    stored = json.loads(path.read_bytes())
+    config, name = deepcopy(stored), str(dtype).removeprefix("torch.")
+    config |= {key: name for key in ("dtype", "torch_dtype") if key in config}
+    was = read_architecture(folder)
+    if was.token_rows != architecture.token_rows:
+        config.get("text_config", config)["vocab_size"] = architecture.token_rows
+    if was.tied and not architecture.tied:
+        config["tie_word_embeddings"] = False
+    if config != stored:
+        path.write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _has_inline_template(tokenizer_config: Path) -> bool:
+    text = tokenizer_config.read_bytes() if tokenizer_config.is_file() else b""
+    return bool(re.search(rb'"chat_template":\s*["\[]', text))
+
+
+def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor.contiguous()
+        size += tensor.nbytes
+    yield shard

@@ -1,0 +1,66 @@
+"""Merging whole checkpoints, one tensor at a time."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from forkwise.merge.conflicts import Conflict
+from forkwise.merge.io.writer import amend_config, copy_side_files, write_weights
+from forkwise.merge.tensors import Merger, Plan
+
+Progress = Callable[[int, int], None]  # tensors done, tensors in all
+
+_MAX_ROUNDING = 0.25  # as a share of an update
+
+_log = logging.getLogger(__name__)
+
+
+def write_merge(
+    plan: Plan, folder: Path, dtype: torch.dtype | None = None, progress: Progress | None = None
+) -> list[Conflict]:
+    """Fill an empty folder. With no `dtype`, the last stage's is kept unless it loses an update."""
+    merger = Merger(plan)
+    entries, conflicts = merger.template.entries, []
+    dtype = dtype or _wider_dtype(merger, plan)
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for done, (key, entry) in enumerate(entries.items(), start=1):
+            tensor, found = merger.merge(key, dtype)
+            conflicts.extend(found)
+            yield entry.name, tensor
+            del tensor
+            if progress:
+                progress(done, len(entries))
+
+    copy_side_files(merger.template, folder)
+    amend_config(folder, merger.template.architecture, dtype or entries[merger.matrices[0]].dtype)
+    write_weights(tensors(), folder)
+    return conflicts
+
+
+def _wider_dtype(merger: Merger, plan: Plan) -> torch.dtype | None:
+    """Each update is judged by the smallest matrix that it changed."""
+    entries = merger.template.entries
+    stored = entries[merger.matrices[0]].dtype
+    if stored.itemsize >= 4 or not plan.step:
+        return None
+
+    @cache
+    def rounding(key: str) -> float:
+        exact, _ = merger.merge(key, torch.float32)
+        return float((exact.to(stored) - exact).norm())
+
+    keys = sorted(merger.matrices, key=lambda key: math.prod(entries[key].shape))
+    for update in plan.updates[plan.settled :]:
+        for key in keys:
+            if size := float((update.end.read(key).float() - update.start.read(key)).norm()):
+                if _MAX_ROUNDING * plan.step * size < rounding(key) < math.inf:
+                    _log.warning("Writing float32: %s would blur %s.", stored, update.name)
+                    return torch.float32
+                break
+    return None

@@ -1,0 +1,1 @@
+"""The merge methods, as functions of the updates to one weight matrix."""

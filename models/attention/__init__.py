@@ -1,0 +1,1 @@
+"""Tree attention, in which a token sees its ancestors and not its siblings."""

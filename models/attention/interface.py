@@ -1,0 +1,75 @@
+"""Tree attention, plugged into transformers as an attention implementation.
+
+The model gets the tokens of a whole batch as one flat sequence. Only attention knows of the tree.
+"""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from forkwise.models.attention.sdpa import Variant
+from forkwise.models.cpu.linear import use_fast_products
+
+TREE_ATTENTION = "forkwise_tree"
+
+
+class Attention(Protocol):
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
+        """[1, H, N, D] each, where keys and values may have fewer heads -> [1, N, H, D]"""
+
+
+def tree_logits(
+    model: nn.Module, ids: Tensor, positions: Tensor, attention: Attention, wanted: Tensor
+) -> Tensor:
+    """The logits after the `wanted` ones of N tokens, [len(wanted), vocabulary], in float32."""
+    # Every model hands a 4-D mask to its layers as it is, while some drop extra arguments.
+    carrier = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=ids.device)
+    vars(carrier)["tree_attention"] = attention
+    output = model(
+        input_ids=ids[None],
+        attention_mask=carrier,
+        position_ids=positions[None],
+        use_cache=False,
+        logits_to_keep=wanted,
+    )
+    logits: Tensor = output.logits.squeeze(0).float()
+    return logits
+
+
+def use_tree_attention(model: PreTrainedModel) -> None:
+    """From here on the model runs through `tree_logits` only. Saved copies are unaffected."""
+    AttentionInterface.register(TREE_ATTENTION, _attend)
+    model.set_attn_implementation(TREE_ATTENTION)
+    use_fast_products(model)
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    attention: Attention = attention_mask.tree_attention
+    window = others["sliding_window"] if "sliding_window" in others else _window(module)
+    if query.dtype != value.dtype:  # under autocast, the rotation leaves them in float32
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    return attention.attend(query, key, value, Variant(scaling, window, softcap, s_aux)), None
+
+
+def _window(module: Any) -> int | None:
+    """The window of a layer that leaves it to transformers' mask, and so does not pass it."""
+    config = getattr(module, "config", None)
+    if not hasattr(type(config), "sliding_window"):
+        return None
+    kinds = getattr(config, "layer_types", None)
+    if kinds and kinds[module.layer_idx] != "sliding_attention":
+        return None
+    return getattr(config, "sliding_window", None) or None

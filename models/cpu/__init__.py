@@ -1,0 +1,1 @@
+"""Faster matrix products, attention and memory allocation on CPUs."""

@@ -1,0 +1,113 @@
+"""Loading a model folder, which is a plain transformers checkpoint."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from textwrap import shorten
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from forkwise.data.template_arguments import set_template_arguments
+from forkwise.data.vocabulary import ModelVocabulary
+from forkwise.errors import UserError
+from forkwise.models.metadata import Settings, write_settings
+from forkwise.models.support import check_architecture
+
+
+def load_model_config(name: str | Path) -> PreTrainedConfig:
+    with _reading(name):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    check_architecture(config)
+    return config
+
+
+def load_vocabulary(
+    name: str | Path, config: PreTrainedConfig, template: Mapping[str, Any] | None = None
+) -> ModelVocabulary:
+    """A model's tokenizer and stop tokens. `template` replaces its chat template's arguments."""
+    with _reading(name):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if tokenizer.eos_token is None:
+        raise UserError(f"cannot load the model '{name}': its tokenizer has no end token")
+    set_template_arguments(tokenizer, template or {})
+    return ModelVocabulary(tokenizer, _stop_tokens(_generation_config(name, config)))
+
+
+def load_model(name: str | Path) -> tuple[PreTrainedModel, ModelVocabulary]:
+    """A folder or Hub id, in float32 on the CPU, with its own attention."""
+    config = load_model_config(name)
+    vocabulary = load_vocabulary(name, config)
+    with _reading(name):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            # On a GPU the default fetches kernels from the Hub, and so fails offline.
+            use_kernels=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    model, loading = loaded
+    # transformers would fill these with random numbers.
+    if unread := sorted(
+        [*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]
+    ):
+        raise UserError(
+            f"cannot load the model '{name}': {len(unread)} tensors are missing "
+            f"or do not have the shape that its config gives, such as {unread[0]}"
+        )
+    return model, vocabulary
+
+
+@contextmanager
+def _reading(name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(f"cannot load the model '{name}': {shorten(str(error), 300)}") from error
+
+
+def save_model(
+    folder: Path, model: PreTrainedModel, vocabulary: ModelVocabulary, settings: Settings
+) -> None:
+    """Write a model folder that plain transformers prompts and stops as forkwise does."""
+    model.save_pretrained(folder)
+    vocabulary.tokenizer.save_pretrained(folder)
+    write_stop_tokens(folder, vocabulary)
+    write_settings(folder, settings)
+
+
+def write_stop_tokens(folder: Path, vocabulary: ModelVocabulary) -> None:
+    """Make stock `generate` stop at every token that ends a reply.
+
+    A base model often lists only the end of a document, and not its template's end of turn.
+    """
+    generation = _generation_config(folder, load_model_config(folder))
+    if vocabulary.ends - set(stops := _stop_tokens(generation)):
+        generation.eos_token_id = list(dict.fromkeys([vocabulary.end, *stops, *vocabulary.ends]))
+        generation._from_model_config = False  # or transformers may derive it again
+        generation.to_json_file(folder / GENERATION_CONFIG_NAME)
+
+
+def _generation_config(name: str | Path, config: PreTrainedConfig) -> GenerationConfig:
+    try:
+        return GenerationConfig.from_pretrained(name)
+    except OSError:
+        return GenerationConfig.from_model_config(config)
+
+
+def _stop_tokens(generation: GenerationConfig) -> list[int]:
+    stops = generation.eos_token_id
+    return [stops] if isinstance(stops, int) else list(stops or ())

@@ -1,0 +1,83 @@
+"""The trainer's side of the invariant: the distribution that each sampled token came from."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor, nn
+
+from forkwise.configs.schema import Engine
+from forkwise.data.packing import Layout
+from forkwise.data.vocabulary import ModelVocabulary
+from forkwise.models.attention.interface import Attention, tree_logits
+from forkwise.models.attention.sdpa import Pattern, tiled
+from forkwise.models.attention.tiles import Run, padded, positions
+
+# The logit of a token that cannot be sampled. Finite, so that an entropy or a KL has no 0 * inf.
+_IMPOSSIBLE = -1e30
+
+_SHORT_HEIGHT, _LONG_HEIGHT = 32, 256  # tokens in a tile
+_LONG = 1024  # positions
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Packed traces, ready for one forward pass."""
+
+    ids: Tensor  # [N]
+    positions: Tensor  # [N]
+    attention: Attention
+    sources: Tensor  # [T], where in `ids` the tokens before the sampled ones are
+    targets: Tensor  # [T], the sampled tokens
+
+    def logits(self, model: nn.Module) -> Tensor:
+        """[T, vocabulary]"""
+        return tree_logits(model, self.ids, self.positions, self.attention, self.sources)
+
+    def chosen(self, log_probs: Tensor) -> Tensor:
+        """[T, vocabulary] -> [T], the entry of the token that was sampled."""
+        return log_probs.gather(1, self.targets[:, None])[:, 0]
+
+
+def collate(layout: Layout, device: torch.device, engine: Engine | None = None) -> Batch:
+    height = _LONG_HEIGHT if layout.extent() > _LONG else _SHORT_HEIGHT
+    spare = -len(layout.ids) % height
+    whole = [Run(segment, 0, len(segment.slots)) for segment in layout.segments.values()]
+    runs = padded(whole, len(layout.ids) + spare)
+    pattern: Pattern = tiled(runs, height, device)
+    attention: Attention = pattern
+    if engine and engine.compile and device.type == "cuda":
+        from forkwise.models.attention.flex import Blocks
+
+        attention = Blocks(layout, pattern, device)
+    ids, places, sources, targets = (
+        torch.tensor(values, device=device)
+        for values in (
+            layout.ids + layout.ids[-1:] * spare,
+            positions(runs),
+            layout.sources,
+            layout.targets,
+        )
+    )
+    return Batch(ids, places, attention, sources, targets)
+
+
+def policy(logits: Tensor, vocabulary: ModelVocabulary, temperature: float) -> Tensor:
+    """Log-probabilities over the tokens that can be sampled. Sampler and trainer both use it."""
+    offsets = _offsets(vocabulary, logits.shape[1], logits.device)
+    return torch.add(offsets, logits, alpha=1 / temperature).log_softmax(1)
+
+
+def score(
+    model: nn.Module, batch: Batch, vocabulary: ModelVocabulary, temperature: float = 1.0
+) -> Tensor:
+    """[T, vocabulary]: the policy at each sampled token of the batch."""
+    return policy(batch.logits(model), vocabulary, temperature)
+
+
+@lru_cache(maxsize=4)
+@torch.inference_mode(False)
+def _offsets(vocabulary: ModelVocabulary, rows: int, device: torch.device) -> Tensor:
+    offsets = torch.zeros(rows)
+    offsets[vocabulary.never_sampled(rows)] = _IMPOSSIBLE
+    return offsets.to(device)

@@ -1,0 +1,69 @@
+"""The one file of forkwise's own in a model folder. Reading it needs no torch."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from forkwise.configs.schema import Latency, TaskConfig, Threads, Usage
+from forkwise.configs.validate import check_values
+from forkwise.errors import UserError
+
+SETTINGS_FILE = "forkwise.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a model was trained with: its usage, and each task's options, latest last."""
+
+    usage: Usage = field(default_factory=Usage)
+    tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def trained_on(self, tasks: Iterable[TaskConfig]) -> "Settings":
+        latest = {task.stored_name(): task.options for task in tasks}
+        earlier = {name: options for name, options in self.tasks.items() if name not in latest}
+        return Settings(self.usage, earlier | latest)
+
+
+def read_settings(name: str | Path) -> Settings:
+    """Of a folder or Hub id. The defaults, for a model that forkwise did not train."""
+    path = Path(name, SETTINGS_FILE) if Path(name).is_dir() else _download(str(name))
+    if path is None or not path.exists():
+        return Settings()
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        if stored["format_version"] <= FORMAT_VERSION:
+            usage = Usage(
+                Threads(**stored["threads"]),
+                Latency(**stored.get("latency", {})),
+                template=dict(stored.get("template", {})),
+            )
+            check_values(usage)
+            tasks = {task: dict(options) for task, options in stored["tasks"].items()}
+            return Settings(usage, tasks)
+    except (UserError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path}: damaged settings ({error!r})") from error
+    raise UserError(f"{path} was written by a newer forkwise; upgrade to read it")
+
+
+def write_settings(folder: Path, settings: Settings) -> None:
+    stored = {
+        "format_version": FORMAT_VERSION,
+        "threads": asdict(settings.usage.threads),
+        "latency": asdict(settings.usage.latency),
+        "template": settings.usage.template,
+        "tasks": settings.tasks,
+    }
+    (folder / SETTINGS_FILE).write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
+
+
+def _download(repository: str) -> Path | None:
+    from transformers.utils.hub import cached_file
+
+    try:
+        path = cached_file(repository, SETTINGS_FILE)
+    except OSError:
+        return None
+    return Path(path) if path else None

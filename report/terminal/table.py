@@ -1,0 +1,143 @@
+"""Evaluations and timings side by side, for a terminal."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from forkwise.report.rendering import (
+    complete_share,
+    malformed_share,
+    percent,
+    problem_count,
+    score_kind,
+    score_text,
+    styled,
+    truncated_share,
+    with_interval,
+)
+from forkwise.report.terminal.live import printable
+
+_COLUMNS = {
+    "accuracy": ("accuracy", ".1%"),
+    "critical_path": ("critical path", ".1f"),
+    "latency": ("latency", ".1f"),
+    "total_tokens": ("tokens", ".1f"),
+    "spawn_rate": ("spawns", ".1%"),
+    "mean_width": ("width", ".1f"),
+}
+_BY_LEVEL = {
+    "problems": ("problems", "d"),
+    **{key: column for key, column in _COLUMNS.items() if key != "latency"},
+    "mean_depth": ("depth", ".1f"),
+}
+_DETAILS = {
+    "accuracy": ("accuracy", ".1%"),
+    "critical_path": ("critical path", ".1f"),
+    "critical_path_median": ("  median", "g"),
+    "critical_path_p95": ("  95th percentile", "g"),
+    **_COLUMNS,
+    "peak_context": ("peak context", "d"),
+    "seconds": ("seconds for an answer", ".3g"),
+}
+_COVERAGE: dict[str, Callable[[Mapping[str, Any]], str]] = {
+    "problems": problem_count,
+    "complete": lambda result: percent(complete_share(result)),
+    "malformed": lambda result: percent(malformed_share(result)),
+    "truncated": lambda result: percent(truncated_share(result)),
+    "token limit": lambda result: str(result.get("max_tokens", "")),
+}
+_GAINS = {
+    "accuracy": ("points of accuracy", "+.1f", 100),
+    "speed_up": ("speed-up", ".2f", 1),
+    "shortening": ("  by shortening", ".2f", 1),
+    "parallelism": ("  by parallelism", ".2f", 1),
+    "seconds": ("on the clock", ".2f", 1),
+}
+
+Align = Literal["left", "right"]
+
+
+def evaluation_table(heading: str, evaluations: Mapping[str, Mapping[str, Any]]) -> Group:
+    """A row for each evaluation: its figures, and then what was asked and how the answers ended."""
+    figures = [[name, *_figures(result, _COLUMNS)] for name, result in evaluations.items()]
+    coverage = [
+        [name, *(write(result) for write in _COVERAGE.values())]
+        for name, result in evaluations.items()
+    ]
+    return Group(
+        table([heading, *(title for title, _ in _COLUMNS.values())], figures),
+        table([heading, *_COVERAGE], coverage),
+    )
+
+
+def evaluation_pages(name: str, result: Mapping[str, Any]) -> Iterator[Table]:
+    """All that `eval --json` has, with a column for each baseline."""
+    baselines = result.get("baselines", {})
+    models = {name: result, **baselines}
+    rows = [
+        [title, *(styled(model[key], style) for model in models.values())]
+        for key, (title, style) in _DETAILS.items()
+    ]
+    for k in [*result["pass_at"]][1:]:
+        passes = (model["pass_at"].get(k) for model in models.values())
+        rows.append([f"pass@{k}", *("" if share is None else f"{share:.1%}" for share in passes)])
+    rows += [[title, *map(write, models.values())] for title, write in _COVERAGE.items()]
+    yield table(["", *models], rows)
+    gains = {label: baseline["comparison"] for label, baseline in baselines.items()}
+    if gains:
+        rows = [
+            [title, *(with_interval(gain[key], style, scale) for gain in gains.values())]
+            for key, (title, style, scale) in _GAINS.items()
+        ]
+        yield table(["against, with 95% intervals", *gains], rows)
+    rows = [[level, *_figures(row, _BY_LEVEL)] for level, row in result["by_difficulty"].items()]
+    yield table(["difficulty", *(title for title, _ in _BY_LEVEL.values())], rows)
+    rows = [
+        [f"{budget}", *(f"{model['budgets'][at][1]:.1%}" for model in models.values())]
+        for at, (budget, _) in enumerate(result["budgets"])
+    ]
+    yield table(["accuracy within a latency of", *models], rows)
+
+
+def retention_table(scores: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> Table:
+    """Every model's accuracy on every task, and its perplexity on every text."""
+    sets = [*scores.values()][-1]
+    rows = [
+        [name, *(score_text(row[label]) if label in row else "" for label in sets)]
+        for name, row in scores.items()
+    ]
+    titles = (f"{label}\n{score_kind(s)}\n{problem_count(s)}".strip() for label, s in sets.items())
+    return table(["after", *titles], rows)
+
+
+def benchmark_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
+    rows = []
+    for name, result in results.items():
+        sides = [
+            text
+            for side in ("ours", "baseline")
+            for text in (f"{result[side]:,.2f}", f"{result[f'{side}_spread']:.0%}")
+        ]
+        ratio, goal = result["ratio"], result["goal"]
+        verdict = f"{goal} {'met' if ratio >= goal else 'missed'}" if goal else ""
+        rows.append([name, *sides, result["unit"], f"{ratio:.2f}", verdict])
+        rows += [[f"  {detail}", f"{value:,.2f}"] for detail, value in result["details"].items()]
+    return table(["", "forkwise", "spread", "baseline", "spread", "unit", "ratio", "goal"], rows)
+
+
+def table(titles: Sequence[str], rows: Iterable[Sequence[str]], align: Align = "right") -> Table:
+    """Every cell is plain text."""
+    made = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for at, title in enumerate(titles):
+        made.add_column(Text(title), justify=align if at else "left", overflow="fold")
+    for row in rows:
+        made.add_row(*(Text(printable(cell)) for cell in row))
+    return made
+
+
+def _figures(result: Mapping[str, Any], columns: Mapping[str, tuple[str, str]]) -> list[str]:
+    return [styled(result[key], style) for key, (_, style) in columns.items()]

@@ -1,0 +1,1 @@
+"""Checking a program against its unit tests."""

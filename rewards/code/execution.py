@@ -1,0 +1,124 @@
+"""Running a program against its unit tests, in a child process with limits.
+
+The limits contain accidents. They are no security sandbox: see `docs/code.md`.
+"""
+
+import marshal
+import math
+import os
+import re
+import secrets
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+
+from forkwise.errors import UserError
+
+MAX_OUTPUT = 1 << 20  # bytes, of all that is printed and of each file
+
+# CPU time is the real limit, so that a busy machine does not turn right answers into wrong ones.
+WALL_FACTOR = 4
+
+_START_SECONDS = 60
+_TICK_MILLISECONDS = 50
+
+# What -I isolates, but -I would also ignore PYTHONHASHSEED. -S leaves the standard library alone.
+_FLAGS = ("-P", "-s", "-S", "-B", "-X", "utf8")
+_CHILD = Path(__file__).with_name("execution_child.py")
+
+
+class Outcome(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"  # also at the limits on memory and file size, which raise in the program
+    TOO_SLOW = "too_slow"
+    TOO_MUCH_OUTPUT = "too_much_output"
+
+
+def check_tests(tests: str) -> None:
+    """Refuse tests that every program would pass, or none. This runs nothing."""
+    if not re.search(r"\bassert\b", tests):
+        raise UserError("the unit tests hold no assert statement")
+    try:
+        compile(tests, "<tests>", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise UserError(f"the unit tests are not valid Python: {error}") from None
+
+
+def run_tests(program: str, tests: str, *, seconds: float, megabytes: int) -> Outcome:
+    """Run `program`, and then `tests` with the names that it defined."""
+    # An exit code or a fixed word could come from the program. It does not know these.
+    started, passed = (secrets.token_hex(16).encode() for _ in range(2))
+    wall = seconds * WALL_FACTOR
+    limits = (math.ceil(seconds), math.ceil(wall), megabytes << 20, MAX_OUTPUT)
+    with (
+        tempfile.TemporaryDirectory(prefix="forkwise-", ignore_cleanup_errors=True) as folder,
+        tempfile.TemporaryFile() as job,
+    ):
+        marshal.dump((program, tests, started, passed, limits), job)
+        job.seek(0)
+        with subprocess.Popen(
+            [sys.executable, *_FLAGS, _CHILD, str(job.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[job.fileno()],
+            cwd=folder,
+            env=_environment(folder),
+            start_new_session=True,
+        ) as child:
+            try:
+                return _watch(child, started, passed, wall)
+            finally:
+                # The child is not yet reaped, so its id cannot have gone to another process.
+                with suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)
+
+
+def _environment(folder: str) -> dict[str, str]:
+    # A fixed hash seed gives a program that depends on the order of a set one verdict.
+    environment = {"HOME": folder, "TMPDIR": folder, "PYTHONHASHSEED": "0"}
+    # The interpreters of a cluster's modules often cannot start without it.
+    if libraries := os.environ.get("LD_LIBRARY_PATH"):
+        environment["LD_LIBRARY_PATH"] = libraries
+    return environment
+
+
+def _watch(child: subprocess.Popen[bytes], started: bytes, passed: bytes, wall: float) -> Outcome:
+    assert child.stdout is not None
+    pipe = child.stdout.fileno()
+    poller = select.poll()
+    poller.register(pipe, select.POLLIN)
+    output = bytearray()
+    running = False
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        # Asked before the pipe is read, so that the child's last words are not missed. The end of
+        # the pipe is no sign to wait for: a grandchild may hold it open.
+        ended = os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        late = time.monotonic() > deadline
+        ready = poller.poll(0 if ended or late else _TICK_MILLISECONDS)
+        chunk = os.read(pipe, MAX_OUTPUT) if ready else b""
+        output += chunk
+        if len(output) > MAX_OUTPUT + len(started) + len(passed):
+            return Outcome.TOO_MUCH_OUTPUT
+        if passed in output[-len(chunk) - len(passed) :]:
+            return Outcome.PASSED
+        if not running and started in output:
+            running, deadline = True, time.monotonic() + wall
+        elif late or (ended and not chunk):
+            break
+        elif ready and not chunk:
+            time.sleep(0.001)  # The pipe is closed, and the child is about to end.
+    if not running:
+        reason = output.decode(errors="replace")[-2000:]
+        raise RuntimeError(f"The process that runs unit tests did not start. {reason}".strip())
+    signalled = ended and ended.si_code != os.CLD_EXITED
+    if not ended or (signalled and ended.si_status in (signal.SIGXCPU, signal.SIGALRM)):
+        return Outcome.TOO_SLOW
+    return Outcome.FAILED

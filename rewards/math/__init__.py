@@ -1,0 +1,1 @@
+"""Checking a mathematical or multiple-choice answer against its gold."""

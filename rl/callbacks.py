@@ -1,0 +1,70 @@
+"""What happens around each step: its seed, its metrics, and checkpoints."""
+
+import math
+import time
+import warnings
+from random import Random
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from forkwise.errors import UserError
+from forkwise.rl.checkpoint import Paused, Progress, latest, read_progress
+from forkwise.rl.checkpoint_tensors import load_optimizer, save_checkpoint
+from forkwise.rl.distributed.world import Grid
+from forkwise.rl.spec import Job, Log
+
+# TRL's figures on completions count all threads as one sequence; ours replace them.
+_HIDDEN = ("epoch", "num_tokens", "completions/", "rewards/", "clip_ratio/")
+
+
+class Steps(TrainerCallback):
+    def __init__(self, job: Job, grid: Grid, log: Log) -> None:
+        self._job = job
+        self._grid = grid
+        self._log = log
+        past = read_progress(job.resuming.checkpoints).metrics if job.resuming else []
+        self._metrics = past
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._saved = time.monotonic()
+        if self._job.resuming and (folder := latest(self._job.resuming.checkpoints)):
+            load_optimizer(folder, kwargs["model"], kwargs["optimizer"], self._grid)
+            kwargs["lr_scheduler"].last_epoch = state.global_step - 1
+            with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
+                kwargs["lr_scheduler"].step()
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Dropout follows from the step, so a checkpoint needs no random state."""
+        place = self._job.config.seed, self._job.name, state.global_step, self._grid.group
+        torch.manual_seed(Random(str(place)).getrandbits(60))
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        logs, step = kwargs["logs"], state.global_step
+        if "loss" not in logs:
+            return
+        if not math.isfinite(logs["loss"]):
+            raise UserError(
+                f"stages.{self._job.name}: the loss is {logs['loss']} at step {step}; "
+                "lower its learning_rate"
+            )
+        kept = {key: float(value) for key, value in logs.items() if not key.startswith(_HIDDEN)}
+        self._metrics.append(kept | self._grid.end_step())
+        if self._grid.rank == 0:
+            self._log(step, self._metrics[-1])
+        if step < state.max_steps:
+            self._save_if_due(kwargs["model"], kwargs["optimizer"])
+
+    def _save_if_due(self, model: Any, optimizer: Any) -> None:
+        if (resuming := self._job.resuming) is None:
+            return
+        late = time.monotonic() - self._saved >= 60 * self._job.config.run.checkpoint_minutes
+        due, stop = self._grid.gather((late, self._grid.rank == 0 and resuming.stop.exists()))[0]
+        if due or stop:
+            progress = Progress(resuming.data, self._metrics)
+            save_checkpoint(resuming.checkpoints, progress, model, optimizer, self._grid)
+            self._saved = time.monotonic()
+        if stop:
+            self._grid.gather(None)  # until the checkpoint has its name
+            raise Paused

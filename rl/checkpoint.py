@@ -1,0 +1,90 @@
+"""Where an unfinished stage stands. Reading this needs no torch; `rl/checkpoint_tensors.py` has the tensors."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from forkwise.errors import UserError
+from forkwise.storage.ownership import Output
+
+FORMAT_VERSION = 1
+_FILE = "progress.json"
+_RECORD = ".checkpoint-{}.forkwise"
+
+
+class Paused(Exception):
+    """The run was asked to stop, and the same command will go on from here."""
+
+
+@dataclass
+class Progress:
+    data: str = ""  # the digest of the stage's problems
+    metrics: list[dict[str, float]] = field(default_factory=list)  # of each step so far
+
+    def write(self, folder: Path) -> None:
+        stored = {"format_version": FORMAT_VERSION, **asdict(self)}
+        (folder / _FILE).write_text(json.dumps(stored), encoding="utf-8")
+
+
+def checkpoint_output(checkpoints: Path, step: int) -> Output:
+    """Each has a record of its own in the stage's folder, since the ranks write it."""
+    return Output(checkpoints / str(step), checkpoints.parent / _RECORD.format(step))
+
+
+def numbered(checkpoints: Path) -> dict[int, Path]:
+    """Whatever has a step for its name, in order."""
+    paths = (path for path in checkpoints.glob("*") if re.fullmatch(r"[1-9][0-9]*", path.name))
+    return dict(sorted((int(path.name), path) for path in paths))
+
+
+def latest(checkpoints: Path) -> Path | None:
+    """A checkpoint is a folder that is named by its step, once it is whole."""
+    found = reversed(numbered(checkpoints).items())
+    return next((folder for step, folder in found if _is_checkpoint(folder, step)), None)
+
+
+def _is_checkpoint(folder: Path, step: int) -> bool:
+    """A copy under another number is none. A damaged one is, so that it gets named."""
+    try:
+        return len(json.loads((folder / _FILE).read_bytes())["metrics"]) == step
+    except (OSError, ValueError, KeyError, TypeError):
+        return any(folder.glob("*.weight.safetensors"))
+
+
+def check_latest(checkpoints: Path) -> None:
+    """Refuse to go on from a checkpoint that is not as it was saved."""
+    if folder := latest(checkpoints):
+        if changed := checkpoint_output(checkpoints, int(folder.name)).changed():
+            raise damaged(folder, f"{changed[0].name} is missing or has changed")
+        read_progress(checkpoints)
+
+
+def read_progress(checkpoints: Path) -> Progress:
+    if (folder := latest(checkpoints)) is None:
+        return Progress()
+    try:
+        stored = json.loads((folder / _FILE).read_text(encoding="utf-8"))
+        if stored["format_version"] <= FORMAT_VERSION:
+            return Progress(stored["data"], stored["metrics"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise damaged(folder, error) from error
+    raise UserError(f"{folder} was written by a newer forkwise; upgrade to go on from it")
+
+
+def damaged(folder: Path, cause: Exception | str) -> UserError:
+    return UserError(f"{folder} is damaged ({cause}). Delete it to start its stage again.")
+
+
+def prune(checkpoints: Path, *, keep_latest: bool = True) -> None:
+    """Remove the checkpoints that forkwise saved, and whatever a kill left half written."""
+    keep = latest(checkpoints) if keep_latest else None
+    for record in checkpoints.parent.glob(_RECORD.format("*")):
+        if step := re.fullmatch(_RECORD.format("([0-9]+)"), record.name):
+            output = checkpoint_output(checkpoints, int(step[1]))
+            if output.path != keep:
+                output.remove()
+    if not keep_latest:
+        with suppress(OSError):  # the user has files in it
+            checkpoints.rmdir()

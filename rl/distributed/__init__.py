@@ -1,0 +1,1 @@
+"""Training on several ranks: collectives, ZeRO, and gathering sharded weights."""

@@ -1,0 +1,63 @@
+"""Progress and messages, all on standard error."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+
+from forkwise.report.terminal.live import printable
+
+# No markup: paths and questions are printed as they are.
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_LINES_WHEN_PIPED = 10
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[..., None]]:
+    """Yields `update(done, total, note="")`. Into a pipe, it writes a line for each tenth."""
+    bar = Progress(
+        TextColumn("{task.description:<16}", markup=False),
+        BarColumn(bar_width=12),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+        console=console,
+    )
+    task = bar.add_task(title, total=None, note="")
+
+    def update(done: int, total: int, note: str = "") -> None:
+        bar.update(task, completed=done, total=total, note=note)
+        every = max(total // _LINES_WHEN_PIPED, 1)
+        if note and not console.is_terminal and done % every == 0 and done < total:
+            console.print(f"{title} {done}/{total} {note}")
+
+    with bar:
+        yield update
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print(f"{record.levelname.lower()}: {printable(record.getMessage())}")
+
+
+def show_warnings() -> None:
+    logging.getLogger("forkwise").handlers = [_Handler()]
+
+
+def quiet_libraries() -> None:
+    """transformers' own bars and notes would tear ours."""
+    from transformers.utils import logging as transformers_logging
+
+    transformers_logging.disable_progress_bar()
+    transformers_logging.set_verbosity_error()

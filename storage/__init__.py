@@ -1,0 +1,1 @@
+"""Writing files atomically, and replacing only those that forkwise wrote."""

@@ -1,0 +1,231 @@
+"""The rule of ownership: forkwise removes or replaces only what it wrote, and that is unchanged.
+
+Every file or folder that a command may write twice is an `Output`. A link is never forkwise's own.
+"""
+
+import hashlib
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from forkwise.errors import UserError
+from forkwise.storage.files import files_in, flush
+from forkwise.storage.manifest import ITSELF, Entry, Manifest, digest, stamp_of
+
+
+class NotOwned(UserError):
+    """A command would have to replace something that is the user's."""
+
+
+class Output:
+    """A file or folder, with the record of what forkwise wrote there.
+
+    The record lies outside it, so that a model's folder holds only the model. By default it is the
+    hidden file `.NAME.forkwise` beside it. Files are named relative to the folder.
+    """
+
+    def __init__(self, path: Path, record: Path | None = None) -> None:
+        self.path = path
+        self.record = record or path.with_name(f".{path.name}.forkwise")
+
+    def written(self) -> dict[str, str]:
+        """The SHA-256 of each file as forkwise last wrote it, whatever has become of it since."""
+        return {name: entry.sha256 for name, entry in Manifest.load(self.record).files.items()}
+
+    def changed(self) -> list[Path]:
+        """The files that forkwise wrote and that are now missing or different."""
+        files = Manifest.load(self.record).files
+        return [self.path / name for name, e in files.items() if not e.matches(self.path / name)]
+
+    def owns(self, name: str = ITSELF) -> bool:
+        """Whether that file is there as forkwise wrote it."""
+        return self._owned_entry(Manifest.load(self.record), name) is not None
+
+    def holds(self, name: str, sha256: str) -> bool:
+        """Whether that file has this content, whoever wrote it."""
+        entry = Manifest.load(self.record).files.get(name)
+        return (entry if entry and entry.sha256 == sha256 else Entry(sha256)).matches(
+            self.path / name
+        )
+
+    def check(self, names: Iterable[str] = (ITSELF,)) -> None:
+        """Refuse now, and not after the work, if one of these files could not be written."""
+        manifest = Manifest.load(self.record)
+        for name in names:
+            path = self.path / name
+            for folder in path.parents:
+                is_link = folder.is_symlink() and folder.is_relative_to(self.path)
+                if is_link or (os.path.lexists(folder) and not folder.is_dir()):
+                    raise _in_the_way(folder, "is not a folder that forkwise made")
+            if os.path.lexists(path) and not self._owned_entry(manifest, name):
+                edited = name in manifest.files
+                why = "has changed since forkwise wrote it" if edited else "is not forkwise's own"
+                raise _in_the_way(path, why)
+
+    def write_text(self, text: str) -> None:
+        """Write the file whole. One that has this text already is not touched."""
+        data = text.encode()
+        if not self.holds(ITSELF, hashlib.sha256(data).hexdigest()):
+            with self.file() as draft:
+                draft.write_bytes(data)
+
+    def amend(self, text: str) -> None:
+        """Write a text that was made from the file as it is now, and so keeps any edit."""
+        self.adopt()
+        self.write_text(text)
+
+    @contextmanager
+    def file(self) -> Iterator[Path]:
+        """A path to write to, which becomes the file if the block succeeds."""
+        with self._draft() as scratch:
+            yield (draft := scratch / self.path.name)
+            self._commit(draft, {ITSELF: digest(draft)})
+
+    @contextmanager
+    def folder(
+        self, digests: Mapping[str, str] | None = None, keep: Collection[str] = ()
+    ) -> Iterator[Path]:
+        """An empty folder to fill. If the block succeeds, its files replace the earlier ones.
+
+        The user's files stay, and so do those named in `keep`. Files whose `digests` are known by
+        the end of the block are not read again.
+        """
+        with self._draft() as draft:
+            yield draft
+            found = {n: (digests or {}).get(n) or digest(draft / n) for n in files_in(draft)}
+            self._commit(draft, {n: sha for n, sha in found.items() if n not in keep})
+
+    @contextmanager
+    def appending(self) -> Iterator[Callable[[str], None]]:
+        """A function that adds text to the file's end, where it survives a kill."""
+        self.check()
+        if not self.path.exists():
+            self.write_text("")
+        running = hashlib.sha256(self.path.read_bytes())
+
+        def append(text: str) -> None:
+            nonlocal running
+            (longer := running.copy()).update(data := text.encode())
+            before, after = ({ITSELF: Entry(each.hexdigest())} for each in (running, longer))
+            Manifest(after, before).save(self.record)
+            size = self.path.stat().st_size
+            try:
+                with self.path.open("ab") as file:
+                    file.write(data)
+            except OSError:  # a full disk takes half a line
+                os.truncate(self.path, size)
+                raise
+            flush(self.path)
+            running = longer
+
+        yield append
+
+    def remove(self) -> None:
+        """Remove what forkwise wrote and that is unchanged, and the folders that this empties."""
+        manifest = self._sweep()
+        self._unlink(self._owned(manifest))
+        if manifest.files and not self.path.is_symlink():
+            with suppress(OSError):  # it was a file, or the user has files in it
+                self.path.rmdir()
+        self.record.unlink(missing_ok=True)
+
+    def adopt(self, names: Iterable[str] = (ITSELF,)) -> None:
+        """Record files as they are. The caller has shown that replacing them loses nothing."""
+        manifest = Manifest.load(self.record)
+        found = {
+            name: Entry(digest(self.path / name), stamp)
+            for name in names
+            if (stamp := stamp_of(self.path / name))
+        }
+        replace(manifest, files=manifest.files | found).save(self.record)
+
+    def restamp(self) -> None:
+        """Note the new times of a copied output, so that its large files are not read again."""
+        manifest = Manifest.load(self.record)
+        files = {
+            name: self._stamped(name, entry.sha256) if entry.matches(self.path / name) else entry
+            for name, entry in manifest.files.items()
+        }
+        if files != manifest.files:
+            replace(manifest, files=files).save(self.record)
+
+    @contextmanager
+    def _draft(self) -> Iterator[Path]:
+        """The scratch folder is recorded before it is made, so that no kill can orphan it."""
+        draft = self.path.with_name(f".{self.path.name[:64]}.{secrets.token_hex(8)}.partial")
+        replace(self._sweep(), draft=draft.name).save(self.record)
+        try:
+            draft.mkdir(parents=True)
+            yield draft
+        finally:
+            self._sweep()
+
+    def _sweep(self) -> Manifest:
+        """Remove the scratch folder, and return the record without it."""
+        manifest = Manifest.load(self.record)
+        if manifest.draft:
+            shutil.rmtree(self.path.with_name(manifest.draft), ignore_errors=True)
+            manifest = replace(manifest, draft=None)
+            if manifest.files or manifest.previous:
+                manifest.save(self.record)
+            else:
+                self.record.unlink()
+        return manifest
+
+    def _commit(self, draft: Path, new: Mapping[str, str]) -> None:
+        manifest = Manifest.load(self.record)
+        owned = self._owned(manifest)
+        same = {
+            name
+            for name, sha256 in new.items()
+            if (owned[name].sha256 == sha256 if name in owned else self.holds(name, sha256))
+        }
+        self.check(name for name in new if name not in same)
+        # The user's own copy of a file does not become forkwise's by being equal to it.
+        new = {name: sha256 for name, sha256 in new.items() if name in owned or name not in same}
+        moved = [name for name in new if name not in same]
+        flush(*(draft / name for name in moved))
+        planned = {name: Entry(sha256) for name, sha256 in new.items()}
+        Manifest(planned, owned, manifest.draft).save(self.record)
+        if ITSELF in moved or not os.path.lexists(self.path):
+            flush(draft)
+            draft.replace(self.path)
+        else:
+            # The old files go first, so that no kill leaves a mixture that loads as a model.
+            self._unlink(name for name in owned if name not in same)
+            for name in moved:
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).replace(self.path / name)
+            flush(self.path)
+        flush(self.path.parent)
+        files = {name: self._stamped(name, sha256) for name, sha256 in new.items()}
+        Manifest(files, draft=manifest.draft).save(self.record)
+
+    def _stamped(self, name: str, sha256: str) -> Entry:
+        return Entry(sha256, stamp_of(self.path / name) or ())
+
+    def _owned(self, manifest: Manifest) -> dict[str, Entry]:
+        names = manifest.files | manifest.previous
+        return {name: entry for name in names if (entry := self._owned_entry(manifest, name))}
+
+    def _owned_entry(self, manifest: Manifest, name: str) -> Entry | None:
+        path = self.path / name
+        if any(up.is_symlink() for up in path.parents if up.is_relative_to(self.path)):
+            return None
+        versions = (manifest.previous.get(name), manifest.files.get(name))
+        return next((entry for entry in versions if entry and entry.matches(path)), None)
+
+    def _unlink(self, names: Iterable[str]) -> None:
+        for name in list(names):
+            (self.path / name).unlink()
+            for folder in Path(name).parents[:-1]:
+                with suppress(OSError):  # it still holds files
+                    (self.path / folder).rmdir()
+
+
+def _in_the_way(path: Path, why: str) -> NotOwned:
+    return NotOwned(f"{path} {why}, and would be replaced. Move it away, or delete it.")

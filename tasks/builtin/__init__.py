@@ -1,0 +1,1 @@
+"""The tasks that come with forkwise. `tasks/registry.py` lists them."""

@@ -1,0 +1,140 @@
+"""`code`: Python functions to write or repair. A problem's answer is its unit tests.
+
+Helpers do not depend on each other. So threads can write them side by side, or race to find the
+one with the bug.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from forkwise.configs.schema import Threads
+from forkwise.data.answers.reply import reply_of
+from forkwise.data.markup import Branch, escape, race, spawn
+from forkwise.data.problems import Problem
+from forkwise.errors import UserError
+from forkwise.rewards.code.execution import Outcome, check_tests, run_tests
+from forkwise.tasks.builtin.code.blocks import as_response, fenced, last_program
+from forkwise.tasks.builtin.code.files import read_row
+from forkwise.tasks.builtin.code.puzzles import (
+    Helper,
+    Puzzle,
+    draw_puzzle,
+    draw_tests,
+    program,
+    recognise,
+)
+from forkwise.tasks.builtin.common import check_range, check_share, random_cuts, runs
+
+_MAX_HELPERS = 8
+
+
+@dataclass(frozen=True)
+class Code:
+    execute: bool = False
+    seconds: float = 3  # of CPU time, for a program and all its tests
+    megabytes: int = 512
+    helpers: Sequence[int] = (2, 4)  # an inclusive range
+    repair_share: float = 0.5
+
+    def __post_init__(self) -> None:
+        # Exact types throughout: the text "false" is truthy, and a bool is an int.
+        if type(self.execute) is not bool:
+            raise UserError("task.options.execute must be true or false, without quotes")
+        if type(self.seconds) not in (int, float) or not 0 < self.seconds <= 3600:
+            raise UserError("task.options.seconds must be a number above 0, at most 3600")
+        if type(self.megabytes) is not int or not 64 <= self.megabytes <= 1 << 20:
+            raise UserError(f"task.options.megabytes must be a whole number, 64 to {1 << 20}")
+        check_share("repair_share", self.repair_share)
+        check_range("helpers", self.helpers, 2, _MAX_HELPERS)
+
+    def draw(self, rng: Random) -> Problem:
+        puzzle = draw_puzzle(rng, rng.randint(*self.helpers), rng.random() < self.repair_share)
+        level = f"{len(puzzle.helpers)} helpers"
+        return Problem(puzzle.question(), draw_tests(puzzle, rng), difficulty=level)
+
+    def read(self, columns: Mapping[str, Any]) -> Problem | None:
+        """A row of MBPP or HumanEval. None for any other layout."""
+        return read_row(columns)
+
+    def trace(self, problem: Problem, rng: Random, limits: Threads) -> str | None:
+        puzzle = recognise(problem.question)
+        if puzzle is None:
+            return escape(as_response(problem.solution)) if problem.solution.strip() else None
+        widest = min(limits.max_width, len(puzzle.helpers)) if limits.max_depth else 1
+        work = _search(puzzle, widest) if puzzle.bug else _write(puzzle, widest, rng)
+        return work + escape(f"The whole program:\n{fenced(program(puzzle.helpers))}")
+
+    def is_correct(self, response: str, problem: Problem) -> bool:
+        if self.execute is not True:
+            raise UserError(
+                "the task 'code' checks an answer by running it, which is turned off. The code"
+                " would run with your rights to files and the network, in no security sandbox"
+                " (see docs/code.md). To accept that risk, set task.options.execute=true"
+            )
+        try:
+            check_tests(problem.answer)
+        except UserError as error:
+            raise UserError(f"{problem.place()}: {error}") from None
+        if (code := last_program(reply_of(response))) is None:
+            return False
+        outcome = run_tests(code, problem.answer, seconds=self.seconds, megabytes=self.megabytes)
+        return outcome is Outcome.PASSED
+
+    def final_answer(self, response: str) -> str:
+        return last_program(reply_of(response)) or ""
+
+
+def _write(puzzle: Puzzle, widest: int, rng: Random) -> str:
+    """Each run of neighbouring helpers gets a thread, which returns their source."""
+
+    def work(helpers: Sequence[Helper]) -> str:
+        return "".join(
+            f"{h.name} needs {h.meaning}. Try `{h.expression}`:"
+            f" for {puzzle.example} it gives {h(puzzle.example)}, as it should.\n"
+            for h in helpers
+        )
+
+    if widest == 1:
+        return escape(work(puzzle.helpers))
+    cuts = random_cuts(len(puzzle.helpers), widest, rng)
+    return spawn(
+        [
+            Branch(
+                "Write " + " and ".join(helper.name for helper in run),
+                work(run),
+                "\n\n".join(helper.source() for helper in run),
+            )
+            for run in runs(puzzle.helpers, cuts)
+        ]
+    )
+
+
+def _search(puzzle: Puzzle, widest: int) -> str:
+    """Suspects are checked in order, `widest` at a time, until one proves to have the bug."""
+    checks = [
+        _check(right, given, puzzle.example)
+        for right, given in zip(puzzle.helpers, puzzle.given(), strict=True)
+    ]
+    text = ""
+    for start in range(0, len(checks), widest):
+        batch = checks[start : start + widest]
+        fix = next((check.result for check in batch if check.result), None)
+        if len(batch) > 1:
+            text += race(batch)
+        else:
+            text += escape(batch[0].work + (f"{fix}\n" if fix else ""))
+        if fix:
+            break
+    return text
+
+
+def _check(right: Helper, given: Helper, xs: list[int]) -> Branch:
+    task = f"Check {right.name}"
+    work = (
+        f"For {xs}, {right.name} should return {right(xs)}. `{given.expression}` gives {given(xs)}."
+    )
+    if given == right:
+        return Branch(task, f"{work} It is fine.\n", None)
+    return Branch(task, f"{work} That is the bug.\n", right.source())

@@ -1,0 +1,135 @@
+"""`countdown`: make a target from some numbers with + - * /, using each exactly once.
+
+The answer of a problem is its target. Any expression that reaches it is correct.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from random import Random
+from typing import Any
+
+from forkwise.configs.schema import Threads
+from forkwise.data.answers.reply import reply_of
+from forkwise.data.problems import Problem
+from forkwise.errors import UserError
+from forkwise.rewards.countdown import outcome, reaches
+from forkwise.tasks.builtin.common import check_range
+from forkwise.tasks.builtin.countdown.races import explore
+from forkwise.tasks.builtin.countdown.search import search
+
+_MAX_COUNT = 8
+_MAX_VALUE = 999_999
+_MAX_STEPS = 1000  # any step may become a thread, and the parser takes few more than these
+
+_MAX_STATES = 300
+_MAX_DRAWS = 200
+
+# Column names in order of preference.
+_NUMBERS = ("nums", "numbers", "input")
+_TARGET = ("target", "output")
+
+_WHOLE = re.compile(r"([0-9]{1,6})(?:\.0*)?")
+_LIST = re.compile(r"\b\d++(?:(?:,? and |, ?| )\d++)+")
+
+
+@dataclass(frozen=True)
+class Countdown:
+    count: Sequence[int] = (4, 4)  # an inclusive range, as are `numbers` and `target`
+    numbers: Sequence[int] = (1, 99)
+    target: Sequence[int] = (10, 100)
+    beam: int = 3  # how many next steps are tried, at every step but the first
+    max_steps: int = 60  # the lines of search in a trace, over all its threads
+
+    def __post_init__(self) -> None:
+        check_range("count", self.count, 2, _MAX_COUNT)
+        check_range("numbers", self.numbers, 1, _MAX_VALUE)
+        check_range("target", self.target, 1, _MAX_VALUE)
+        for name in ("beam", "max_steps"):
+            if type(value := getattr(self, name)) is not int or not 1 <= value <= _MAX_STEPS:
+                raise UserError(f"task.options.{name} must be a whole number, 1 to {_MAX_STEPS}")
+
+    def draw(self, rng: Random) -> Problem:
+        count = rng.randint(*self.count)
+        low, high = self.target
+        for _ in range(_MAX_DRAWS):
+            numbers = [rng.randint(*self.numbers) for _ in range(count)]
+            # Each target is as likely. The end of one random route mostly needs no search.
+            if targets := [end for end in _reachable(numbers, rng) if low <= end <= high]:
+                return _problem(numbers, rng.choice(targets))
+        raise UserError("task.options.target is seldom or never within reach of such numbers")
+
+    def read(self, columns: Mapping[str, Any]) -> Problem | None:
+        """A row of numbers and a target. None leaves it to the question and answer columns."""
+        numbers = next((name for name in _NUMBERS if name in columns), None)
+        target = next((name for name in _TARGET if name in columns), None)
+        if numbers and target:
+            return _problem(
+                _numbers(columns[numbers], f"the column '{numbers}'"),
+                _whole(columns[target], f"the column '{target}'"),
+            )
+        if not (numbers or target) or "answer" in columns:
+            return None
+        missing = " or ".join(_TARGET if numbers else _NUMBERS)
+        raise UserError(f"the column '{numbers or target}' needs one named {missing} beside it")
+
+    def trace(self, problem: Problem, rng: Random, limits: Threads) -> str | None:
+        """None if the search finds nothing within `beam` and `max_steps`."""
+        walk = explore(search(*_puzzle(problem), self.beam, self.max_steps), rng, limits)
+        return f"{walk.text(walk.time())}\\boxed{{{walk.solution}}}" if walk.solution else None
+
+    def is_correct(self, response: str, problem: Problem) -> bool:
+        return reaches(reply_of(response), *_puzzle(problem))
+
+    def final_answer(self, response: str) -> str:
+        return outcome(reply_of(response))
+
+
+def _reachable(numbers: Sequence[int], rng: Random) -> list[int]:
+    """What can be made through whole numbers: all of it for up to four, and else a sample."""
+    states = [tuple(sorted(numbers))]
+    for size in range(len(numbers), 1, -1):
+        following = set()
+        for state in rng.sample(states, min(len(states), _MAX_STATES)):
+            for i, j in combinations(range(size), 2):
+                b, a, rest = state[i], state[j], state[:i] + state[i + 1 : j] + state[j + 1 :]
+                for value in (a + b, a - b, a * b, *([a // b] if b and a % b == 0 else [])):
+                    following.add(tuple(sorted((value, *rest))))
+        states = sorted(following)
+    return [value for (value,) in states]
+
+
+def _problem(numbers: Sequence[int], target: int) -> Problem:
+    question = (
+        f"Make {target} from {', '.join(map(str, numbers))} with + - * /, using each number "
+        "exactly once. Put the expression in \\boxed{}."
+    )
+    return Problem(question, str(target), difficulty=f"{len(numbers)} numbers")
+
+
+def _puzzle(problem: Problem) -> tuple[list[int], int]:
+    """The numbers are the one list in the question, so that it may be worded in any way."""
+    listed, place = _LIST.findall(problem.question), problem.place()
+    if len(set(listed)) > 1:
+        raise UserError(
+            f"{place}: the numbers could be {listed[0]} or {listed[-1]}; list them once"
+        )
+    numbers = re.findall(r"\d+", listed[0]) if listed else []
+    return _numbers(numbers, f"{place}: the question"), _whole(
+        problem.answer, f"{place}: the answer"
+    )
+
+
+def _numbers(value: Any, where: str) -> list[int]:
+    if isinstance(value, str):
+        value = value.strip("[] ").replace(",", " ").split()
+    if not isinstance(value, list | tuple) or not 2 <= len(value) <= _MAX_COUNT:
+        raise UserError(f"{where} must list 2 to {_MAX_COUNT} numbers, such as 30, 100, 93")
+    return [_whole(number, where) for number in value]
+
+
+def _whole(value: Any, where: str) -> int:
+    if match := _WHOLE.fullmatch(str(value).strip()):
+        return int(match[1])
+    raise UserError(f"{where}: {str(value)[:40]!r} is not a whole number from 0 to {_MAX_VALUE}")

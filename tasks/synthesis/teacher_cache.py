@@ -1,0 +1,69 @@
+"""A teacher's replies on disk, one file each, so that no request is paid for twice."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, filterfalse, takewhile
+from pathlib import Path
+from uuid import uuid4
+
+from forkwise.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    finish_reason: str
+
+
+class ReplyCache:
+    """A key is anything that JSON can hold."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = Path(os.path.expanduser(folder))  # noqa: PTH111 (Path's can raise)
+
+    def load(self, key: object) -> Reply | None:
+        """A damaged entry, or one of another format, counts as missing."""
+        entries = takewhile(os.path.lexists, self._entries(key))
+        return next(filter(None, map(_read, entries)), None)
+
+    def prepare(self) -> None:
+        """Find out before any reply is paid for whether it can be kept."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder).close()
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def store(self, key: object, reply: Reply) -> None:
+        """Nothing is replaced: beside an entry that cannot be read, the reply gets a new name."""
+        partial = self.folder / f"{uuid4().hex}.partial"  # runs may share the cache
+        try:
+            partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **vars(reply)}))
+            partial.rename(next(filterfalse(os.path.lexists, self._entries(key))))
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def _entries(self, key: object) -> Iterator[Path]:
+        name = hashlib.sha256(json.dumps(key).encode()).hexdigest()
+        yield self.folder / f"{name}.json"
+        yield from (self.folder / f"{name}-{number}.json" for number in count(2))
+
+    def _unwritable(self, error: OSError) -> UserError:
+        return UserError(f"teacher.cache: cannot write to {self.folder} ({error.strerror})")
+
+
+def _read(path: Path) -> Reply | None:
+    try:
+        entry = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    match entry:
+        case {"format_version": version, "text": str(text), "finish_reason": str(finish)}:
+            return Reply(text, finish) if version == FORMAT_VERSION else None
+    return None
