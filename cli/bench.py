@@ -16,7 +16,7 @@ from forkwise.configs.load import override
 from forkwise.configs.schema import Engine, Threads, Usage
 from forkwise.console import console, progress_bar, quiet_libraries
 from forkwise.errors import UserError, suggest
-from forkwise.launch.inputs.sources import check_model_name
+from forkwise.models.files import check_model_name
 from forkwise.models.metadata import read_settings
 from forkwise.models.shapes import SHAPES
 from forkwise.report.terminal.table import benchmark_table

@@ -1,8 +1,10 @@
 """The `eval` command."""
 
 import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import rich
 from typer import Argument, Option
@@ -14,19 +16,27 @@ from forkwise.cli.options import (
     Seed,
     ServerUrl,
     TaskName,
-    choose_problems,
+    TaskSettings,
+    _Settings,
     model_settings,
     split_settings,
-    split_subset,
 )
-from forkwise.configs.schema import Eval
-from forkwise.console import quiet_libraries
-from forkwise.errors import UserError
+from forkwise.configs.load import override
+from forkwise.configs.schema import Eval, TaskConfig
+from forkwise.console import console, quiet_libraries
+from forkwise.data.loaders.problems import read_problems
+from forkwise.data.loaders.rows import names_rows
+from forkwise.errors import UserError, suggest
 from forkwise.evals.baselines import read_baseline
-from forkwise.launch.inputs.sources import check_model_name
+from forkwise.models.files import check_model_name
+from forkwise.models.metadata import read_settings
 from forkwise.report.terminal.table import evaluation_pages
 from forkwise.stdout import result_stream
 from forkwise.storage.ownership import Output
+from forkwise.tasks.held_out import ProblemSet
+from forkwise.tasks.registry import BUILT_IN, load_task
+from forkwise.tasks.splits import Split, choose_subset, draw_problems
+from forkwise.tasks.task import ProceduralTask, Task, reader_of
 
 _BASELINE = "sequential, width=N, race=N, vote=N or another model. It may be given several times."
 
@@ -67,3 +77,63 @@ def evaluate_model(
         print(json.dumps(result), file=result_stream())
     else:
         rich.print(*evaluation_pages("this model", result), file=result_stream())
+
+
+@dataclass
+class _Subset:
+    subset: Literal["sample", "first"] = Eval.subset
+
+
+@dataclass
+class _EvalSettings(_Settings):
+    eval: _Subset = field(default_factory=_Subset)
+
+
+def split_subset(settings: Sequence[str]) -> tuple[list[str], str]:
+    """Check each `key=value` of `eval`. Returns the others, and the value of `eval.subset`."""
+    subset = override(_EvalSettings(), settings).eval.subset
+    return [setting for setting in settings if not setting.startswith(("eval.", "eval="))], subset
+
+
+def choose_problems(
+    model: str,
+    source: str,
+    name: str | None,
+    given: TaskSettings,
+    limit: int | None,
+    seed: int,
+    subset: str,
+) -> ProblemSet:
+    """`source` is a task, a file or a Hub dataset. `name` is the task that reads rows."""
+    has_rows = names_rows(source)
+    if source in BUILT_IN or (":" in source and not has_rows):
+        if name not in (None, source):
+            raise UserError(f"--task is for files; '{source}' judges its own problems")
+        task = _task_for_model(model, source, given.options)
+        if not isinstance(task, ProceduralTask):
+            raise UserError(f"the task '{source}' has no problems of its own: give a file")
+        return ProblemSet(task, draw_problems(task, Split.TEST, limit or Eval.problems, seed), [])
+    if not has_rows:
+        raise UserError(f"'{source}' is neither a file nor a task. {suggest(source, BUILT_IN)}")
+    if name is None and not Path(model).is_dir():  # name a bad row before asking the Hub
+        read_problems(source, None, given.columns, need_gold=True)
+    task = _task_for_model(model, name, given.options)
+    rows = read_problems(source, reader_of(task), given.columns, need_gold=True)
+    return ProblemSet(task, choose_subset(rows, limit or len(rows), seed, subset), [], len(rows))
+
+
+def _task_for_model(model: str, name: str | None, given: Mapping[str, Any]) -> Task:
+    """The named task, or else the model's latest, with the options that it was trained with.
+
+    A model folder must never cause code to be imported or run.
+    """
+    trained_on = read_settings(model).tasks
+    if name is None:
+        name = next(reversed(trained_on), "math")
+        if name not in BUILT_IN:
+            raise UserError(f"the model was trained on '{name}': name the checker with --task")
+    stored = trained_on.get(TaskConfig(name).stored_name(), {})
+    options = {**{key: value for key, value in stored.items() if key != "execute"}, **given}
+    task = load_task(name, options)
+    console.print(f"task: {name}, with {options or 'its default options'}")
+    return task

@@ -21,7 +21,7 @@ from forkwise.data.problems import Problem
 from forkwise.data.response import response_row, stored_tree
 from forkwise.data.trace import Status, Thread
 from forkwise.errors import UserError
-from forkwise.launch.inputs.sources import check_model_name
+from forkwise.models.files import check_model_name
 from forkwise.report.terminal.live import side_by_side
 from forkwise.stdout import result_stream
 

@@ -10,8 +10,9 @@ from typer import Argument, Option
 
 from forkwise.cli.options import Json, Overrides, TaskName, split_settings
 from forkwise.configs.load import override
-from forkwise.console import quiet_libraries
-from forkwise.data.loaders.problems import list_places, read_problems
+from forkwise.console import printable, quiet_libraries
+from forkwise.data.left_out import list_places
+from forkwise.data.loaders.problems import read_problems
 from forkwise.data.packing import pack
 from forkwise.data.problems import Problem, history_fields
 from forkwise.data.response import Row
@@ -19,9 +20,8 @@ from forkwise.data.tokenization import training_trace
 from forkwise.data.trace import Thread, Trace, depth, widths
 from forkwise.errors import UserError
 from forkwise.launch.inputs.fit import fit_forks
-from forkwise.launch.inputs.sources import check_model_name
+from forkwise.models.files import check_model_name
 from forkwise.models.metadata import read_settings
-from forkwise.report.terminal.live import printable
 from forkwise.report.terminal.tokens import token_spans, token_table
 from forkwise.stdout import result_stream
 from forkwise.tasks.registry import load_task
@@ -89,8 +89,8 @@ def _add_tokens(
     rows: list[Row], problems: Sequence[Problem], model: str, settings: list[str], shown: int
 ) -> None:
     """No weight is read. The tags are added and the join and limits fitted, as in a run."""
+    from forkwise.models.context import context_length
     from forkwise.models.init import tagged_vocabulary
-    from forkwise.models.support import context_length
 
     quiet_libraries()
     usage = override((stored := read_settings(model)).usage, settings)

@@ -1,11 +1,6 @@
-"""The `merge` command, and the conflict report that it shares with runs."""
+"""The `merge` command."""
 
-from __future__ import annotations
-
-import json
 import math
-from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -14,14 +9,13 @@ from typer import Argument, Option
 from forkwise.configs.schema import Memory, Merge, MergeMethod
 from forkwise.console import progress_bar, quiet_libraries
 from forkwise.errors import UserError
-from forkwise.launch.inputs.sources import check_model_name
-from forkwise.launch.run_folder.folder import FORMAT_VERSION
-from forkwise.merge.conflicts import Conflict, summarize
-from forkwise.report.html.heatmap import heat_map
+from forkwise.merge.conflicts import summarize
+from forkwise.models.files import check_model_name
+from forkwise.report.html.heatmap import write_report
 from forkwise.stdout import result_stream
 
 if TYPE_CHECKING:
-    from forkwise.merge.methods.continual import Method
+    pass
 
 
 def merge(
@@ -50,11 +44,11 @@ def merge(
     import torch
 
     from forkwise.merge.io.sources import open_updates
-    from forkwise.merge.io.writer import atomic_folder
     from forkwise.merge.merge import write_merge
     from forkwise.merge.methods.continual import Method
     from forkwise.merge.tensors import Plan
     from forkwise.models.precision import best_device
+    from forkwise.storage.files import atomic_folder
 
     quiet_libraries()
     if device == "cuda" and not torch.cuda.is_available():
@@ -73,11 +67,3 @@ def merge(
     print(
         f"The merged model is in {out}, with conflicts.json and conflicts.svg", file=result_stream()
     )
-
-
-def write_report(folder: Path, method: Method, step: float, conflicts: Sequence[Conflict]) -> None:
-    rows = [asdict(conflict) for conflict in conflicts]
-    head = {"format_version": FORMAT_VERSION, "method": method.name, "memory": method.memory}
-    report = json.dumps(head | {"step": step, "rows": rows}, indent=1)
-    (folder / "conflicts.json").write_text(report + "\n", encoding="utf-8")
-    (folder / "conflicts.svg").write_text(heat_map(rows), encoding="utf-8")

@@ -15,6 +15,7 @@ from forkwise.configs.load import given_keys, load_config
 from forkwise.configs.schema import Config
 from forkwise.configs.validate import check_machines
 from forkwise.console import console
+from forkwise.errors import Paused
 from forkwise.launch.distributed.env import take_launcher
 from forkwise.launch.distributed.slurm import submit, write_script
 from forkwise.launch.distributed.ssh import run_on_hosts
@@ -32,7 +33,6 @@ from forkwise.launch.run_folder.integrity import check_whole, check_writable
 from forkwise.launch.run_folder.migrate import adopt_run
 from forkwise.launch.run_folder.resume import check_folder, check_run, is_finished, open_run
 from forkwise.report.terminal.table import evaluation_table, retention_table
-from forkwise.rl.checkpoint import Paused
 from forkwise.stdout import result_stream
 
 if TYPE_CHECKING:

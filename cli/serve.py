@@ -12,7 +12,7 @@ from forkwise.cli.options import Model, Overrides, ServerUrl, model_settings
 from forkwise.configs.schema import Eval
 from forkwise.console import console, quiet_libraries
 from forkwise.errors import UserError
-from forkwise.launch.inputs.sources import check_model_name
+from forkwise.models.files import check_model_name
 
 _log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 
-from forkwise.data.loaders.problems import list_places
 from forkwise.data.problems import Problem
 from forkwise.errors import UserError
 
@@ -39,3 +39,15 @@ class LeftOut:
             for reason, sources in self._sources.items()
             if (rows := list(filter(None, sources)))
         ]
+
+
+_NAMED = 10  # rows in one message, and messages of one kind
+
+
+def list_places(places: Sequence[str]) -> str:
+    """Name a few rows, and each file once: `a.csv, line 3, line 8, b.csv, line 2 and 20 more`."""
+    named = places[:1]
+    for before, place in pairwise(places[:_NAMED]):
+        file, _, row = place.rpartition(", ")
+        named = [*named, row if file == before.rpartition(", ")[0] else place]
+    return ", ".join(named) + (f" and {len(places) - _NAMED} more" if places[_NAMED:] else "")

@@ -20,10 +20,11 @@ from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.engine.remote.decoder import RemoteDecoder
 from forkwise.engine.scheduler import Scheduler
 from forkwise.errors import UserError
+from forkwise.models.context import check_prompts, context_length
 from forkwise.models.load import load_model, load_model_config, load_vocabulary
 from forkwise.models.metadata import read_settings
 from forkwise.models.precision import best_device, compute_dtype, place
-from forkwise.models.support import check_prompts, context_length, enable_trees
+from forkwise.models.support import enable_trees
 
 _COLDEST = 1e-6
 _LOADED = ("engine", "server", "template")  # the sections of settings that loading depends on

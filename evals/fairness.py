@@ -10,9 +10,9 @@ from forkwise.configs.load import override
 from forkwise.configs.schema import Usage
 from forkwise.data.problems import Problem
 from forkwise.data.template_arguments import known_arguments
+from forkwise.models.context import check_prompts, context_length
 from forkwise.models.load import load_model_config, load_vocabulary
 from forkwise.models.metadata import read_settings
-from forkwise.models.support import check_prompts, context_length
 
 _log = logging.getLogger(__name__)
 

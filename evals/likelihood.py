@@ -13,8 +13,8 @@ from forkwise.data.tokenization import training_trace
 from forkwise.data.trace import Fork, Span, Tag, Thread, Trace, total_tokens
 from forkwise.engine.reasoner import Reasoner
 from forkwise.errors import UserError
+from forkwise.models.context import context_length
 from forkwise.models.logprobs import collate, score
-from forkwise.models.support import context_length
 
 _SCORED_TOKENS = 1024  # in one pass, and of one passage
 

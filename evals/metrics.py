@@ -4,12 +4,13 @@ import math
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, median
+from typing import Any
 
 from forkwise.data.response import Row
+from forkwise.data.trace import Status
 from forkwise.evals.bootstrap import mean_interval
-from forkwise.report.rendering import complete_share, truncated_share
 
 _MOST_LEVELS = 10  # more distinct numbers than these are a scale, which is cut into quarters
 _BUDGETS = 10
@@ -119,3 +120,22 @@ def _quarters(values: Sequence[float], unit: str) -> list[str]:
 
 def _natural(label: str) -> list[str | float]:
     return [float(part) if at % 2 else part for at, part in enumerate(_NUMBER.split(label))]
+
+
+def complete_share(figures: Mapping[str, Any]) -> float:
+    """The share of an evaluation's answers that are well formed and ended by themselves."""
+    return _share(figures["statuses"], Status.COMPLETE)
+
+
+def truncated_share(figures: Mapping[str, Any]) -> float:
+    """The share of an evaluation's answers that the token limit or the context cut short."""
+    return _share(figures["statuses"], Status.TRUNCATED, Status.CONTEXT_FULL)
+
+
+def malformed_share(figures: Mapping[str, Any]) -> float:
+    """The share of an evaluation's answers that broke the grammar or the limits of forks."""
+    return _share(figures["statuses"], Status.MALFORMED, Status.TOO_WIDE, Status.TOO_DEEP)
+
+
+def _share(statuses: Mapping[str, int], *counted: Status) -> float:
+    return sum(statuses.get(status, 0) for status in counted) / sum(statuses.values())

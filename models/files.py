@@ -6,6 +6,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from forkwise.errors import UserError
+
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _NAMES = re.compile(
     r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
@@ -41,3 +43,16 @@ def broken_file(folder: Path) -> Path | None:
         except (OSError, ValueError, KeyError, TypeError, SafetensorError):
             return path
     return None
+
+
+def check_model_name(name: str, marks: tuple[str, ...] = ("config.json",)) -> None:
+    """Catch a mistyped folder at once, without asking the Hub for it."""
+    path = Path(name)
+    if path.exists():
+        if not any((path / mark).is_file() for mark in marks):
+            hint = f" Did you mean '{path / 'model'}'?" if (path / "model").is_dir() else ""
+            raise UserError(f"{name} is not a model folder: it has no config.json.{hint}")
+    elif (
+        name.startswith((".", "/")) or name.count("/") > 1 or ("/" in name and path.parent.is_dir())
+    ):
+        raise UserError(f"{name}: no such model folder")

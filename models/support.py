@@ -1,16 +1,12 @@
 """What the engine can run. Other models, and problems too long for one, are refused by name."""
 
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from forkwise.data.left_out import LeftOut
 from forkwise.data.packing import pack
-from forkwise.data.problems import Problem
 from forkwise.data.trace import Fork, Span, Thread, Trace
-from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.errors import UserError
 from forkwise.models.attention.interface import use_tree_attention
 from forkwise.models.logprobs import collate
@@ -52,44 +48,6 @@ def enable_trees(model: PreTrainedModel) -> None:
         raise _refusal(model.config, f"it cannot run tree attention ({error})") from error
     if actual.shape != expected.shape or (actual - expected).norm() > 1e-3 * expected.norm():
         raise _refusal(model.config, "its output on a tree differs from a plain forward pass")
-
-
-def context_length(config: PreTrainedConfig) -> int:
-    return int(config.get_text_config().max_position_embeddings)
-
-
-def check_prompts(
-    problems: Iterable[Problem], config: PreTrainedConfig, vocabulary: ModelVocabulary
-) -> None:
-    """Refuse a problem that the model cannot be asked. Nothing is ever cut to fit."""
-    for problem in problems:
-        try:
-            tokens = len(vocabulary.conversation(problem.turns())) + 1
-        except UserError as error:
-            raise UserError(f"{problem.place()}: {error}") from None
-        if tokens > context_length(config):
-            raise UserError(
-                f"{problem.place()}: needs a context of {tokens} tokens, "
-                f"and the model has {context_length(config)}"
-            )
-
-
-def usable_prompts(
-    problems: Sequence[Problem], config: PreTrainedConfig, vocabulary: ModelVocabulary, name: str
-) -> tuple[list[Problem], LeftOut]:
-    """The training problems that the model can be asked, and the rows of files that it cannot."""
-    check_prompts((problem for problem in problems if not problem.source), config, vocabulary)
-    kept, left_out, room = [], LeftOut(), context_length(config)
-    for problem in problems:
-        try:
-            if not problem.source or len(vocabulary.conversation(problem.turns())) < room:
-                kept.append(problem)
-            else:
-                left_out.add(problem, f"that overflow the model's context of {room} tokens")
-        except UserError as error:
-            left_out.add(problem, f"because {error}")
-    left_out.refuse_most_of(problems, name)
-    return kept, left_out
 
 
 def _refusal(config: PreTrainedConfig, reason: str) -> UserError:

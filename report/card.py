@@ -8,8 +8,9 @@ from huggingface_hub import EvalResult, ModelCardData
 from forkwise.configs.schema import Export, TaskConfig
 from forkwise.data.response import Row
 from forkwise.evals.bootstrap import compare
+from forkwise.evals.metrics import truncated_share
 from forkwise.report.record import RunRecord
-from forkwise.report.rendering import problem_count, render_template, truncated_share
+from forkwise.report.rendering import problem_count, render_template
 from forkwise.tasks.registry import BUILT_IN
 
 _METRICS = ("accuracy", "critical_path", "total_tokens", "spawn_rate")

@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from forkwise.data.response import Row
-from forkwise.data.trace import Status
+from forkwise.evals.metrics import complete_share, malformed_share, truncated_share
 from forkwise.tasks.builtin.code.blocks import fenced
 
 _NO_FIGURE = "n/a"  # the accuracy of answers that have no gold
@@ -28,25 +28,6 @@ def problem_count(figures: Mapping[str, Any]) -> str:
     if "available" in figures:
         count += f" of {figures['available']}"
     return f"{count}, trained on" if figures.get("trained_on") else count
-
-
-def complete_share(figures: Mapping[str, Any]) -> float:
-    """The share of an evaluation's answers that are well formed and ended by themselves."""
-    return _share(figures["statuses"], Status.COMPLETE)
-
-
-def truncated_share(figures: Mapping[str, Any]) -> float:
-    """The share of an evaluation's answers that the token limit or the context cut short."""
-    return _share(figures["statuses"], Status.TRUNCATED, Status.CONTEXT_FULL)
-
-
-def malformed_share(figures: Mapping[str, Any]) -> float:
-    """The share of an evaluation's answers that broke the grammar or the limits of forks."""
-    return _share(figures["statuses"], Status.MALFORMED, Status.TOO_WIDE, Status.TOO_DEEP)
-
-
-def _share(statuses: Mapping[str, int], *counted: Status) -> float:
-    return sum(statuses.get(status, 0) for status in counted) / sum(statuses.values())
 
 
 def score_kind(score: Mapping[str, Any]) -> str:

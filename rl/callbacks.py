@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from forkwise.errors import UserError
-from forkwise.rl.checkpoint import Paused, Progress, latest, read_progress
+from forkwise.errors import Paused, UserError
+from forkwise.rl.checkpoint import Progress, latest, read_progress
 from forkwise.rl.checkpoint_tensors import load_optimizer, save_checkpoint
 from forkwise.rl.distributed.world import Grid
 from forkwise.rl.spec import Job, Log

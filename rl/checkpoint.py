@@ -14,10 +14,6 @@ _FILE = "progress.json"
 _RECORD = ".checkpoint-{}.forkwise"
 
 
-class Paused(Exception):
-    """The run was asked to stop, and the same command will go on from here."""
-
-
 @dataclass
 class Progress:
     data: str = ""  # the digest of the stage's problems

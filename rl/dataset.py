@@ -12,8 +12,8 @@ from forkwise.data.tokenization import training_trace
 from forkwise.data.trace import Trace, forks
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.errors import UserError
+from forkwise.models.context import context_length
 from forkwise.models.load import load_model_config, load_vocabulary
-from forkwise.models.support import context_length
 from forkwise.tasks.synthesis.synthesize import Synthesis
 
 

@@ -12,16 +12,6 @@ Log = Callable[[int, dict[str, float]], None]  # a step and its metrics
 
 
 @dataclass(frozen=True)
-class Place:
-    """Of one rank among all, and among those of its machine."""
-
-    rank: int
-    ranks: int
-    local_rank: int
-    local_ranks: int
-
-
-@dataclass(frozen=True)
 class Resuming:
     checkpoints: Path
     stop: Path  # once this file exists, the stage saves a checkpoint and pauses

@@ -16,9 +16,9 @@ from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Decoder
 from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.models.attention.interface import use_tree_attention
+from forkwise.models.context import context_length, usable_prompts
 from forkwise.models.load import load_model, save_model
 from forkwise.models.metadata import read_settings
-from forkwise.models.support import context_length, usable_prompts
 from forkwise.rl.arguments import grpo_config, sft_config
 from forkwise.rl.callbacks import Steps
 from forkwise.rl.checkpoint import latest

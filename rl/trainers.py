@@ -26,9 +26,9 @@ from forkwise.data.trace import Trace, sampled_spans, total_tokens
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Decoder
 from forkwise.engine.remote.decoder import RemoteDecoder
+from forkwise.models.context import context_length
 from forkwise.models.logprobs import Batch, score
 from forkwise.models.precision import compute_dtype
-from forkwise.models.support import context_length
 from forkwise.rl.distributed.gather import PlainCopy
 from forkwise.rl.distributed.world import Grid
 from forkwise.rl.lora import unadapted

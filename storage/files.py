@@ -2,9 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+
+from forkwise.errors import UserError
 
 FORMAT_VERSION = 1  # of each row
 
@@ -29,3 +33,25 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     with path.open("w", encoding="utf-8") as file:
         for row in rows:
             print(json.dumps({"format_version": FORMAT_VERSION, **row}), file=file)
+
+
+@contextmanager
+def atomic_folder(out: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `out` if the block succeeds and is removed if not."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists and is not an empty folder.")
+    target = out.resolve()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent)
+    except OSError as error:
+        raise UserError(f"Cannot create {out}: {error.strerror}.") from error
+    with scratch:
+        # A temporary directory is private to its owner. One made inside it follows the umask.
+        draft = Path(scratch.name) / target.name
+        draft.mkdir()
+        yield draft
+        try:
+            draft.replace(target)
+        except OSError as error:
+            raise UserError(f"Cannot create {out}: {error.strerror}.") from error

@@ -8,7 +8,8 @@ from random import Random
 from typing import TypeVar
 
 from forkwise.configs.schema import TaskConfig
-from forkwise.data.loaders.problems import list_places, read_problems
+from forkwise.data.left_out import list_places
+from forkwise.data.loaders.problems import read_problems
 from forkwise.data.problems import Problem
 from forkwise.errors import UserError
 from forkwise.tasks.contamination import HeldOutIndex

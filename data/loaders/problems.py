@@ -4,17 +4,15 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
 from forkwise.configs.schema import Columns
+from forkwise.data.left_out import _NAMED, list_places
 from forkwise.data.loaders.cells import Row, column_name, find, list_columns
 from forkwise.data.loaders.columns import answer_key, difficulty, known_names, read_problem, renamed
 from forkwise.data.loaders.rows import read_rows
 from forkwise.data.problems import Problem, Reader
 from forkwise.errors import UserError
-
-_NAMED = 10  # rows in one message, and messages of one kind
 
 _log = logging.getLogger(__name__)
 
@@ -65,15 +63,6 @@ def read_problems(
             "%s: %d of %d rows are left out.", source, len(rows) - len(problems), len(rows)
         )
     return problems
-
-
-def list_places(places: Sequence[str]) -> str:
-    """Name a few rows, and each file once: `a.csv, line 3, line 8, b.csv, line 2 and 20 more`."""
-    named = places[:1]
-    for before, place in pairwise(places[:_NAMED]):
-        file, _, row = place.rpartition(", ")
-        named = [*named, row if file == before.rpartition(", ")[0] else place]
-    return ", ".join(named) + (f" and {len(places) - _NAMED} more" if places[_NAMED:] else "")
 
 
 def _check_columns(rows: Sequence[tuple[str, Row]], columns: Columns) -> None:

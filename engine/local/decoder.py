@@ -17,8 +17,8 @@ from forkwise.engine.local.kv_cache import Admission, Cache, Context
 from forkwise.engine.local.model_runner import Reader
 from forkwise.errors import UserError
 from forkwise.models.attention.tiles import Run
+from forkwise.models.context import context_length
 from forkwise.models.logprobs import policy
-from forkwise.models.support import context_length
 
 # A GPU commits memory when it is allocated, and not as a CPU does when it is written.
 _FIRST_SLOTS_ON_A_GPU = 4096

@@ -17,7 +17,7 @@ from forkwise.engine.decoder import Failure
 from forkwise.engine.episode import Episode, Sampling
 from forkwise.engine.reasoner import Reasoner
 from forkwise.errors import UserError
-from forkwise.models.support import context_length
+from forkwise.models.context import context_length
 
 _STREAM_SECONDS = 0.02
 _CHARACTERS_A_TOKEN = 8  # more than in any usual text

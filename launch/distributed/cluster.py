@@ -12,10 +12,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from forkwise.errors import RankFailure, UserError
+from forkwise.errors import Paused, RankFailure, UserError
 from forkwise.launch.distributed.env import Launched
 from forkwise.launch.distributed.worker import Meeting, RankProcess
-from forkwise.rl.checkpoint import Paused
 
 POLL_SECONDS = 0.1
 _TO_ARRIVE, _TO_ANSWER = 600, 40  # seconds

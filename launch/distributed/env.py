@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass
 
 from forkwise.errors import UserError
-from forkwise.rl.spec import Place
+from forkwise.rl.distributed.rank import Place
 
 LIFELINE = "FORKWISE_ENDS_WITH_INPUT"
 _NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")

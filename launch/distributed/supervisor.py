@@ -15,8 +15,9 @@ from forkwise.errors import UserError
 from forkwise.launch.distributed.cluster import POLL_SECONDS, Cluster
 from forkwise.launch.distributed.worker import Meeting, RankProcess
 from forkwise.models.precision import release_device
+from forkwise.rl.distributed.rank import Place
 from forkwise.rl.distributed.zero import Held
-from forkwise.rl.spec import Job, Log, Place
+from forkwise.rl.spec import Job, Log
 
 
 def check_machine(config: Config, cluster: Cluster | None) -> None:

@@ -14,11 +14,10 @@ from typing import Any
 import torch.distributed as dist
 
 from forkwise.console import quiet_libraries
-from forkwise.errors import RankFailure, UserError, explain
+from forkwise.errors import Paused, RankFailure, UserError, explain
 from forkwise.models.cpu.malloc import keep_freed_memory
-from forkwise.rl.checkpoint import Paused
+from forkwise.rl.distributed.rank import Place
 from forkwise.rl.distributed.zero import join_ranks
-from forkwise.rl.spec import Place
 
 
 @dataclass(frozen=True)

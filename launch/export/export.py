@@ -6,11 +6,7 @@ import shlex
 from importlib.util import find_spec
 from itertools import filterfalse
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
-
-from forkwise.cli.options import RunDir
 from forkwise.configs.schema import Config, Export
 from forkwise.errors import UserError
 from forkwise.launch.export.files import check_base_for_gguf, complete_export
@@ -27,17 +23,6 @@ _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _CARD, _GGUF = "README.md", "model.gguf"
 
 _log = logging.getLogger(__name__)
-
-
-def export(
-    run: RunDir,
-    repo: Annotated[str | None, Option(help="Upload to this Hub repository, owner/name.")] = None,
-    public: Annotated[bool, Option("--public", help="It is private otherwise.")] = False,
-    gguf: Annotated[bool, Option("--gguf", help="Add model.gguf, for llama.cpp.")] = False,
-    licence: Annotated[str | None, Option("--license", help="In place of the base's.")] = None,
-) -> None:
-    """Check a run's final model, write it with a model card to RUN/export, and upload that."""
-    export_run(RunFolder(run), Export(repo, public, gguf, licence))
 
 
 def check_export(config: Config) -> None:

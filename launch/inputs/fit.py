@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from forkwise.configs.schema import Config, Threads
 from forkwise.console import console, quiet_libraries
-from forkwise.data.loaders.problems import list_places
+from forkwise.data.left_out import list_places
 from forkwise.data.problems import Problem, texts_of
 from forkwise.data.trace import End, Thread, critical_path, depth, forks, widths
 from forkwise.errors import UserError
@@ -86,8 +86,8 @@ def fit_max_tokens(
     }
     if not (everything := [p for problems in measured.values() for p in problems]):
         return
+    from forkwise.models.context import context_length
     from forkwise.models.init import starting_vocabulary
-    from forkwise.models.support import context_length
     from forkwise.rl.dataset import tokenize_for
 
     quiet_libraries()

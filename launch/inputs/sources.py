@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import filterfalse, product
-from pathlib import Path
 
 from forkwise.configs.schema import Config
 from forkwise.data.problems import Problem
 from forkwise.errors import UserError
+from forkwise.models.files import check_model_name
 from forkwise.tasks.held_out import HeldOut, ProblemSet, keep_apart, retention_set
 from forkwise.tasks.plugins import load_reward
 from forkwise.tasks.registry import load_task
@@ -85,16 +85,3 @@ def _under(key: str | None) -> Iterator[None]:
             raise
         message = re.sub(r"\btask\.(?=options|train|test|columns)", f"{key}.", str(error))
         raise UserError(message if key in message else f"{key}: {message}") from None
-
-
-def check_model_name(name: str, marks: tuple[str, ...] = ("config.json",)) -> None:
-    """Catch a mistyped folder at once, without asking the Hub for it."""
-    path = Path(name)
-    if path.exists():
-        if not any((path / mark).is_file() for mark in marks):
-            hint = f" Did you mean '{path / 'model'}'?" if (path / "model").is_dir() else ""
-            raise UserError(f"{name} is not a model folder: it has no config.json.{hint}")
-    elif (
-        name.startswith((".", "/")) or name.count("/") > 1 or ("/" in name and path.parent.is_dir())
-    ):
-        raise UserError(f"{name}: no such model folder")

@@ -17,9 +17,9 @@ from forkwise.configs.schema import Config, Sharding
 from forkwise.configs.validate import check_sharding
 from forkwise.errors import UserError
 from forkwise.launch.inputs.gather import sample_texts
-from forkwise.launch.inputs.sources import check_model_name
 from forkwise.launch.planner.memory import Device, Plan, plan_stage
 from forkwise.launch.planner.sizes import Sizes, sizes_of
+from forkwise.models.files import check_model_name
 from forkwise.models.init import new_config, new_tokenizer
 from forkwise.models.load import load_model_config
 from forkwise.models.precision import compute_dtype

@@ -7,10 +7,10 @@ from typing import Any
 
 from forkwise.configs.schema import Config
 from forkwise.engine.reasoner import Reasoner
+from forkwise.errors import Paused
 from forkwise.launch.inputs.gather import Inputs
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.launch.tracking.tracker import Tracker
-from forkwise.rl.checkpoint import Paused
 
 
 @dataclass(frozen=True)

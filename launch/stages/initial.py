@@ -7,10 +7,11 @@ import torch
 from forkwise.configs.schema import Config, Usage
 from forkwise.data.problems import texts_of
 from forkwise.launch.inputs.gather import Inputs
+from forkwise.models.context import check_prompts, usable_prompts
 from forkwise.models.init import add_tags, new_model, starting_vocabulary
 from forkwise.models.load import load_model, save_model
 from forkwise.models.metadata import Settings, read_settings
-from forkwise.models.support import check_prompts, enable_trees, usable_prompts
+from forkwise.models.support import enable_trees
 from forkwise.tasks.held_out import ProblemSet
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from forkwise.cli.merge import write_report
 from forkwise.configs.schema import AUTO
 from forkwise.console import console, progress_bar
 from forkwise.data.trace import Tag
@@ -21,6 +20,7 @@ from forkwise.merge.merge import write_merge
 from forkwise.merge.methods.continual import Method
 from forkwise.merge.tensors import Plan
 from forkwise.models.precision import best_device
+from forkwise.report.html.heatmap import write_report
 
 _TAGS = [tag.value for tag in Tag]
 

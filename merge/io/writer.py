@@ -4,16 +4,13 @@ import json
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from forkwise.errors import UserError
 from forkwise.merge.io.checkpoint import INDEX, WEIGHTS, Checkpoint
 from forkwise.merge.io.roles import Architecture, read_architecture
 
@@ -28,28 +25,6 @@ _LEFT_BEHIND = (
     *(".jsonl", ".csv", ".tsv", ".parquet", ".xlsx", ".log"),  # a user's rows
 )
 _NAMED_TEMPLATES = "additional_chat_templates"
-
-
-@contextmanager
-def atomic_folder(out: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `out` if the block succeeds and is removed if not."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists and is not an empty folder.")
-    target = out.resolve()
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent)
-    except OSError as error:
-        raise UserError(f"Cannot create {out}: {error.strerror}.") from error
-    with scratch:
-        # A temporary directory is private to its owner. One made inside it follows the umask.
-        draft = Path(scratch.name) / target.name
-        draft.mkdir()
-        yield draft
-        try:
-            draft.replace(target)
-        except OSError as error:
-            raise UserError(f"Cannot create {out}: {error.strerror}.") from error
 
 
 def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:

@@ -1,11 +1,22 @@
 """A merge's conflict report as one SVG picture: layers across, kinds of matrix down."""
 
+from __future__ import annotations
+
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from html import escape
+from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from forkwise.merge.conflicts import Conflict
+from forkwise.storage.files import FORMAT_VERSION
+
+if TYPE_CHECKING:
+    from forkwise.merge.methods.continual import Method
 
 Row = Mapping[str, Any]
 
@@ -88,3 +99,11 @@ def _panel(
 
 def _text(x: int, y: int, text: str, attributes: str = "") -> str:
     return f'<text x="{x}" y="{y}" {attributes}>{escape(text)}</text>'
+
+
+def write_report(folder: Path, method: Method, step: float, conflicts: Sequence[Conflict]) -> None:
+    rows = [asdict(conflict) for conflict in conflicts]
+    head = {"format_version": FORMAT_VERSION, "method": method.name, "memory": method.memory}
+    report = json.dumps(head | {"step": step, "rows": rows}, indent=1)
+    (folder / "conflicts.json").write_text(report + "\n", encoding="utf-8")
+    (folder / "conflicts.svg").write_text(heat_map(rows), encoding="utf-8")

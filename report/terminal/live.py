@@ -1,6 +1,5 @@
 """A response in a terminal, with its threads side by side."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from rich import box
@@ -9,18 +8,13 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
+from forkwise.console import printable
 from forkwise.data.response import Row, children_of
 from forkwise.data.trace import End
 
 _NARROWEST = 20  # columns; a wider fork goes on in a further row
 _FRAME = 4
 _BORDERS = {None: "yellow", End.RETURNED: "green", End.GAVE_UP: "red", End.CANCELLED: "dim"}
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """No model or file may steer the terminal."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def side_by_side(tree: Sequence[Row], width: int) -> Group:

@@ -8,18 +8,16 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from forkwise.console import printable
+from forkwise.evals.metrics import complete_share, malformed_share, truncated_share
 from forkwise.report.rendering import (
-    complete_share,
-    malformed_share,
     percent,
     problem_count,
     score_kind,
     score_text,
     styled,
-    truncated_share,
     with_interval,
 )
-from forkwise.report.terminal.live import printable
 
 _COLUMNS = {
     "accuracy": ("accuracy", ".1%"),

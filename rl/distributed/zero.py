@@ -12,7 +12,7 @@ from torch import nn
 from forkwise.configs.deepspeed import deepspeed_config
 from forkwise.configs.schema import Sharding
 from forkwise.errors import UserError
-from forkwise.rl.spec import Place
+from forkwise.rl.distributed.rank import Place
 
 # Ranks wait while others decode, or write a model. One that dies is noticed by other means.
 _PATIENCE = timedelta(hours=3)

@@ -1,6 +1,7 @@
 """Progress and messages, all on standard error."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -13,8 +14,6 @@ from rich.progress import (
     TimeElapsedColumn,
     TimeRemainingColumn,
 )
-
-from forkwise.report.terminal.live import printable
 
 # No markup: paths and questions are printed as they are.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -61,3 +60,11 @@ def quiet_libraries() -> None:
 
     transformers_logging.disable_progress_bar()
     transformers_logging.set_verbosity_error()
+
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """No model or file may steer the terminal."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)

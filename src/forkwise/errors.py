@@ -26,3 +26,7 @@ def suggest(name: str, known: Iterable[str], otherwise: Iterable[str] = ()) -> s
     if nearest := get_close_matches(name, names, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(otherwise or names)}."
+
+
+class Paused(Exception):
+    """The run was asked to stop, and the same command will go on from here."""

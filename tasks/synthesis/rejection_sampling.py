@@ -10,7 +10,7 @@ from forkwise.data.problems import Problem
 from forkwise.data.response import Response
 from forkwise.data.trace import Status, Trace
 from forkwise.engine.reasoner import Reasoner
-from forkwise.models.support import usable_prompts
+from forkwise.models.context import usable_prompts
 from forkwise.tasks.synthesis.synthesize import Synthesis
 from forkwise.tasks.task import Task, judge_episode
 

@@ -10,10 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from forkwise.merge.io.checkpoint import open_checkpoint
 from forkwise.merge.io.sources import Update, open_updates
-from forkwise.merge.io.writer import atomic_folder
 from forkwise.merge.merge import write_merge
 from forkwise.merge.methods.continual import Method
 from forkwise.merge.tensors import Plan
+from forkwise.storage.files import atomic_folder
 
 WORDS = [f"w{number}" for number in range(20)]
 

@@ -5,9 +5,9 @@ import json
 import torch
 
 from forkwise.launch.distributed.worker import Meeting
+from forkwise.rl.distributed.rank import Place
 from forkwise.rl.distributed.world import Grid
 from forkwise.rl.distributed.zero import join_ranks
-from forkwise.rl.spec import Place
 from forkwise.rl.train import train
 
 

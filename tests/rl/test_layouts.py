@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from forkwise.errors import Paused
 from forkwise.launch.planner.memory import Device, plan_stage
 from forkwise.launch.planner.sizes import sizes_of
-from forkwise.rl.checkpoint import Paused
 from tests.rl.conftest import job_in, rows_of
 from tests.rl.ranks import on_ranks
 

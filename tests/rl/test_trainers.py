@@ -21,10 +21,11 @@ from forkwise.launch.distributed.worker import Meeting
 from forkwise.models.metadata import Settings, write_settings
 from forkwise.rewards.reward import Outcome
 from forkwise.rl.dataset import tokenize
+from forkwise.rl.distributed.rank import Place
 from forkwise.rl.distributed.world import Grid
 from forkwise.rl.distributed.zero import join_ranks
 from forkwise.rl.rollouts import Rollouts
-from forkwise.rl.spec import Job, Place
+from forkwise.rl.spec import Job
 from forkwise.rl.train import build_trainer, train
 from forkwise.tasks.builtin.powers import Powers
 from forkwise.tasks.synthesis.synthesize import Synthesis
