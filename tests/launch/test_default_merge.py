@@ -11,7 +11,7 @@ from forkwise.configs.load import load_config
 from forkwise.errors import UserError
 from forkwise.merge import embeddings as tables
 from forkwise.merge.methods.continual import Method, merge_increment
-from tests.launch.conftest import read_stages
+from tests.commands import read_stages
 from tests.merge.models import WORDS, save, save_chain, stored, tiny, trained
 from tests.merge.test_adapters import adapter, same_output
 

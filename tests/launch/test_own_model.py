@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from forkwise import Reasoner
 from forkwise.data.markup import Branch, spawn
 from forkwise.engine.scheduler import Scheduler
-from tests.launch.conftest import read_rows, read_stages
+from tests.commands import read_rows, read_stages
 from tests.templates import TEMPLATES, save_base_model
 
 SYSTEM = "The code word is 5."

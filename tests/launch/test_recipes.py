@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from forkwise.data.markup import Branch, spawn
 from forkwise.models.init import new_tokenizer
-from tests.launch.conftest import read_stages
+from tests.commands import read_stages
 from tests.support import plain_model
 
 SHORT = [

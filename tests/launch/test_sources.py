@@ -7,8 +7,8 @@ import pytest
 
 from forkwise.data.trace import sampled_spans
 from forkwise.launch.stages import train as stage_training
-from tests.launch.conftest import read_rows, read_stages, stop_at
-from tests.tasks.teacher_server import TeacherServer, failure
+from tests.commands import read_rows, read_stages, stop_at
+from tests.tasks.synthesis.mock_teacher import TeacherServer, failure
 
 QUICK = ["stages.sft.steps=2", "stages.grpo.steps=1", "eval.problems=2", "wandb.mode=disabled"]
 ROOMY = [*QUICK, "model.scratch.context=4096", "threads.max_tokens=8", "task.options={}"]

@@ -8,7 +8,7 @@ import wandb
 from forkwise.configs.load import load_config
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.launch.tracking.tracker import tracking
-from tests.launch.conftest import read_rows, read_stages
+from tests.commands import read_rows, read_stages
 from tests.launch.wandb_logs import wandb_runs
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rl import vllm_stand_in
+from tests.rl import mock_vllm as vllm_stand_in
 from tests.rl.conftest import job_in
 from tests.rl.ranks import measured_rank, on_ranks
 
