@@ -22,14 +22,14 @@ _SECONDS = 600  # to start, or to answer
 Complete = Callable[..., Any]  # takes and returns the fields of /completion
 
 
-class Running(NamedTuple):
+class LlamaServer(NamedTuple):
     url: str
     key: str
     complete: Complete
 
 
 @contextmanager
-def serving(weights: Path, *flags: object) -> Iterator[Running]:
+def serving(weights: Path, *flags: object) -> Iterator[LlamaServer]:
     with socket.socket() as probe:
         probe.bind((_HOST, 0))
         port = probe.getsockname()[1]
@@ -59,6 +59,6 @@ def serving(weights: Path, *flags: object) -> Iterator[Running]:
             else:
                 log.seek(0)
                 raise UserError(f"llama-server did not start:\n{''.join(log.readlines()[-5:])}")
-            yield Running(f"http://{_HOST}:{port}/v1", key, complete)
+            yield LlamaServer(f"http://{_HOST}:{port}/v1", key, complete)
         finally:
             server.kill()

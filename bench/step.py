@@ -25,7 +25,7 @@ from forkwise.configs.schema import Config, GrpoStage, Reward, TaskConfig, Threa
 from forkwise.data.problems import Problem
 from forkwise.rl.arguments import grpo_config
 from forkwise.rl.distributed.zero import name_accelerator
-from forkwise.rl.spec import Job
+from forkwise.rl.spec import StageSpec
 from forkwise.rl.train import build_trainer
 
 _PROMPTS = 2
@@ -56,7 +56,7 @@ def measure(subject: Subject) -> Result:
     )
     with tempfile.TemporaryDirectory() as scratch:
         problems = [Problem(question, "") for question in questions]
-        job = Job(config, "grpo", problems, Path(scratch, "start"), Path(scratch, "out"))
+        job = StageSpec(config, "grpo", problems, Path(scratch, "start"), Path(scratch, "out"))
         subject.weights.save_pretrained(job.start)
         words.tokenizer.save_pretrained(job.start)
 

@@ -26,7 +26,7 @@ from forkwise.data.trace import Tag
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.models.cpu import kernels
 from forkwise.models.load import load_model
-from forkwise.models.precision import best_device, compute_dtype, place
+from forkwise.models.precision import best_device, compute_dtype, move_to_device
 from forkwise.models.shapes import SHAPES
 from forkwise.models.support import enable_trees
 
@@ -90,11 +90,11 @@ class Subject:
     def stock(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
         """As transformers runs it."""
         model = deepcopy(self.weights)
-        place(model, dtype or self.dtype, best_device())
+        move_to_device(model, dtype or self.dtype, best_device())
         return model
 
     def ours(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
         model = deepcopy(self.weights)
         enable_trees(model)
-        place(model, dtype or self.dtype, best_device())
+        move_to_device(model, dtype or self.dtype, best_device())
         return model

@@ -13,11 +13,11 @@ from typer import Argument, Exit, Option
 from forkwise.bench.names import ENTRIES, GOAL_SHAPE
 from forkwise.cli.options import Json, Overrides
 from forkwise.configs.load import override
-from forkwise.configs.schema import Engine, Threads, Usage
+from forkwise.configs.schema import Engine, InferenceConfig, Threads
 from forkwise.console import console, progress_bar, quiet_libraries
 from forkwise.errors import UserError, suggest
 from forkwise.models.files import check_model_name
-from forkwise.models.metadata import read_settings
+from forkwise.models.metadata import read_metadata
 from forkwise.models.shapes import SHAPES
 from forkwise.report.terminal.table import benchmark_table
 from forkwise.stdout import result_stream
@@ -74,7 +74,9 @@ def calibrate(
     """Fit the latency settings to this machine, and print them for `run`."""
     override(_Calibrated(), overrides or ())
     _check_subject(model)
-    usage = override(Usage() if model in SHAPES else read_settings(model).usage, overrides or ())
+    usage = override(
+        InferenceConfig() if model in SHAPES else read_metadata(model).usage, overrides or ()
+    )
     from forkwise.bench import calibration
     from forkwise.bench.subject import Subject
 

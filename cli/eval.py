@@ -29,7 +29,7 @@ from forkwise.data.loaders.rows import names_rows
 from forkwise.errors import UserError, suggest
 from forkwise.evals.baselines import read_baseline
 from forkwise.models.files import check_model_name
-from forkwise.models.metadata import read_settings
+from forkwise.models.metadata import read_metadata
 from forkwise.report.terminal.table import evaluation_pages
 from forkwise.stdout import result_stream
 from forkwise.storage.ownership import Output
@@ -127,7 +127,7 @@ def _task_for_model(model: str, name: str | None, given: Mapping[str, Any]) -> T
 
     A model folder must never cause code to be imported or run.
     """
-    trained_on = read_settings(model).tasks
+    trained_on = read_metadata(model).tasks
     if name is None:
         name = next(reversed(trained_on), "math")
         if name not in BUILT_IN:

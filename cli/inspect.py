@@ -21,7 +21,7 @@ from forkwise.data.trace import Thread, Trace, depth, widths
 from forkwise.errors import UserError
 from forkwise.launch.inputs.fit import fit_forks
 from forkwise.models.files import check_model_name
-from forkwise.models.metadata import read_settings
+from forkwise.models.metadata import read_metadata
 from forkwise.report.terminal.tokens import token_spans, token_table
 from forkwise.stdout import result_stream
 from forkwise.tasks.registry import load_task
@@ -93,7 +93,7 @@ def _add_tokens(
     from forkwise.models.init import tagged_vocabulary
 
     quiet_libraries()
-    usage = override((stored := read_settings(model)).usage, settings)
+    usage = override((stored := read_metadata(model)).usage, settings)
     config, vocabulary = tagged_vocabulary(model, usage.template)
     room, trained = context_length(config), bool(stored.tasks)
     unset = {f"threads.{key}" for key in ("max_width", "max_depth", *["join"] * (not trained))}

@@ -46,19 +46,19 @@ def merge(
     from forkwise.merge.io.sources import open_updates
     from forkwise.merge.merge import write_merge
     from forkwise.merge.methods.continual import Method
-    from forkwise.merge.tensors import Plan
+    from forkwise.merge.tensors import MergePlan
     from forkwise.models.precision import best_device
-    from forkwise.storage.files import atomic_folder
+    from forkwise.storage.files import atomic_dir
 
     quiet_libraries()
     if device == "cuda" and not torch.cuda.is_available():
         raise UserError("--device cuda: torch sees no GPU")
     how = Method(method, memory, max_correction)
-    with atomic_folder(out) as folder:
+    with atomic_dir(out) as folder:
         stacked = adapters == "stacked" if adapters else None
         updates = open_updates(base, stages, not experts, stacked)
         place = best_device().type if device == "auto" else device
-        plan = Plan(updates, method=how, step=step, device=place)
+        plan = MergePlan(updates, method=how, step=step, device=place)
         with progress_bar("merge") as update:
             conflicts = write_merge(plan, folder, getattr(torch, dtype, None), update)
         write_report(folder, how, step, conflicts)

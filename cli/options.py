@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from forkwise.configs.load import override
-from forkwise.configs.schema import Columns, Usage
+from forkwise.configs.schema import Columns, InferenceConfig
 from forkwise.engine.remote.client import Connection
 
 Recipe = Annotated[str, Argument(help="A packaged recipe's name, or a YAML file.")]
@@ -32,14 +32,14 @@ class TaskSettings:
 
 
 @dataclass
-class _Settings(Usage):
+class _Settings(InferenceConfig):
     task: TaskSettings = field(default_factory=TaskSettings)
 
 
 def model_settings(settings: Sequence[str] | None, server: str | None) -> list[str]:
     """Each `key=value`, checked, and `--server` as one more."""
     given = [*(settings or ()), *([f"server.url={json.dumps(server)}"] if server else [])]
-    if (usage := override(Usage(), given)).server.url is not None or server is not None:
+    if (usage := override(InferenceConfig(), given)).server.url is not None or server is not None:
         Connection(usage.server, "server").read_key()
     return given
 

@@ -10,7 +10,7 @@ from forkwise.errors import UserError
 MAX_WIDTH = 256
 MAX_DEPTH = 8
 
-Context = Literal["inherit", "isolated"]
+ContextMode = Literal["inherit", "isolated"]
 Join = Literal["results", "full", "cache"]
 MergeMethod = Literal["gcwm-protect", "gcwm", "sum", "ties"]
 Memory = Literal["all_history", "current_anchor"]
@@ -91,7 +91,7 @@ class Threads:
     max_width: int = _within(8, 1, MAX_WIDTH)
     max_depth: int = _within(2, 0, MAX_DEPTH)
     max_tokens: int = _within(512, 1)  # on the critical path
-    context: Context = "inherit"
+    context: ContextMode = "inherit"
     join: Join = "results"
 
 
@@ -129,7 +129,7 @@ class Server:
 
 
 @dataclass
-class Usage:
+class InferenceConfig:
     """The settings that a trained model's user may change."""
 
     threads: Threads = field(default_factory=Threads)

@@ -28,7 +28,7 @@ class Violation(Exception):
         self.status = status
 
 
-class Draft:
+class ThreadBuilder:
     """A thread while it is being written."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Draft:
         self._opening = Tag.SPAWN  # of the latest block
         self._tasks: list[list[int]] | None = None  # of the open block
         self._result: list[int] | None = None  # since <return>
-        self.children: list[Draft] = []  # between a fork and its join
+        self.children: list[ThreadBuilder] = []  # between a fork and its join
         self.inserted = header  # what the model must read before it samples again
         self.end: End | None = None
 
@@ -76,7 +76,7 @@ class Draft:
         """Whether its latest fork is a race."""
         return self._opening is Tag.RACE
 
-    def winner(self) -> Draft | None:
+    def winner(self) -> ThreadBuilder | None:
         """Of the open fork, if it is a race. Among children that return at once, the first."""
         returned = (child for child in self.children if child.end is End.RETURNED)
         return next(returned, None) if self.races() else None
@@ -158,11 +158,13 @@ class Draft:
             raise Violation(Status.MALFORMED, f"{tag} is out of place")
         return Next.MORE
 
-    def _child(self, number: int, task: Sequence[int]) -> Draft:
+    def _child(self, number: int, task: Sequence[int]) -> ThreadBuilder:
         ids = self._vocabulary.ids
         # With no task and no number, siblings would see the same, and greedily write the same.
         header = (ids[Tag.THREAD], *(task or self._vocabulary.encode(str(number))))
-        return Draft(self._vocabulary, self._rules, self._depth + 1, (*header, ids[Tag.END_TASK]))
+        return ThreadBuilder(
+            self._vocabulary, self._rules, self._depth + 1, (*header, ids[Tag.END_TASK])
+        )
 
     @staticmethod
     def _require(condition: bool, otherwise: str) -> None:

@@ -62,4 +62,4 @@ def texts_of(problems: Iterable[Problem]) -> Iterator[str]:
 
 
 # A task's own way to read a row. It returns None where the standard columns apply.
-Reader = Callable[[Mapping[str, Any]], Problem | None]
+RowReader = Callable[[Mapping[str, Any]], Problem | None]

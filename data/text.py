@@ -14,7 +14,7 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 
 from forkwise.configs.schema import MAX_DEPTH, MAX_WIDTH, Threads
-from forkwise.data.grammar import Draft, Next, Violation
+from forkwise.data.grammar import Next, ThreadBuilder, Violation
 from forkwise.data.markup import CANCELLED, MARK, escape, unescape
 from forkwise.data.trace import End, Fork, Ids, Span, Status, Tag, Thread
 from forkwise.data.vocabulary import Vocabulary
@@ -38,7 +38,7 @@ def parse(text: str, vocabulary: Vocabulary, rules: Threads = ANY_SHAPE) -> Thre
         raise UserError(f"the trace is longer than {MAX_CHARACTERS:,} characters")
     if text.count(Tag.TASK) > MAX_THREADS:
         raise UserError(f"the trace has more than {MAX_THREADS:,} threads")
-    root = Draft(vocabulary, rules)
+    root = ThreadBuilder(vocabulary, rules)
     try:
         _read_thread(root, _pieces(text), vocabulary)
         if root.end is End.CANCELLED:
@@ -120,7 +120,7 @@ def _pieces(text: str) -> _Pieces:
     yield unescape(text[start:]), None
 
 
-def _read_thread(draft: Draft, pieces: _Pieces, vocabulary: Vocabulary) -> None:
+def _read_thread(draft: ThreadBuilder, pieces: _Pieces, vocabulary: Vocabulary) -> None:
     for plain, mark in pieces:
         if draft.children:
             if mark == CANCELLED and not plain:  # while it waited for them
@@ -141,7 +141,7 @@ def _read_thread(draft: Draft, pieces: _Pieces, vocabulary: Vocabulary) -> None:
             _read_children(draft, pieces, vocabulary)
 
 
-def _read_children(parent: Draft, pieces: _Pieces, vocabulary: Vocabulary) -> None:
+def _read_children(parent: ThreadBuilder, pieces: _Pieces, vocabulary: Vocabulary) -> None:
     for child in parent.children:
         gap, opening = next(pieces)
         if gap.strip() or opening != Tag.THREAD:

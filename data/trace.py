@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-from forkwise.configs.schema import Context, Join
+from forkwise.configs.schema import ContextMode, Join
 
 Ids = tuple[int, ...]
 
@@ -71,7 +71,7 @@ class Span:
 class Fork:
     children: tuple[Thread, ...]
     race: bool = False
-    context: Context = "inherit"
+    context: ContextMode = "inherit"
     join: Join = "results"
 
     def joined(self) -> list[int]:

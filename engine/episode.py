@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass, field
 
-from forkwise.data.grammar import Draft
+from forkwise.data.grammar import ThreadBuilder
 from forkwise.data.trace import Ids, Status, Tag, Trace
 
 
@@ -29,7 +29,7 @@ class Sampling:
 class Running:
     """A thread, with its place in the decoder and in time."""
 
-    draft: Draft
+    draft: ThreadBuilder
     seed: int
     parent: Running | None = None
     path: tuple[int, ...] = ()  # child indices from the root, which sort in reading order

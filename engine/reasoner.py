@@ -10,7 +10,7 @@ from random import Random
 
 from transformers import PreTrainedModel
 
-from forkwise.configs.schema import Usage
+from forkwise.configs.schema import InferenceConfig
 from forkwise.data.problems import Problem
 from forkwise.data.response import Prompt, Response, respond, turns_of
 from forkwise.data.trace import Thread
@@ -22,8 +22,8 @@ from forkwise.engine.scheduler import Scheduler
 from forkwise.errors import UserError
 from forkwise.models.context import check_prompts, context_length
 from forkwise.models.load import load_model, load_model_config, load_vocabulary
-from forkwise.models.metadata import read_settings
-from forkwise.models.precision import best_device, compute_dtype, place
+from forkwise.models.metadata import read_metadata
+from forkwise.models.precision import best_device, compute_dtype, move_to_device
 from forkwise.models.support import enable_trees
 
 _COLDEST = 1e-6
@@ -40,7 +40,7 @@ class Reasoner:
 
     def __init__(self, model: str | Path, *settings: str, seed: int = 0) -> None:
         self.name = str(model)
-        self.usage = _overridden(read_settings(model).usage, settings)
+        self.usage = _overridden(read_metadata(model).usage, settings)
         self.weights: PreTrainedModel | None = None
         self.served_model: str | None = None  # its name on the server, if there is one
         self._rng = Random(seed)
@@ -146,7 +146,7 @@ class Reasoner:
             self.weights = load_model(self.name)[0]
             self.config = self.weights.config
             enable_trees(self.weights)
-            place(self.weights, dtype, best_device())
+            move_to_device(self.weights, dtype, best_device())
         self.vocabulary = load_vocabulary(self.name, self.config, self.usage.template)
         self._idle = [self._new_decoder()]  # kept between calls, for CUDA graphs or connections
 
@@ -165,7 +165,7 @@ class Reasoner:
         return RemoteDecoder(backend, context_length(self.config))
 
 
-def _overridden(usage: Usage, settings: Sequence[str]) -> Usage:
+def _overridden(usage: InferenceConfig, settings: Sequence[str]) -> InferenceConfig:
     if not settings:
         return usage
     from forkwise.configs.load import override

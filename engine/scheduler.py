@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import count
 
 from forkwise.configs.schema import MAX_WIDTH, Threads
-from forkwise.data.grammar import Draft, Next, Violation
+from forkwise.data.grammar import Next, ThreadBuilder, Violation
 from forkwise.data.trace import End, Fork, Ids, Span, Status, Tag, Thread, Trace
 from forkwise.data.vocabulary import Vocabulary
 from forkwise.engine.decoder import Decoder, Request
@@ -55,7 +55,7 @@ class Scheduler:
 
     def prepare(self, prompt: Ids, sampling: Sampling) -> Episode:
         """Its samples follow from its seed, whatever runs beside it."""
-        root = Running(Draft(self._vocabulary, self._rules), sampling.seed)
+        root = Running(ThreadBuilder(self._vocabulary, self._rules), sampling.seed)
         return Episode(next(self._numbers), prompt, sampling, root)
 
     def steps(self, episodes: Sequence[Episode], at_once: int | None = None) -> Iterator[int]:
@@ -125,7 +125,7 @@ class Scheduler:
             parts = (*parts, pending)
         return Thread(parts, written.end)
 
-    def is_decided(self, parent: Draft) -> bool:
+    def is_decided(self, parent: ThreadBuilder) -> bool:
         """Whether a fork is ready for its join."""
         return bool(parent.winner()) or all(child.end for child in parent.children)
 

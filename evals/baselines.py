@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
-from forkwise.configs.schema import MAX_WIDTH, Usage
+from forkwise.configs.schema import MAX_WIDTH, InferenceConfig
 from forkwise.data.latency import latency
 from forkwise.data.response import Row, thread_of
 from forkwise.data.trace import Fork, Status, Tag, Thread
@@ -45,7 +45,9 @@ def read_baseline(name: str) -> Baseline:
     return Baseline(settings=limits, fixed=FixedFork(_FIXED[kind], count))
 
 
-def vote(rows: Sequence[Row], task: Task, usage: Usage, choices: Sequence[str] = ()) -> Row:
+def vote(
+    rows: Sequence[Row], task: Task, usage: InferenceConfig, choices: Sequence[str] = ()
+) -> Row:
     """Samples of one problem, run side by side, as one answer. The earliest wins a tie."""
     camps: dict[str, list[Row]] = {}
     for row in rows:

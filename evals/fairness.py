@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from forkwise.configs.load import override
-from forkwise.configs.schema import Usage
+from forkwise.configs.schema import InferenceConfig
 from forkwise.data.problems import Problem
 from forkwise.data.template_arguments import known_arguments
 from forkwise.models.context import check_prompts, context_length
 from forkwise.models.load import load_model_config, load_vocabulary
-from forkwise.models.metadata import read_settings
+from forkwise.models.metadata import read_metadata
 
 _log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 class _Fit:
     """How the problems fit into one model."""
 
-    usage: Usage
+    usage: InferenceConfig
     arguments: set[str]  # that its chat template takes
     context: int
     room: int  # for the answer to the shortest prompt
@@ -57,7 +57,7 @@ def matched_settings(
 
 
 def _fit(model: str, settings: Sequence[str], problems: Sequence[Problem]) -> _Fit:
-    config, usage = load_model_config(model), override(read_settings(model).usage, settings)
+    config, usage = load_model_config(model), override(read_metadata(model).usage, settings)
     vocabulary, context = load_vocabulary(model, config, usage.template), context_length(config)
     check_prompts(problems, config, vocabulary)
     return _Fit(

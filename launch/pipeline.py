@@ -13,11 +13,11 @@ from forkwise.launch.inputs.gather import Inputs
 from forkwise.launch.planner.search import check_plan, this_device
 from forkwise.launch.run_folder.final_model import write_final_model
 from forkwise.launch.run_folder.folder import RunFolder, merge_name
-from forkwise.launch.stages.context import Run
+from forkwise.launch.stages.context import RunContext
 from forkwise.launch.stages.evaluate import score_initial, score_stage
 from forkwise.launch.stages.initial import write_initial_model
-from forkwise.launch.stages.merge import merge_stage
-from forkwise.launch.stages.train import train_stage
+from forkwise.launch.stages.merge import run_merge
+from forkwise.launch.stages.train import run_training
 from forkwise.launch.tracking.tracker import tracking
 from forkwise.models.cpu.malloc import keep_freed_memory
 from forkwise.report.html.page import report_page
@@ -48,16 +48,16 @@ def run_pipeline(
     running = folder.initial_model
     history: list[tuple[str, Path, Path]] = []
     with tracking(config, folder) as tracker:
-        run = Run(config, inputs, folder, tracker)
+        run = RunContext(config, inputs, folder, tracker)
         score_initial(run)
         for name in config.stages:
             history.append((name, running, run.model(name)))
             if name not in done:
-                train_stage(run, name, running, cluster)
+                run_training(run, name, running, cluster)
             prune(folder.checkpoints(name), keep_latest=False)
             score_stage(run, name, name)
             if merge_name(name) not in done:
-                merge_stage(run, name, history)
+                run_merge(run, name, history)
             score_stage(run, merge_name(name), name)
             running = run.model(merge_name(name))
         write_final_model(folder, running)

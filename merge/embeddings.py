@@ -106,12 +106,12 @@ def _gate(
     return passing.cpu(), level, gate
 
 
-Vocabulary = Mapping[str, int]
+TokenIds = Mapping[str, int]
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
-def read_vocabulary(folders: Sequence[Path]) -> Vocabulary | None:
+def read_vocabulary(folders: Sequence[Path]) -> TokenIds | None:
     """That of the last folder with a tokenizer."""
     # Given only a config, AutoTokenizer may build an empty tokenizer instead of failing.
     found = [f for f in folders if any((f / name).is_file() for name in _TOKENIZER_FILES)]
@@ -127,7 +127,7 @@ def read_vocabulary(folders: Sequence[Path]) -> Vocabulary | None:
 
 
 def match_rows(
-    old: Vocabulary, new: Vocabulary, old_rows: int, new_rows: int, whole: Collection[str]
+    old: TokenIds, new: TokenIds, old_rows: int, new_rows: int, whole: Collection[str]
 ) -> Tensor:
     """For each new row, the old row that it continues, or -1 if it keeps its whole update."""
     # A row with no token is padding, and continues the old row in its place if that was too.

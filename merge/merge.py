@@ -11,7 +11,7 @@ from torch import Tensor
 
 from forkwise.merge.conflicts import Conflict
 from forkwise.merge.io.writer import amend_config, copy_side_files, write_weights
-from forkwise.merge.tensors import Merger, Plan
+from forkwise.merge.tensors import MergePlan, Merger
 
 Progress = Callable[[int, int], None]  # tensors done, tensors in all
 
@@ -21,7 +21,10 @@ _log = logging.getLogger(__name__)
 
 
 def write_merge(
-    plan: Plan, folder: Path, dtype: torch.dtype | None = None, progress: Progress | None = None
+    plan: MergePlan,
+    folder: Path,
+    dtype: torch.dtype | None = None,
+    progress: Progress | None = None,
 ) -> list[Conflict]:
     """Fill an empty folder. With no `dtype`, the last stage's is kept unless it loses an update."""
     merger = Merger(plan)
@@ -43,7 +46,7 @@ def write_merge(
     return conflicts
 
 
-def _wider_dtype(merger: Merger, plan: Plan) -> torch.dtype | None:
+def _wider_dtype(merger: Merger, plan: MergePlan) -> torch.dtype | None:
     """Each update is judged by the smallest matrix that it changed."""
     entries = merger.template.entries
     stored = entries[merger.matrices[0]].dtype

@@ -21,7 +21,7 @@ from forkwise.merge.methods.continual import Method, merge_increment
 
 
 @dataclass(frozen=True)
-class Plan:
+class MergePlan:
     """The result is `updates[settled].start`, plus `step` times what the method adds to it."""
 
     updates: Sequence[Update]
@@ -35,7 +35,7 @@ class Plan:
 class Merger:
     """Checks the inputs when it is made, so that a mismatch is found before the slow part."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: MergePlan) -> None:
         self._plan = plan
         self._vocabulary = cache(lambda checkpoint: read_vocabulary(checkpoint.folders))
         new = plan.updates[plan.settled :]

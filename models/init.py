@@ -21,7 +21,7 @@ from forkwise.data.template_arguments import set_template_arguments
 from forkwise.data.trace import Tag
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.models.load import load_model_config, load_vocabulary
-from forkwise.models.metadata import read_settings
+from forkwise.models.metadata import read_metadata
 
 # A word, or a number with the sign before it (" =7", "^12"), or any one character.
 _PIECE = r" ?[^\s\w<>]?\d+| ?[^\W\d]+|[\s\S]"
@@ -47,7 +47,7 @@ def tagged_vocabulary(
 ) -> tuple[PreTrainedConfig, ModelVocabulary]:
     """A model's configuration, and its vocabulary with the tags and further template arguments."""
     model = load_model_config(name)
-    own = load_vocabulary(name, model, read_settings(name).usage.template | dict(template))
+    own = load_vocabulary(name, model, read_metadata(name).usage.template | dict(template))
     add_tag_tokens(own.tokenizer)
     return model, ModelVocabulary(own.tokenizer, own.ends)
 

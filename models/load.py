@@ -21,7 +21,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from forkwise.data.template_arguments import set_template_arguments
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.errors import UserError
-from forkwise.models.metadata import Settings, write_settings
+from forkwise.models.metadata import ModelMetadata, write_metadata
 from forkwise.models.support import check_architecture
 
 
@@ -80,13 +80,13 @@ def _reading(name: str | Path) -> Iterator[None]:
 
 
 def save_model(
-    folder: Path, model: PreTrainedModel, vocabulary: ModelVocabulary, settings: Settings
+    folder: Path, model: PreTrainedModel, vocabulary: ModelVocabulary, settings: ModelMetadata
 ) -> None:
     """Write a model folder that plain transformers prompts and stops as forkwise does."""
     model.save_pretrained(folder)
     vocabulary.tokenizer.save_pretrained(folder)
     write_stop_tokens(folder, vocabulary)
-    write_settings(folder, settings)
+    write_metadata(folder, settings)
 
 
 def write_stop_tokens(folder: Path, vocabulary: ModelVocabulary) -> None:

@@ -10,8 +10,8 @@ from forkwise.configs.schema import Engine
 from forkwise.data.packing import Layout
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.models.attention.interface import Attention, tree_logits
-from forkwise.models.attention.sdpa import Pattern, tiled
-from forkwise.models.attention.tiles import Run, padded, positions
+from forkwise.models.attention.sdpa import TiledAttention, tiled
+from forkwise.models.attention.tiles import TokenRange, padded, positions
 
 # The logit of a token that cannot be sampled. Finite, so that an entropy or a KL has no 0 * inf.
 _IMPOSSIBLE = -1e30
@@ -21,7 +21,7 @@ _LONG = 1024  # positions
 
 
 @dataclass(frozen=True)
-class Batch:
+class PackedBatch:
     """Packed traces, ready for one forward pass."""
 
     ids: Tensor  # [N]
@@ -39,17 +39,17 @@ class Batch:
         return log_probs.gather(1, self.targets[:, None])[:, 0]
 
 
-def collate(layout: Layout, device: torch.device, engine: Engine | None = None) -> Batch:
+def collate(layout: Layout, device: torch.device, engine: Engine | None = None) -> PackedBatch:
     height = _LONG_HEIGHT if layout.extent() > _LONG else _SHORT_HEIGHT
     spare = -len(layout.ids) % height
-    whole = [Run(segment, 0, len(segment.slots)) for segment in layout.segments.values()]
+    whole = [TokenRange(segment, 0, len(segment.slots)) for segment in layout.segments.values()]
     runs = padded(whole, len(layout.ids) + spare)
-    pattern: Pattern = tiled(runs, height, device)
+    pattern: TiledAttention = tiled(runs, height, device)
     attention: Attention = pattern
     if engine and engine.compile and device.type == "cuda":
-        from forkwise.models.attention.flex import Blocks
+        from forkwise.models.attention.flex import FlexAttention
 
-        attention = Blocks(layout, pattern, device)
+        attention = FlexAttention(layout, pattern, device)
     ids, places, sources, targets = (
         torch.tensor(values, device=device)
         for values in (
@@ -59,7 +59,7 @@ def collate(layout: Layout, device: torch.device, engine: Engine | None = None) 
             layout.targets,
         )
     )
-    return Batch(ids, places, attention, sources, targets)
+    return PackedBatch(ids, places, attention, sources, targets)
 
 
 def policy(logits: Tensor, vocabulary: ModelVocabulary, temperature: float) -> Tensor:
@@ -69,7 +69,7 @@ def policy(logits: Tensor, vocabulary: ModelVocabulary, temperature: float) -> T
 
 
 def score(
-    model: nn.Module, batch: Batch, vocabulary: ModelVocabulary, temperature: float = 1.0
+    model: nn.Module, batch: PackedBatch, vocabulary: ModelVocabulary, temperature: float = 1.0
 ) -> Tensor:
     """[T, vocabulary]: the policy at each sampled token of the batch."""
     return policy(batch.logits(model), vocabulary, temperature)

@@ -6,49 +6,49 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from forkwise.configs.schema import Latency, TaskConfig, Threads, Usage
+from forkwise.configs.schema import InferenceConfig, Latency, TaskConfig, Threads
 from forkwise.configs.validate import check_values
 from forkwise.errors import UserError
 
-SETTINGS_FILE = "forkwise.json"
+METADATA_FILE = "forkwise.json"
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Settings:
+class ModelMetadata:
     """What a model was trained with: its usage, and each task's options, latest last."""
 
-    usage: Usage = field(default_factory=Usage)
+    usage: InferenceConfig = field(default_factory=InferenceConfig)
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-    def trained_on(self, tasks: Iterable[TaskConfig]) -> "Settings":
+    def trained_on(self, tasks: Iterable[TaskConfig]) -> "ModelMetadata":
         latest = {task.stored_name(): task.options for task in tasks}
         earlier = {name: options for name, options in self.tasks.items() if name not in latest}
-        return Settings(self.usage, earlier | latest)
+        return ModelMetadata(self.usage, earlier | latest)
 
 
-def read_settings(name: str | Path) -> Settings:
+def read_metadata(name: str | Path) -> ModelMetadata:
     """Of a folder or Hub id. The defaults, for a model that forkwise did not train."""
-    path = Path(name, SETTINGS_FILE) if Path(name).is_dir() else _download(str(name))
+    path = Path(name, METADATA_FILE) if Path(name).is_dir() else _download(str(name))
     if path is None or not path.exists():
-        return Settings()
+        return ModelMetadata()
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
         if stored["format_version"] <= FORMAT_VERSION:
-            usage = Usage(
+            usage = InferenceConfig(
                 Threads(**stored["threads"]),
                 Latency(**stored.get("latency", {})),
                 template=dict(stored.get("template", {})),
             )
             check_values(usage)
             tasks = {task: dict(options) for task, options in stored["tasks"].items()}
-            return Settings(usage, tasks)
+            return ModelMetadata(usage, tasks)
     except (UserError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path}: damaged settings ({error!r})") from error
     raise UserError(f"{path} was written by a newer forkwise; upgrade to read it")
 
 
-def write_settings(folder: Path, settings: Settings) -> None:
+def write_metadata(folder: Path, settings: ModelMetadata) -> None:
     stored = {
         "format_version": FORMAT_VERSION,
         "threads": asdict(settings.usage.threads),
@@ -56,14 +56,14 @@ def write_settings(folder: Path, settings: Settings) -> None:
         "template": settings.usage.template,
         "tasks": settings.tasks,
     }
-    (folder / SETTINGS_FILE).write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
+    (folder / METADATA_FILE).write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
 
 
 def _download(repository: str) -> Path | None:
     from transformers.utils.hub import cached_file
 
     try:
-        path = cached_file(repository, SETTINGS_FILE)
+        path = cached_file(repository, METADATA_FILE)
     except OSError:
         return None
     return Path(path) if path else None

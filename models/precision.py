@@ -31,7 +31,7 @@ def autocast(engine: Engine, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, half, cache_enabled=False)
 
 
-def place(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+def move_to_device(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
     """Buffers keep their format: rotary frequencies in bfloat16 would blur the positions."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(device, dtype)

@@ -9,16 +9,16 @@ from trl import GRPOConfig, SFTConfig
 from forkwise.configs.deepspeed import deepspeed_config
 from forkwise.configs.schema import GrpoStage
 from forkwise.models.precision import compute_dtype
-from forkwise.rl.spec import Job
+from forkwise.rl.spec import StageSpec
 
 
-def sft_config(job: Job) -> SFTConfig:
+def sft_config(job: StageSpec) -> SFTConfig:
     arguments = SFTConfig(**_common(job), dataset_kwargs={"skip_prepare_dataset": True})
     _keep_to_one_device(arguments)
     return arguments
 
 
-def grpo_config(job: Job, **changes: Any) -> GRPOConfig:
+def grpo_config(job: StageSpec, **changes: Any) -> GRPOConfig:
     assert isinstance(job.stage, GrpoStage)
     arguments = GRPOConfig(
         **_common(job) | changes,
@@ -40,7 +40,7 @@ def _keep_to_one_device(arguments: TrainingArguments) -> None:
     arguments._n_gpu = min(arguments.n_gpu, 1)
 
 
-def _common(job: Job) -> dict[str, Any]:
+def _common(job: StageSpec) -> dict[str, Any]:
     """What the two trainers' configs have in common."""
     config, stage = job.config, job.stage
     sharded = config.uses_deepspeed()

@@ -10,19 +10,19 @@ import torch
 from transformers import TrainerCallback
 
 from forkwise.errors import Paused, UserError
-from forkwise.rl.checkpoint import Progress, latest, read_progress
+from forkwise.rl.checkpoint import StageProgress, latest, read_progress
 from forkwise.rl.checkpoint_tensors import load_optimizer, save_checkpoint
-from forkwise.rl.distributed.world import Grid
-from forkwise.rl.spec import Job, Log
+from forkwise.rl.distributed.world import World
+from forkwise.rl.spec import Log, StageSpec
 
 # TRL's figures on completions count all threads as one sequence; ours replace them.
 _HIDDEN = ("epoch", "num_tokens", "completions/", "rewards/", "clip_ratio/")
 
 
-class Steps(TrainerCallback):
-    def __init__(self, job: Job, grid: Grid, log: Log) -> None:
+class CheckpointCallback(TrainerCallback):
+    def __init__(self, job: StageSpec, world: World, log: Log) -> None:
         self._job = job
-        self._grid = grid
+        self._world = world
         self._log = log
         past = read_progress(job.resuming.checkpoints).metrics if job.resuming else []
         self._metrics = past
@@ -30,14 +30,14 @@ class Steps(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._saved = time.monotonic()
         if self._job.resuming and (folder := latest(self._job.resuming.checkpoints)):
-            load_optimizer(folder, kwargs["model"], kwargs["optimizer"], self._grid)
+            load_optimizer(folder, kwargs["model"], kwargs["optimizer"], self._world)
             kwargs["lr_scheduler"].last_epoch = state.global_step - 1
             with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
                 kwargs["lr_scheduler"].step()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Dropout follows from the step, so a checkpoint needs no random state."""
-        place = self._job.config.seed, self._job.name, state.global_step, self._grid.group
+        place = self._job.config.seed, self._job.name, state.global_step, self._world.group
         torch.manual_seed(Random(str(place)).getrandbits(60))
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -50,8 +50,8 @@ class Steps(TrainerCallback):
                 "lower its learning_rate"
             )
         kept = {key: float(value) for key, value in logs.items() if not key.startswith(_HIDDEN)}
-        self._metrics.append(kept | self._grid.end_step())
-        if self._grid.rank == 0:
+        self._metrics.append(kept | self._world.end_step())
+        if self._world.rank == 0:
             self._log(step, self._metrics[-1])
         if step < state.max_steps:
             self._save_if_due(kwargs["model"], kwargs["optimizer"])
@@ -60,11 +60,11 @@ class Steps(TrainerCallback):
         if (resuming := self._job.resuming) is None:
             return
         late = time.monotonic() - self._saved >= 60 * self._job.config.run.checkpoint_minutes
-        due, stop = self._grid.gather((late, self._grid.rank == 0 and resuming.stop.exists()))[0]
+        due, stop = self._world.gather((late, self._world.rank == 0 and resuming.stop.exists()))[0]
         if due or stop:
-            progress = Progress(resuming.data, self._metrics)
-            save_checkpoint(resuming.checkpoints, progress, model, optimizer, self._grid)
+            progress = StageProgress(resuming.data, self._metrics)
+            save_checkpoint(resuming.checkpoints, progress, model, optimizer, self._world)
             self._saved = time.monotonic()
         if stop:
-            self._grid.gather(None)  # until the checkpoint has its name
+            self._world.gather(None)  # until the checkpoint has its name
             raise Paused

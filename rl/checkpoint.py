@@ -1,4 +1,4 @@
-"""Where an unfinished stage stands. Reading this needs no torch; `rl/checkpoint_tensors.py` has the tensors."""
+"""The checkpoints of an unfinished stage, but for their tensors. Importing this needs no torch."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _RECORD = ".checkpoint-{}.forkwise"
 
 
 @dataclass
-class Progress:
+class StageProgress:
     data: str = ""  # the digest of the stage's problems
     metrics: list[dict[str, float]] = field(default_factory=list)  # of each step so far
 
@@ -57,13 +57,13 @@ def check_latest(checkpoints: Path) -> None:
         read_progress(checkpoints)
 
 
-def read_progress(checkpoints: Path) -> Progress:
+def read_progress(checkpoints: Path) -> StageProgress:
     if (folder := latest(checkpoints)) is None:
-        return Progress()
+        return StageProgress()
     try:
         stored = json.loads((folder / _FILE).read_text(encoding="utf-8"))
         if stored["format_version"] <= FORMAT_VERSION:
-            return Progress(stored["data"], stored["metrics"])
+            return StageProgress(stored["data"], stored["metrics"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(folder, error) from error
     raise UserError(f"{folder} was written by a newer forkwise; upgrade to go on from it")

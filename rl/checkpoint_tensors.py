@@ -16,41 +16,47 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from forkwise.errors import UserError
-from forkwise.rl.checkpoint import Progress, checkpoint_output, damaged, prune
-from forkwise.rl.distributed.gather import own_part, unsplit, whole
-from forkwise.rl.distributed.world import Grid
-from forkwise.rl.distributed.zero import innermost
+from forkwise.rl.checkpoint import StageProgress, checkpoint_output, damaged, prune
+from forkwise.rl.distributed.gather import (
+    gather_param,
+    gather_tensor_parallel,
+    tensor_parallel_shard,
+)
+from forkwise.rl.distributed.world import World
+from forkwise.rl.distributed.zero import unwrap_optimizer
 from forkwise.storage.files import flush
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def save_checkpoint(
-    checkpoints: Path, progress: Progress, model: nn.Module, optimizer: Any, grid: Grid
+    checkpoints: Path, progress: StageProgress, model: nn.Module, optimizer: Any, world: World
 ) -> None:
     """A collective. The one before is removed only when this one is whole."""
     output = checkpoint_output(checkpoints, len(progress.metrics))
     digests: dict[str, str] = {}  # each rank hashes what it writes, so that nothing is read back
-    with output.folder(digests) if grid.rank == 0 else nullcontext() as begun:
-        draft = grid.gather(begun)[0]
+    with output.folder(digests) if world.rank == 0 else nullcontext() as begun:
+        draft = world.gather(begun)[0]
         assert draft is not None
         trained = _trained(model)
-        for start in range(0, len(trained), grid.ranks):
+        for start in range(0, len(trained), world.size):
             mine = {}
-            for rank, (name, parameter) in enumerate(trained[start : start + grid.ranks]):
-                tensors = {"weight": whole(name, parameter, grid)}
-                for key, value in _state(parameter, innermost(optimizer)).items():
-                    tensors[key] = unsplit(name, value, grid) if value.ndim else value
-                if rank == grid.rank:
+            for rank, (name, parameter) in enumerate(trained[start : start + world.size]):
+                tensors = {"weight": gather_param(name, parameter, world)}
+                for key, value in _state(parameter, unwrap_optimizer(optimizer)).items():
+                    tensors[key] = (
+                        gather_tensor_parallel(name, value, world) if value.ndim else value
+                    )
+                if rank == world.rank:
                     mine[name] = tensors
             for name, tensors in mine.items():
                 check_finite(name, tensors.values())
                 digests[f"{name}.safetensors"] = _write(draft / f"{name}.safetensors", tensors)
-        for theirs in grid.gather(dict(digests)):
+        for theirs in world.gather(dict(digests)):
             digests.update(theirs)
-        if grid.rank == 0:
+        if world.rank == 0:
             progress.write(draft)
-    if grid.rank == 0:
+    if world.rank == 0:
         prune(checkpoints)
 
 
@@ -61,12 +67,14 @@ def load_weights(folder: Path, model: nn.Module) -> None:
         parameter.copy_(_read(folder, name)["weight"])
 
 
-def load_optimizer(folder: Path, model: nn.Module, optimizer: Any, grid: Grid) -> None:
+def load_optimizer(folder: Path, model: nn.Module, optimizer: Any, world: World) -> None:
     """After DeepSpeed has taken the optimizer over, and before its first step."""
-    inner = innermost(optimizer)
+    inner = unwrap_optimizer(optimizer)
     for name, parameter in _trained(model):
         state = {
-            key: (own_part(name, value, grid) if value.ndim else value).to(parameter.device).clone()
+            key: (tensor_parallel_shard(name, value, world) if value.ndim else value)
+            .to(parameter.device)
+            .clone()
             for key, value in _read(folder, name).items()
             if key != "weight"
         }
@@ -76,7 +84,7 @@ def load_optimizer(folder: Path, model: nn.Module, optimizer: Any, grid: Grid) -
             if not inner.state:
                 _allocate(optimizer.optimizer, state["step"])
             for key in _MOMENTS:
-                _set_moment(parameter, key, state[key], grid)
+                _set_moment(parameter, key, state[key], world)
 
 
 def check_finite(name: str, tensors: Iterable[Tensor]) -> None:
@@ -103,7 +111,7 @@ def _state(parameter: nn.Parameter, inner: torch.optim.Optimizer) -> dict[str, T
     return {"step": next(iter(inner.state.values()))["step"], **moments}
 
 
-def _set_moment(parameter: Any, key: str, value: Tensor, grid: Grid) -> None:
+def _set_moment(parameter: Any, key: str, value: Tensor, world: World) -> None:
     from deepspeed.utils import safe_set_full_optimizer_state, safe_set_local_optimizer_state
 
     if not hasattr(parameter, "ds_id"):
@@ -111,7 +119,7 @@ def _set_moment(parameter: Any, key: str, value: Tensor, grid: Grid) -> None:
         return
     # Under ZeRO-3 the former reads past the end of a tensor that the ranks do not divide.
     size = parameter.ds_tensor.numel()
-    piece = value.flatten()[grid.group * size :][:size]
+    piece = value.flatten()[world.group * size :][:size]
     safe_set_local_optimizer_state(parameter, nn.functional.pad(piece, (0, size - len(piece))), key)
 
 

@@ -17,7 +17,7 @@ from forkwise.configs.schema import Lora
 _ADAPTER = "default"
 
 
-def adapt(model: PreTrainedModel, lora: Lora, tags: Sequence[int]) -> None:
+def add_lora(model: PreTrainedModel, lora: Lora, tags: Sequence[int]) -> None:
     """In place. The adapted model computes what it did before."""
     inputs, head = model.get_input_embeddings(), model.get_output_embeddings()
     tables = [inputs] if inputs.weight is head.weight else [inputs, head]
@@ -31,7 +31,9 @@ def adapt(model: PreTrainedModel, lora: Lora, tags: Sequence[int]) -> None:
     inject_adapter_in_model(config, model, _ADAPTER)
 
 
-def folded(model: nn.Module, name: str, whole: Callable[[nn.Parameter], Tensor]) -> Tensor:
+def merged_lora_weight(
+    model: nn.Module, name: str, whole: Callable[[nn.Parameter], Tensor]
+) -> Tensor:
     """The parameter that had this name, with its adapter's update."""
     path, _, kind = name.rpartition(".")
     module: Any = model.get_submodule(path)
@@ -53,7 +55,7 @@ def folded(model: nn.Module, name: str, whole: Callable[[nn.Parameter], Tensor])
 
 
 @contextmanager
-def unadapted(model: nn.Module) -> Iterator[None]:
+def lora_disabled(model: nn.Module) -> Iterator[None]:
     """The stage's first weights, which so need no second copy."""
     layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
     try:

@@ -9,17 +9,17 @@ from torch import Tensor
 
 from forkwise.data.packing import pack_within
 from forkwise.data.trace import Trace
-from forkwise.models.logprobs import Batch, collate
+from forkwise.models.logprobs import PackedBatch, collate
 from forkwise.models.precision import autocast
-from forkwise.rl.distributed.world import Grid
-from forkwise.rl.spec import Job
+from forkwise.rl.distributed.world import World
+from forkwise.rl.spec import StageSpec
 
 
 def in_passes(
-    loss_of: Callable[[list[int], Batch], Tensor],
+    loss_of: Callable[[list[int], PackedBatch], Tensor],
     traces: Sequence[Trace],
-    job: Job,
-    grid: Grid,
+    job: StageSpec,
+    world: World,
     accelerator: Accelerator,
 ) -> Tensor:
     """The summed loss of this rank's share of the traces. Only the last backward is still due.
@@ -27,10 +27,10 @@ def in_passes(
     A trainer's own accumulation has a fixed number of passes, each of a fixed number of traces.
     """
     device, engine = accelerator.device, job.config.engine
-    share = grid.share(traces)
+    share = world.share(traces)
     rows = pack_within([traces[index] for index in share], job.stage.micro_tokens)
     # Under ZeRO a pass is a collective, so a rank that has run out repeats its last with no weight.
-    passes = max(grid.gather(len(rows)))
+    passes = max(world.gather(len(rows)))
     total = torch.zeros((), device=device)
     for number in range(passes):
         start = time.perf_counter()
@@ -45,6 +45,6 @@ def in_passes(
             loss = loss.detach()
         total = total + loss
         if number >= len(rows):
-            grid.idle += time.perf_counter() - start
-    grid.wait()
+            world.idle += time.perf_counter() - start
+    world.wait()
     return total

@@ -16,8 +16,8 @@ from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Decoder
 from forkwise.engine.scheduler import Scheduler
 from forkwise.rewards.reward import Outcome, group_advantages, group_rewards
-from forkwise.rl.distributed.world import Grid
-from forkwise.rl.spec import Job
+from forkwise.rl.distributed.world import World
+from forkwise.rl.spec import StageSpec
 from forkwise.tasks.plugins import OwnReward
 from forkwise.tasks.task import Task, judge_episode
 
@@ -36,10 +36,10 @@ class Judged:
 class Rollouts:
     """Problems are named by their index. Those of one group are neighbours, in rank order."""
 
-    job: Job
+    job: StageSpec
     task: Task
     vocabulary: ModelVocabulary
-    grid: Grid
+    world: World
     own_reward: OwnReward | None = None
 
     @property
@@ -49,8 +49,8 @@ class Rollouts:
 
     def mine(self) -> slice:
         """This rank's part of a step's rollouts."""
-        count = self.stage.traces_per_step() // self.grid.ranks
-        return slice(self.grid.rank * count, (self.grid.rank + 1) * count)
+        count = self.stage.traces_per_step() // self.world.size
+        return slice(self.world.rank * count, (self.world.rank + 1) * count)
 
     def sample(self, decoder: Decoder, indices: Sequence[int], step: int) -> list[Trace]:
         """A rollout's seed follows from its place in the step, and not from who samples it."""
@@ -68,8 +68,8 @@ class Rollouts:
             (trace, self._outcome(trace, self.job.problems[i]), _figures(trace, self.vocabulary))
             for trace, i in zip(traces, indices, strict=True)
         ]
-        self.grid.wait()
-        everyones = [row for rows in self.grid.gather(mine) for row in rows]
+        self.world.wait()
+        everyones = [row for rows in self.world.gather(mine) for row in rows]
         traces, outcomes, figures = zip(*everyones, strict=True)
         groups = [
             slice(at, at + self.stage.rollouts) for at in range(0, len(traces), self.stage.rollouts)
@@ -78,7 +78,7 @@ class Rollouts:
         if self.own_reward:
             part = zip(traces[self.mine()], indices, rewards[self.mine()], strict=True)
             own = [self._reward(trace, self.job.problems[i], usual) for trace, i, usual in part]
-            rewards = [reward for ranks in self.grid.gather(own) for reward in ranks]
+            rewards = [reward for ranks in self.world.gather(own) for reward in ranks]
         advantages = [a for group in groups for a in group_advantages(rewards[group])]
         metrics = {
             "accuracy": fmean(outcome.correct for outcome in outcomes),

@@ -12,21 +12,21 @@ Log = Callable[[int, dict[str, float]], None]  # a step and its metrics
 
 
 @dataclass(frozen=True)
-class Resuming:
+class Checkpointing:
     checkpoints: Path
     stop: Path  # once this file exists, the stage saves a checkpoint and pauses
     data: str  # the digest of its problems
 
 
 @dataclass(frozen=True)
-class Job:
+class StageSpec:
     config: Config
     name: str
     problems: Sequence[Problem]  # for GRPO
     start: Path
     out: Path
     traces: Sequence[Trace] = ()  # for SFT
-    resuming: Resuming | None = None
+    resuming: Checkpointing | None = None
 
     @property
     def stage(self) -> Stage:

@@ -27,25 +27,25 @@ from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Decoder
 from forkwise.engine.remote.decoder import RemoteDecoder
 from forkwise.models.context import context_length
-from forkwise.models.logprobs import Batch, score
+from forkwise.models.logprobs import PackedBatch, score
 from forkwise.models.precision import compute_dtype
-from forkwise.rl.distributed.gather import PlainCopy
-from forkwise.rl.distributed.world import Grid
-from forkwise.rl.lora import unadapted
+from forkwise.rl.distributed.gather import InferenceModel
+from forkwise.rl.distributed.world import World
+from forkwise.rl.lora import lora_disabled
 from forkwise.rl.microbatches import in_passes
 from forkwise.rl.rollouts import Judged, Rollouts
-from forkwise.rl.spec import Job
-from forkwise.rl.vllm import Sampler
+from forkwise.rl.spec import StageSpec
+from forkwise.rl.vllm import VllmSampler
 
 
 @dataclass(frozen=True)
 class Course:
     """A stage as one rank goes through it."""
 
-    job: Job
+    job: StageSpec
     vocabulary: ModelVocabulary
-    grid: Grid
-    copy: PlainCopy
+    world: World
+    copy: InferenceModel
     steps: Sequence[Sequence[int]]  # the traces or problems of each, over all ranks
     done: int  # steps before the checkpoint
 
@@ -89,12 +89,12 @@ class TreeSFTTrainer(_OnCourse, SFTTrainer):
         course = self.course
         traces = [course.job.traces[index] for index in inputs["indices"]]
         # Gradients are averaged over the groups, and the count is that of all of them.
-        tokens = sum(total_tokens(trace.root) for trace in traces) / course.grid.groups
+        tokens = sum(total_tokens(trace.root) for trace in traces) / course.world.groups
 
-        def loss_of(_: list[int], batch: Batch) -> Tensor:
+        def loss_of(_: list[int], batch: PackedBatch) -> Tensor:
             return -batch.chosen(score(model, batch, course.vocabulary)).sum() / tokens
 
-        return in_passes(loss_of, traces, course.job, course.grid, self.accelerator)
+        return in_passes(loss_of, traces, course.job, course.world, self.accelerator)
 
 
 class TreeGRPOTrainer(_OnCourse, GRPOTrainer):
@@ -135,7 +135,7 @@ class TreeGRPOTrainer(_OnCourse, GRPOTrainer):
         if self.use_vllm:
             self._context_length = context_length(model.config)
             never = course.vocabulary.never_sampled(model.config.get_text_config().vocab_size)
-            self._vllm = Sampler(self.vllm_generation, course.copy, self._dtype, never)
+            self._vllm = VllmSampler(self.vllm_generation, course.copy, self._dtype, never)
 
     def _rows(self, step: Sequence[int]) -> Any:
         indices = [index for index in step for _ in range(self._rollouts.stage.rollouts)]
@@ -149,7 +149,7 @@ class TreeGRPOTrainer(_OnCourse, GRPOTrainer):
     def _decoder(self) -> Iterator[Decoder]:
         course, temperature = self.course, self._rollouts.stage.temperature
         if self.use_vllm:
-            course.grid.wait()  # for the first rank to have sent the weights
+            course.world.wait()  # for the first rank to have sent the weights
             with self._vllm.backend() as backend:
                 yield RemoteDecoder(backend, self._context_length)
             return
@@ -175,15 +175,15 @@ class TreeGRPOTrainer(_OnCourse, GRPOTrainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
-        grid = self.course.grid
-        tokens = inputs["num_items_in_batch"] * grid.tensor  # as the ranks together see them
+        world = self.course.world
+        tokens = inputs["num_items_in_batch"] * world.tensor  # as the ranks together see them
         self._figures = {}
 
-        def loss_of(indices: list[int], batch: Batch) -> Tensor:
+        def loss_of(indices: list[int], batch: PackedBatch) -> Tensor:
             row = self._as_one_row(indices, batch) | {"num_items_in_batch": tokens}
             return self._loss_of_a_pass(model, row, batch, indices[0])
 
-        loss = in_passes(loss_of, self._judged.traces, self.course.job, grid, self.accelerator)
+        loss = in_passes(loss_of, self._judged.traces, self.course.job, world, self.accelerator)
         gap, kl, entropy = torch.stack([*self._figures.values()]).unbind(1)
         mine = torch.stack([gap.max(), kl.sum(), entropy.sum()])
         gap, kl, entropy = self.accelerator.gather(mine[None]).unbind(1)
@@ -194,7 +194,7 @@ class TreeGRPOTrainer(_OnCourse, GRPOTrainer):
             metrics["kl"] = [(kl.sum() / tokens).item()]
         return loss
 
-    def _as_one_row(self, indices: list[int], batch: Batch) -> dict[str, Tensor]:
+    def _as_one_row(self, indices: list[int], batch: PackedBatch) -> dict[str, Tensor]:
         """TRL's loss gathers a figure for each row, so every rank must give it equally many."""
         # The advantages are ours: TRL's mean is rounded, so equal rewards would not give zeros.
         by_token = [
@@ -214,10 +214,10 @@ class TreeGRPOTrainer(_OnCourse, GRPOTrainer):
             "sampling_per_token_logps": logprobs,
         }
 
-    def _loss_of_a_pass(self, model: nn.Module, row: Any, batch: Batch, first: int) -> Tensor:
+    def _loss_of_a_pass(self, model: nn.Module, row: Any, batch: PackedBatch, first: int) -> Tensor:
         vocabulary, stage = self.course.vocabulary, self._rollouts.stage
         if stage.kl:
-            with torch.no_grad(), nullcontext() if self._reference else unadapted(model):
+            with torch.no_grad(), nullcontext() if self._reference else lora_disabled(model):
                 reference = score(self._reference or model, batch, vocabulary, stage.temperature)
         log_probs = score(model, batch, vocabulary, stage.temperature)
         chosen, probs = batch.chosen(log_probs), log_probs.exp()
@@ -228,7 +228,7 @@ class TreeGRPOTrainer(_OnCourse, GRPOTrainer):
         kl = (probs * (log_probs - reference)).sum() if stage.kl else loss.new_zeros(())
         gap = (chosen.detach() - row["sampling_per_token_logps"]).abs().max()
         self._figures[first] = torch.stack([gap, kl.detach(), entropy.sum()])
-        penalty: Tensor = stage.kl * kl * self.course.grid.ranks / row["num_items_in_batch"]
+        penalty: Tensor = stage.kl * kl * self.course.world.size / row["num_items_in_batch"]
         return loss + penalty
 
     def _get_per_token_logps_and_entropies(

@@ -13,9 +13,9 @@ from trl.generation.vllm_client import VLLMClient
 from forkwise.configs.schema import Vllm
 from forkwise.data.trace import Ids, Span
 from forkwise.engine.decoder import Request
-from forkwise.engine.remote.decoder import LOWEST_BIAS, Backend, Update
+from forkwise.engine.remote.decoder import LOWEST_BIAS, Backend, StreamUpdate
 from forkwise.errors import UserError
-from forkwise.rl.distributed.gather import PlainCopy
+from forkwise.rl.distributed.gather import InferenceModel
 
 _CONNECTIONS = 64  # of one rank, and of TRL's pool
 
@@ -33,11 +33,11 @@ def trl_arguments(vllm: Vllm, context_length: int) -> dict[str, Any]:
     }
 
 
-class Sampler:
+class VllmSampler:
     """`generation` is TRL's `VLLMGeneration`. `never` are the tokens that cannot be sampled."""
 
     def __init__(
-        self, generation: Any, copy: PlainCopy, dtype: torch.dtype, never: list[int]
+        self, generation: Any, copy: InferenceModel, dtype: torch.dtype, never: list[int]
     ) -> None:
         generation.model = _Weights(copy, dtype)
         self._generation = generation
@@ -51,12 +51,12 @@ class Sampler:
         """After TRL has sent the weights."""
         if self._client:
             with ThreadPoolExecutor(_CONNECTIONS) as pool:
-                yield _Server(self, self._client, pool)
+                yield _ServerBackend(self, self._client, pool)
             return
         llm = self._generation.llm
         torch.cuda.empty_cache()
         llm.wake_up(tags=["kv_cache"])
-        yield _Colocated(self, llm.llm_engine)
+        yield _ColocatedBackend(self, llm.llm_engine)
         llm.sleep(level=2)
 
     def parameters(self, request: Request) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class Sampler:
 class _Weights(nn.Module):
     """What TRL reads when it sends weights. It cannot itself undo a split, or fold trained tags."""
 
-    def __init__(self, copy: PlainCopy, dtype: torch.dtype) -> None:
+    def __init__(self, copy: InferenceModel, dtype: torch.dtype) -> None:
         super().__init__()
         self._copy, self._dtype = copy, dtype
 
@@ -82,8 +82,8 @@ class _Weights(nn.Module):
         return self._copy.weights(self._dtype)
 
 
-class _Colocated:
-    def __init__(self, sampler: Sampler, engine: Any) -> None:
+class _ColocatedBackend:
+    def __init__(self, sampler: VllmSampler, engine: Any) -> None:
         self._sampler, self._engine = sampler, engine
 
     def start(self, key: int, context: Ids, request: Request) -> None:
@@ -94,17 +94,17 @@ class _Colocated:
     def cancel(self, key: int) -> None:
         """An episode waits for all its requests, so none is ever under way."""
 
-    def poll(self) -> Iterator[Update]:
+    def poll(self) -> Iterator[StreamUpdate]:
         for output in self._engine.step():
             if output.finished:
                 ids, rows = output.outputs[0].token_ids, output.outputs[0].logprobs
                 logprobs = (row[token].logprob for token, row in zip(ids, rows, strict=True))
                 span = Span(tuple(ids), sampled=True, logprobs=tuple(logprobs))
-                yield Update(int(output.request_id), span, done=True)
+                yield StreamUpdate(int(output.request_id), span, done=True)
 
 
-class _Server:
-    def __init__(self, sampler: Sampler, client: VLLMClient, pool: ThreadPoolExecutor) -> None:
+class _ServerBackend:
+    def __init__(self, sampler: VllmSampler, client: VLLMClient, pool: ThreadPoolExecutor) -> None:
         self._sampler, self._client, self._pool = sampler, client, pool
         self._keys: dict[Future[Any], int] = {}
 
@@ -118,11 +118,11 @@ class _Server:
     def cancel(self, key: int) -> None:
         """An episode waits for all its requests, so none is ever under way."""
 
-    def poll(self) -> Iterator[Update]:
+    def poll(self) -> Iterator[StreamUpdate]:
         for future in wait(self._keys, return_when=FIRST_COMPLETED).done:
             if error := future.exception():  # TRL's client raises a plain Exception
                 self._pool.shutdown(wait=False, cancel_futures=True)
                 raise UserError(f"vllm.url: {error}") from error
             (ids,), (rows,) = (future.result()[key] for key in ("completion_ids", "logprobs"))
             span = Span(tuple(ids), sampled=True, logprobs=tuple(row[0] for row in rows))
-            yield Update(self._keys.pop(future), span, done=True)
+            yield StreamUpdate(self._keys.pop(future), span, done=True)

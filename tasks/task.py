@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 from forkwise.configs.schema import Threads
 from forkwise.data.answers.extraction import final_answer
 from forkwise.data.answers.reply import reply_of
-from forkwise.data.problems import Problem, Reader
+from forkwise.data.problems import Problem, RowReader
 from forkwise.data.trace import Status
 from forkwise.rewards import is_correct
 from forkwise.rewards.math.letters import picked_letters
@@ -33,7 +33,7 @@ class ProceduralTask(Task, Protocol):
     def draw(self, rng: Random) -> Problem: ...
 
 
-def reader_of(task: Task | None) -> Reader | None:
+def reader_of(task: Task | None) -> RowReader | None:
     """A task whose files have columns of their own has the method `read`."""
     return getattr(task, "read", None)
 

@@ -11,7 +11,7 @@ from forkwise.data.left_out import _NAMED, list_places
 from forkwise.data.loaders.cells import Row, column_name, find, list_columns
 from forkwise.data.loaders.columns import answer_key, difficulty, known_names, read_problem, renamed
 from forkwise.data.loaders.rows import read_rows
-from forkwise.data.problems import Problem, Reader
+from forkwise.data.problems import Problem, RowReader
 from forkwise.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 def read_problems(
     source: str | Path,
-    reader: Reader | None = None,
+    reader: RowReader | None = None,
     columns: Columns | None = None,
     *,
     need_gold: bool = False,

@@ -9,7 +9,7 @@ from torch import Tensor
 Replay = Callable[[], Tensor]
 
 
-class Graphs:
+class CudaGraphs:
     """One graph for each shape of the inputs. It holds on to the weights' and cache's addresses."""
 
     def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:

@@ -13,10 +13,10 @@ from forkwise.configs.schema import Engine
 from forkwise.data.trace import Ids, Span
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Request
-from forkwise.engine.local.kv_cache import Admission, Cache, Context
-from forkwise.engine.local.model_runner import Reader
+from forkwise.engine.local.kv_cache import Admission, Context, KVCache
+from forkwise.engine.local.model_runner import ModelRunner
 from forkwise.errors import UserError
-from forkwise.models.attention.tiles import Run
+from forkwise.models.attention.tiles import TokenRange
 from forkwise.models.context import context_length
 from forkwise.models.logprobs import policy
 
@@ -25,7 +25,7 @@ _FIRST_SLOTS_ON_A_GPU = 4096
 
 
 @dataclass(slots=True)
-class _Job:
+class _RunningRequest:
     request: Request
     rng: Random
     temperature: float
@@ -50,13 +50,13 @@ class LocalDecoder:
         self.context_length = context_length(model.config)
         self.device = model.device
         on_gpu = model.device.type == "cuda"
-        self.cache = Cache(engine.cache_tokens, _FIRST_SLOTS_ON_A_GPU if on_gpu else None)
+        self.cache = KVCache(engine.cache_tokens, _FIRST_SLOTS_ON_A_GPU if on_gpu else None)
         self._vocabulary = vocabulary
         self._temperature = temperature
         self._admission = Admission(self.cache)
-        self._reader = Reader(model, self.cache, graphs=engine.compile and on_gpu)
+        self._reader = ModelRunner(model, self.cache, graphs=engine.compile and on_gpu)
         self._contexts: dict[int, Context] = {}
-        self._jobs: dict[int, _Job] = {}
+        self._jobs: dict[int, _RunningRequest] = {}
         self._numbers = count()
 
     def open(self, prefix: Ids) -> int:
@@ -76,7 +76,7 @@ class LocalDecoder:
             self._contexts[context].extend(request.inserted)
         self._contexts[context].episode = request.episode
         temperature = self._temperature if request.temperature is None else request.temperature
-        self._jobs[context] = _Job(request, Random(request.seed), temperature)
+        self._jobs[context] = _RunningRequest(request, Random(request.seed), temperature)
 
     def peek(self, context: int) -> Span:
         job = self._jobs.get(context)
@@ -132,7 +132,7 @@ class LocalDecoder:
         lasts = [self._contexts[number].segments[-1] for number in numbers]
         for last in lasts:
             if last not in due:  # a prompt that an earlier episode has read
-                due[last] = Run(last, len(last.tokens) - 1, len(last.tokens))
+                due[last] = TokenRange(last, len(last.tokens) - 1, len(last.tokens))
         return numbers, self._reader.read(due, lasts)
 
     def _choose(self, log_probs: Tensor, contexts: list[int]) -> Tensor:

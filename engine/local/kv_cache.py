@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from forkwise.data.packing import Segment
-from forkwise.models.attention.tiles import Run, power_of_two
+from forkwise.models.attention.tiles import TokenRange, power_of_two
 
 
-class Cache:
+class KVCache:
     """Memory is allocated for `first` slots, by default for all, and doubles when they run out."""
 
     def __init__(self, capacity: int, first: int | None = None) -> None:
@@ -59,29 +59,29 @@ class Cache:
 
 
 @dataclass(eq=False, slots=True)
-class Held(Segment):
+class CachedSegment(Segment):
     """A segment keeps its tokens, so that its keys can be dropped and computed again."""
 
     slots: array[int]  # of the tokens that have been read
     tokens: list[int] = field(default_factory=list)
     holders: int = 1
 
-    def drop(self, cache: Cache) -> None:
+    def drop(self, cache: KVCache) -> None:
         cache.release(self.slots.tolist())
         del self.slots[:]
 
 
 class Context:
-    def __init__(self, segments: Iterable[Held] = ()) -> None:
-        self.segments: tuple[Held, ...] = ()  # each comes after those that it sees
+    def __init__(self, segments: Iterable[CachedSegment] = ()) -> None:
+        self.segments: tuple[CachedSegment, ...] = ()  # each comes after those that it sees
         self.episode: int | None = None  # of its latest request
-        self._own: Held | None = None  # the last segment, while no other context has it
+        self._own: CachedSegment | None = None  # the last segment, while no other context has it
         self._hold(segments)
 
     def extend(self, tokens: Iterable[int]) -> None:
         if self._own is None:
             end = max((s.position + len(s.tokens) for s in self.segments), default=0)
-            self._own = Held(end, self.segments, array("q"))
+            self._own = CachedSegment(end, self.segments, array("q"))
             self.segments += (self._own,)
         self._own.tokens += tokens
 
@@ -98,13 +98,13 @@ class Context:
         known = set(self.segments)
         self._hold(segment for segment in child.segments if segment not in known)
 
-    def close(self, cache: Cache) -> None:
+    def close(self, cache: KVCache) -> None:
         for segment in self.segments:
             segment.holders -= 1
             if not segment.holders:
                 segment.drop(cache)
 
-    def _hold(self, segments: Iterable[Held]) -> None:
+    def _hold(self, segments: Iterable[CachedSegment]) -> None:
         new = tuple(segments)
         for segment in new:
             segment.holders += 1
@@ -117,20 +117,20 @@ _HEADROOM = 64
 
 
 class Admission:
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: KVCache) -> None:
         self._cache = cache
         self._served: set[int] = set()  # in the step before
 
     def admit(
         self, asking: Mapping[int, Sequence[Context]], contexts: Collection[Context]
-    ) -> tuple[set[int], dict[Held, Run]]:
+    ) -> tuple[set[int], dict[CachedSegment, TokenRange]]:
         """Of the contexts with a request, by episode: those served, and the tokens due to be read.
 
         These have been given slots. They come in an order in which they can be read.
         """
         cache, before, threads = self._cache, self._served, 0
         self._served = set()
-        due: dict[Held, Run] = {}
+        due: dict[CachedSegment, TokenRange] = {}
         for episode in sorted(asking):
             seen = (segment for context in asking[episode] for segment in context.segments)
             unread = {s: n for s in seen if (n := len(s.tokens) - len(s.slots))}
@@ -144,9 +144,9 @@ class Admission:
                     break
                 cache.capacity += max(needed, cache.capacity // 4)  # alone, so nothing can wait
             self._served.add(episode)
-            for segment, count in unread.items():
-                due[segment] = Run(segment, len(segment.slots), len(segment.tokens))
-                segment.slots.extend([cache.take() for _ in range(count)])
+            for segment, tokens in unread.items():
+                due[segment] = TokenRange(segment, len(segment.slots), len(segment.tokens))
+                segment.slots.extend([cache.take() for _ in range(tokens)])
         return self._served, due
 
     def _evict(self, needed: int, episode: int, contexts: Collection[Context]) -> bool:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from forkwise.engine.local.cuda_graphs import Graphs
-from forkwise.engine.local.kv_cache import Cache, Held
+from forkwise.engine.local.cuda_graphs import CudaGraphs
+from forkwise.engine.local.kv_cache import CachedSegment, KVCache
 from forkwise.models.attention.interface import Attention, tree_logits
-from forkwise.models.attention.sdpa import Pattern, tiled
+from forkwise.models.attention.sdpa import TiledAttention, tiled
 from forkwise.models.attention.tiles import (
-    Run,
     Tiles,
+    TokenRange,
     chunks,
     cut,
     padded,
@@ -35,23 +35,25 @@ _LEAST_KEYS, _LEAST_SEGMENTS = 512, 256  # of a graph
 _HOST = torch.device("cpu")
 
 
-class Reader:
+class ModelRunner:
     """With `graphs`, small passes are padded to a few fixed shapes and replayed."""
 
-    def __init__(self, model: PreTrainedModel, cache: Cache, *, graphs: bool) -> None:
+    def __init__(self, model: PreTrainedModel, cache: KVCache, *, graphs: bool) -> None:
         self._model = model
         self._device = model.device
         self._cache = cache
         self._use_graphs = graphs
-        self._graphs: dict[int, Graphs] = {}  # by the cache's size, as growing moves it
+        self._graphs: dict[int, CudaGraphs] = {}  # by the cache's size, as growing moves it
 
-    def read(self, due: Mapping[Held, Run], wanted: Sequence[Held]) -> Tensor:
+    def read(
+        self, due: Mapping[CachedSegment, TokenRange], wanted: Sequence[CachedSegment]
+    ) -> Tensor:
         """[len(wanted), vocabulary]: the logits after the last token of each, which must be due."""
-        rows: dict[Held, int] = {}
+        rows: dict[CachedSegment, int] = {}
         asked, found = set(wanted), []
         for runs in chunks(list(due.values()), _LARGEST_PASS):
             ends, offset = [], 0
-            for segment, start, stop in cast(list[tuple[Held, int, int]], runs):
+            for segment, start, stop in cast(list[tuple[CachedSegment, int, int]], runs):
                 offset += stop - start
                 if segment in asked and stop == len(segment.tokens):
                     rows[segment] = len(rows)
@@ -62,7 +64,7 @@ class Reader:
         order = [rows[segment] for segment in wanted]
         return logits if order == list(range(len(logits))) else logits[order]
 
-    def _run(self, runs: list[Run], ends: list[int]) -> Tensor:
+    def _run(self, runs: list[TokenRange], ends: list[int]) -> Tensor:
         tokens = size(runs)
         threads = tokens < _THREADS_HEIGHT * len(runs)
         count = -(-tokens // (_THREADS_HEIGHT if threads else _PROMPT_HEIGHT))
@@ -78,7 +80,7 @@ class Reader:
             attention = tiled(runs, height, self._device, store)
         return tree_logits(self._model, ids, places, attention, wanted)[: len(ends)]
 
-    def _replay(self, runs: list[Run], ends: list[int]) -> Tensor:
+    def _replay(self, runs: list[TokenRange], ends: list[int]) -> Tensor:
         tokens = power_of_two(size(runs), _THREADS_HEIGHT)
         runs = padded(runs, tokens)
         tiles = cut(runs, _THREADS_HEIGHT)
@@ -87,24 +89,24 @@ class Reader:
         wanted = torch.tensor(ends + [0] * (tokens - len(ends)))
         if (allocated := self._cache.allocated()) not in self._graphs:
             function = partial(_forward_fixed, self._model, self._cache)
-            self._graphs = {allocated: Graphs(function, self._device)}
+            self._graphs = {allocated: CudaGraphs(function, self._device)}
         graphs = self._graphs[allocated]
         return graphs([_table(runs), wanted, *stack(tiles, _HOST, keys, segments)])[: len(ends)]
 
 
-def _table(runs: list[Run]) -> Tensor:
+def _table(runs: list[TokenRange]) -> Tensor:
     """[3, N]: each token's id, position and slot."""
     ids: list[int] = []
     slots: list[int] = []
-    for segment, start, stop in cast(list[tuple[Held, int, int]], runs):
+    for segment, start, stop in cast(list[tuple[CachedSegment, int, int]], runs):
         ids += segment.tokens[start:stop]
         slots += segment.slots[start:stop]
     return torch.from_numpy(np.array([ids, positions(runs), slots]))
 
 
 def _forward_fixed(
-    model: PreTrainedModel, cache: Cache, table: Tensor, wanted: Tensor, *tiles: Tensor
+    model: PreTrainedModel, cache: KVCache, table: Tensor, wanted: Tensor, *tiles: Tensor
 ) -> Tensor:
     ids, places, slots = table.unbind()
-    pattern = Pattern([Tiles(*tiles)], cache=cache.writer(slots))
+    pattern = TiledAttention([Tiles(*tiles)], cache=cache.writer(slots))
     return tree_logits(model, ids, places, pattern, wanted)

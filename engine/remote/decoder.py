@@ -15,7 +15,7 @@ from forkwise.engine.decoder import Request
 LOWEST_BIAS = -100  # of a token, that such engines take
 
 
-class Update(NamedTuple):
+class StreamUpdate(NamedTuple):
     key: int
     span: Span  # the tokens since the last update
     done: bool
@@ -26,12 +26,12 @@ class Backend(Protocol):
 
     def cancel(self, key: int) -> None: ...
 
-    def poll(self) -> Iterable[Update]:
+    def poll(self) -> Iterable[StreamUpdate]:
         """Make progress on the requests that were started."""
 
 
 @dataclass
-class _Job:
+class _RemoteRequest:
     start: int  # on its episode's clock
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -48,7 +48,7 @@ class _Job:
 @dataclass
 class _Timeline:
     clock: int = 0
-    jobs: dict[int, _Job] = field(default_factory=dict)
+    jobs: dict[int, _RemoteRequest] = field(default_factory=dict)
 
 
 class RemoteDecoder:
@@ -76,7 +76,7 @@ class RemoteDecoder:
     def submit(self, context: int, request: Request) -> None:
         self._contexts[context] += request.inserted
         timeline = self._timelines.setdefault(request.episode, _Timeline())
-        timeline.jobs[context] = _Job(timeline.clock)
+        timeline.jobs[context] = _RemoteRequest(timeline.clock)
         self._episodes[context], self._unsent[context] = request.episode, request
 
     def peek(self, context: int) -> Span:
@@ -122,7 +122,7 @@ class RemoteDecoder:
                     ended.append((context, job.span(now)))
         return ended
 
-    def _remove(self, context: int) -> _Job:
+    def _remove(self, context: int) -> _RemoteRequest:
         """A clock is of use only against other requests, so it goes with the last."""
         self._changed.add(episode := self._episodes.pop(context))
         job = self._timelines[episode].jobs.pop(context)

@@ -21,7 +21,7 @@ from forkwise.data.trace import Ids, Span
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Failure, Request
 from forkwise.engine.remote.client import Connection
-from forkwise.engine.remote.decoder import LOWEST_BIAS, Update
+from forkwise.engine.remote.decoder import LOWEST_BIAS, StreamUpdate
 from forkwise.errors import UserError
 
 _POLL_SECONDS = 0.02
@@ -47,7 +47,7 @@ class _Call:
     task: Future[None] = field(default_factory=Future)
 
 
-class _Broken(Exception):
+class _BrokenStream(Exception):
     """A stream that began did not end. The client tries again only what has not begun."""
 
 
@@ -63,7 +63,7 @@ class Completions:
         self._headers = self._connection.headers(self._client)
         self._slots = asyncio.Semaphore(settings.concurrency)
         self._calls: dict[int, _Call] = {}
-        self._news: SimpleQueue[tuple[_Call, Update | BaseException]] = SimpleQueue()
+        self._news: SimpleQueue[tuple[_Call, StreamUpdate | BaseException]] = SimpleQueue()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=(self._loop, self._client), daemon=True).start()
         weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop).atexit = False
@@ -77,7 +77,7 @@ class Completions:
         if call := self._calls.pop(key, None):
             call.task.cancel()
 
-    def poll(self) -> Iterator[Update]:
+    def poll(self) -> Iterator[StreamUpdate]:
         with suppress(Empty):
             for taken in range(self._news.qsize() + 1):
                 call, news = self._news.get(timeout=0 if taken else _POLL_SECONDS)
@@ -118,7 +118,7 @@ class Completions:
             await asyncio.sleep(_FIRST_PAUSE * attempt)
             try:
                 return await self._stream(call)
-            except _Broken as error:
+            except _BrokenStream as error:
                 cause = self._connection.quote(error)
         raise UserError(f"broke off a reply {cause}. See server.timeout and server.retries.")
 
@@ -161,8 +161,8 @@ class Completions:
                     if len(call.ids) > before:
                         limit.reschedule(self._loop.time() + patience)
         except TimeoutError:
-            raise _Broken("no token came in time") from None
-        raise _Broken("it ended early")
+            raise _BrokenStream("no token came in time") from None
+        raise _BrokenStream("it ended early")
 
     def _take(self, call: _Call, choice: dict[str, Any]) -> bool:
         """Returns whether the request is done."""
@@ -178,7 +178,7 @@ class Completions:
                 f"ended a reply at {len(call.context) + len(call.ids)} tokens of context. "
                 "Give it a longer context, or lower threads.max_tokens."
             )
-        self._news.put((call, Update(call.key, Span(tuple(ids[:stop]), sampled=True), done)))
+        self._news.put((call, StreamUpdate(call.key, Span(tuple(ids[:stop]), sampled=True), done)))
         return done
 
     def _ids(self, choice: dict[str, Any]) -> list[int]:
@@ -207,7 +207,7 @@ async def _choices(chunks: AsyncIterable[Any]) -> AsyncGenerator[dict[str, Any],
             for choice in chunk["choices"]:
                 yield dict(choice)
     except Exception as error:  # mid-stream, the client passes on whatever its transport raises
-        raise _Broken(str(error) or type(error).__name__) from None
+        raise _BrokenStream(str(error) or type(error).__name__) from None
 
 
 def _run_loop(loop: asyncio.AbstractEventLoop, client: openai.AsyncOpenAI) -> None:

@@ -15,8 +15,8 @@ from starlette.requests import ClientDisconnect
 from forkwise.data.response import Response, Row
 from forkwise.engine.decoder import Failure
 from forkwise.engine.server import connections
-from forkwise.engine.server.protocol import ChatRequest, Reply, error_body
-from forkwise.engine.server.service import Event, Full, Order, Service
+from forkwise.engine.server.protocol import ChatRequest, ChatResponse, error_body
+from forkwise.engine.server.service import Event, PendingRequest, QueueFull, Service
 from forkwise.errors import UserError
 
 _GONE = 499  # no one reads it
@@ -56,10 +56,10 @@ def chat_app(service: Service, name: str, key: str | None, max_bytes: int) -> Fa
             with suppress(RuntimeError):  # the server has shut down
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        order = Order(asked.turns(), asked.sampling(), tell, bool(asked.stream))
+        order = PendingRequest(asked.turns(), asked.sampling(), tell, bool(asked.stream))
         try:
             service.submit(order)
-        except Full:
+        except QueueFull:
             raise HTTPException(429, "the queue is full", {"Retry-After": "1"}) from None
         watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, order)))
         watcher.add_done_callback(watchers.discard)
@@ -67,9 +67,9 @@ def chat_app(service: Service, name: str, key: str | None, max_bytes: int) -> Fa
         if not isinstance(first, str | Response):
             raise _refusal(first)
         if isinstance(first, Response) and not asked.stream:
-            return JSONResponse(Reply(name).whole(first))
+            return JSONResponse(ChatResponse(name).whole(first))
         counts = bool(asked.stream_options and asked.stream_options.include_usage)
-        lines = _server_sent(_chunks(Reply(name), first, events, counts))
+        lines = _server_sent(_chunks(ChatResponse(name), first, events, counts))
         return StreamingResponse(lines, media_type="text/event-stream")
 
     return app
@@ -98,7 +98,7 @@ async def _read(request: Request, max_bytes: int) -> ChatRequest:
         raise HTTPException(400, f"{place}: {fault['msg'].removeprefix('Value error, ')}") from None
 
 
-async def _cancel_when_gone(request: Request, order: Order) -> None:
+async def _cancel_when_gone(request: Request, order: PendingRequest) -> None:
     """The same message comes once the reply is sent, and then changes nothing."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
@@ -113,7 +113,7 @@ def _refusal(event: Exception | None) -> HTTPException:
 
 
 async def _chunks(
-    reply: Reply, event: Event, events: asyncio.Queue[Event], counts: bool
+    reply: ChatResponse, event: Event, events: asyncio.Queue[Event], counts: bool
 ) -> AsyncIterator[Row]:
     yield reply.chunk({"role": "assistant", "content": ""})
     sent = 0

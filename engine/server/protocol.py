@@ -28,7 +28,7 @@ class _Part(BaseModel):
     text: str
 
 
-class _Message(BaseModel):
+class _ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[_Part]
 
@@ -40,7 +40,7 @@ class _StreamOptions(BaseModel):
 class ChatRequest(BaseModel):
     model_config = ConfigDict(extra="allow")
 
-    messages: list[_Message] = Field(min_length=1)
+    messages: list[_ChatMessage] = Field(min_length=1)
     temperature: float | None = Field(None, ge=0, le=2)
     seed: int | None = None
     max_tokens: int | None = Field(None, ge=1)
@@ -77,7 +77,7 @@ class ChatRequest(BaseModel):
         )
 
 
-class Reply:
+class ChatResponse:
     def __init__(self, model: str) -> None:
         self._head = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",

@@ -28,12 +28,12 @@ _log = logging.getLogger(__name__)
 Event = str | Response | Exception | None
 
 
-class Full(Exception):
+class QueueFull(Exception):
     """The queue has no room."""
 
 
 @dataclass(eq=False)
-class Order:
+class PendingRequest:
     turns: Sequence[Turn]
     sampling: Sampling
     tell: Callable[[Event], None]
@@ -46,19 +46,19 @@ class Service:
         self._reasoner, self._at_once, self._room = reasoner, at_once, at_once + queue
         self._scheduler = reasoner.scheduler()
         self._changed = threading.Condition()
-        self._orders: set[Order] = set()  # all that have not been told their end
-        self._new: deque[Order] = deque()
-        self._waiting: dict[Order, Episode] = {}
-        self._active: dict[Order, Episode] = {}
+        self._orders: set[PendingRequest] = set()  # all that have not been told their end
+        self._new: deque[PendingRequest] = deque()
+        self._waiting: dict[PendingRequest, Episode] = {}
+        self._active: dict[PendingRequest, Episode] = {}
         self._stopping = self._broken = False
         self._next_stream = 0.0
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
-    def submit(self, order: Order) -> None:
+    def submit(self, order: PendingRequest) -> None:
         with self._changed:
             if len(self._orders) >= self._room:
-                raise Full
+                raise QueueFull
             self._orders.add(order)
             self._new.append(order)
             self._changed.notify()
@@ -107,7 +107,7 @@ class Service:
             self._active[order] = self._waiting.pop(order)
             self._scheduler.start(self._active[order])
 
-    def _episode(self, order: Order) -> Episode:
+    def _episode(self, order: PendingRequest) -> Episode:
         vocabulary, room = self._reasoner.vocabulary, context_length(self._reasoner.config)
         # Every client waits while a prompt is encoded, so a far too long one is told by its start.
         said, enough = "".join(text for _, text in order.turns), _CHARACTERS_A_TOKEN * room
@@ -135,7 +135,7 @@ class Service:
                 so_far = self._scheduler.so_far(episode.root)
                 order.tell(render_settled(so_far, self._reasoner.vocabulary))
 
-    def _end(self, order: Order, event: Event) -> None:
+    def _end(self, order: PendingRequest, event: Event) -> None:
         self._active.pop(order, None)
         self._waiting.pop(order, None)
         with self._changed:

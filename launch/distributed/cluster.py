@@ -13,15 +13,15 @@ from pathlib import Path
 import torch.distributed as dist
 
 from forkwise.errors import Paused, RankFailure, UserError
-from forkwise.launch.distributed.env import Launched
-from forkwise.launch.distributed.worker import Meeting, RankProcess
+from forkwise.launch.distributed.env import LauncherEnv
+from forkwise.launch.distributed.worker import RankProcess, Rendezvous
 
 POLL_SECONDS = 0.1
 _TO_ARRIVE, _TO_ANSWER = 600, 40  # seconds
 
 
 class Cluster:
-    def __init__(self, launched: Launched) -> None:
+    def __init__(self, launched: LauncherEnv) -> None:
         self._launched = launched
         serves = launched.rank == 0 and not launched.has_store
         with _connected(launched):
@@ -87,11 +87,11 @@ class Cluster:
     def _start(self, job: Path) -> RankProcess:
         self._jobs += 1
         name = f"forkwise/{self._launched.attempt}/stage/{self._jobs}"
-        return RankProcess(self._launched, job, Meeting(name, self._launched.address))
+        return RankProcess(self._launched, job, Rendezvous(name, self._launched.address))
 
 
 @contextmanager
-def _connected(launched: Launched) -> Iterator[None]:
+def _connected(launched: LauncherEnv) -> Iterator[None]:
     try:
         yield
     except dist.DistError as error:

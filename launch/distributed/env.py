@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass
 
 from forkwise.errors import UserError
-from forkwise.rl.distributed.rank import Place
+from forkwise.rl.distributed.rank import RankInfo
 
 LIFELINE = "FORKWISE_ENDS_WITH_INPUT"
 _NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -13,13 +13,13 @@ _SETTINGS = ("ACCELERATE_", "TORCHELASTIC_", "FSDP_", "PARALLELISM_CONFIG_")
 
 
 @dataclass(frozen=True)
-class Launched(Place):
+class LauncherEnv(RankInfo):
     address: tuple[str, int]
     has_store: bool  # torchrun serves one at the address
     attempt: str  # torchrun's store outlives a restart
 
 
-def take_launcher() -> Launched | None:
+def take_launcher() -> LauncherEnv | None:
     """Removes its variables, which the trainers would act on. The recipe decides all else."""
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         return None
@@ -27,7 +27,7 @@ def take_launcher() -> Launched | None:
     if os.environ.pop(LIFELINE, None):
         threading.Thread(target=_end_with_input, daemon=True).start()
     try:
-        return Launched(
+        return LauncherEnv(
             int(taken["RANK"]),
             int(taken["WORLD_SIZE"]),
             int(taken["LOCAL_RANK"]),

@@ -13,11 +13,11 @@ from forkwise.configs.deepspeed import deepspeed_config
 from forkwise.configs.schema import Config
 from forkwise.errors import UserError
 from forkwise.launch.distributed.cluster import POLL_SECONDS, Cluster
-from forkwise.launch.distributed.worker import Meeting, RankProcess
+from forkwise.launch.distributed.worker import RankProcess, Rendezvous
 from forkwise.models.precision import release_device
-from forkwise.rl.distributed.rank import Place
-from forkwise.rl.distributed.zero import Held
-from forkwise.rl.spec import Job, Log
+from forkwise.rl.distributed.rank import RankInfo
+from forkwise.rl.distributed.zero import ShardSizes
+from forkwise.rl.spec import Log, StageSpec
 
 
 def check_machine(config: Config, cluster: Cluster | None) -> None:
@@ -36,13 +36,13 @@ def check_machine(config: Config, cluster: Cluster | None) -> None:
             raise UserError(f"{config.sharding.deepspeed}: DeepSpeed refuses it: {cause}") from None
 
 
-def train_on_ranks(job: Job, log: Log, cluster: Cluster | None) -> Held:
+def train_on_ranks(job: StageSpec, log: Log, cluster: Cluster | None) -> ShardSizes:
     """Metrics come back to this process. When one rank fails, the others are ended."""
     release_device()
     if not job.config.uses_deepspeed():
-        from forkwise.rl.train import train
+        from forkwise.rl.train import train_stage
 
-        return train(job, log)
+        return train_stage(job, log)
 
     # The model's scratch folder is one that every machine sees, and that a kill does not orphan.
     job.out.mkdir(parents=True, exist_ok=True)
@@ -54,9 +54,9 @@ def train_on_ranks(job: Job, log: Log, cluster: Cluster | None) -> Held:
             if cluster:
                 processes.append(cluster.announce(file))
             else:
-                meeting = Meeting(str(Path(scratch, "meeting")))
+                meeting = Rendezvous(str(Path(scratch, "meeting")))
                 for rank in range(ranks):
-                    processes.append(RankProcess(Place(rank, ranks, rank, ranks), file, meeting))
+                    processes.append(RankProcess(RankInfo(rank, ranks, rank, ranks), file, meeting))
             return _supervise(processes, log, cluster)
         finally:
             for process in processes:
@@ -64,15 +64,15 @@ def train_on_ranks(job: Job, log: Log, cluster: Cluster | None) -> Held:
             file.unlink(missing_ok=True)
 
 
-def _supervise(processes: list[RankProcess], log: Log, cluster: Cluster | None) -> Held:
-    held: dict[RankProcess, Held] = {}
+def _supervise(processes: list[RankProcess], log: Log, cluster: Cluster | None) -> ShardSizes:
+    held: dict[RankProcess, ShardSizes] = {}
     while not all(process.ended for process in processes):
         time.sleep(POLL_SECONDS)
         if cluster:
             cluster.check()
         for process in processes:
             for message in process.messages():
-                if isinstance(message, Held):
+                if isinstance(message, ShardSizes):
                     held[process] = message
                 else:
                     log(*message)

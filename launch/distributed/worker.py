@@ -16,12 +16,12 @@ import torch.distributed as dist
 from forkwise.console import quiet_libraries
 from forkwise.errors import Paused, RankFailure, UserError, explain
 from forkwise.models.cpu.malloc import keep_freed_memory
-from forkwise.rl.distributed.rank import Place
-from forkwise.rl.distributed.zero import join_ranks
+from forkwise.rl.distributed.rank import RankInfo
+from forkwise.rl.distributed.zero import init_distributed
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """The ranks of one machine meet through a file: a TCP store listens on every interface."""
 
     name: str  # the file, or a prefix in the store
@@ -35,7 +35,7 @@ class Meeting:
 
 
 class RankProcess:
-    def __init__(self, place: Place, job: Path, meeting: Meeting) -> None:
+    def __init__(self, place: RankInfo, job: Path, meeting: Rendezvous) -> None:
         context = multiprocessing.get_context("spawn")
         self._rank = place.rank
         self._pipe, theirs = context.Pipe(duplex=False)
@@ -65,17 +65,17 @@ class RankProcess:
         self._process.join()
 
 
-def _main(place: Place, job: Path, meeting: Meeting, pipe: Connection) -> None:
+def _main(place: RankInfo, job: Path, meeting: Rendezvous, pipe: Connection) -> None:
     watch = threading.Thread(target=_end_with_parent, daemon=True)
     watch.start()
     os.dup2(2, 1)  # DeepSpeed prints on standard output, which is kept for results
     quiet_libraries()
     keep_freed_memory()
     try:
-        join_ranks(place, meeting.store(place.ranks))
-        from forkwise.rl.train import train
+        init_distributed(place, meeting.store(place.ranks))
+        from forkwise.rl.train import train_stage
 
-        pipe.send(train(pickle.loads(job.read_bytes()), lambda *row: pipe.send(row)))
+        pipe.send(train_stage(pickle.loads(job.read_bytes()), lambda *row: pipe.send(row)))
     except Exception as error:
         if not isinstance(error, Paused) and not explain(error):
             raise

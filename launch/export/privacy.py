@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from forkwise.models.metadata import SETTINGS_FILE, read_settings, write_settings
+from forkwise.models.metadata import METADATA_FILE, read_metadata, write_metadata
 
 # transformers carries unknown keys of a base model's files over into those that it saves.
 _CONFIGS = ("config.json", "generation_config.json", "tokenizer_config.json")
@@ -24,7 +24,7 @@ def remove_private_values(model: Path) -> None:
             stored = json.loads(path.read_bytes())
             if (public := _without_places(stored)) != stored:
                 path.write_text(json.dumps(public, indent=2) + "\n", encoding="utf-8")
-    settings = read_settings(model)
+    settings = read_metadata(model)
     tasks = {
         task: {key: value for key, value in options.items() if not _has_text(value)}
         for task, options in settings.tasks.items()
@@ -34,10 +34,10 @@ def remove_private_values(model: Path) -> None:
             _log.warning(
                 "The export's %s leaves out the options %s of %s, since text may be a path or a "
                 "key. Give them to `eval` as task.options.",
-                *(SETTINGS_FILE, ", ".join(dropped), task),
+                *(METADATA_FILE, ", ".join(dropped), task),
             )
     if tasks != settings.tasks:
-        write_settings(model, replace(settings, tasks=tasks))
+        write_metadata(model, replace(settings, tasks=tasks))
 
 
 def _without_places(value: Any) -> Any:

@@ -8,7 +8,7 @@ from forkwise.configs.schema import Config
 from forkwise.configs.validate import check_combinations
 from forkwise.console import console
 from forkwise.launch.run_folder.folder import RunFolder
-from forkwise.models.metadata import read_settings
+from forkwise.models.metadata import read_metadata
 
 _OF_A_MODEL = [
     *(f"threads.{key}" for key in asdict(Config().threads)),
@@ -34,7 +34,7 @@ def inherit_from_model(config: Config, unset: Collection[str]) -> frozenset[str]
 
     Returns those that the traces may still decide: a model's limits can rise, but its join stays.
     """
-    if not (unset and config.model.name and (trained := read_settings(config.model.name)).tasks):
+    if not (unset and config.model.name and (trained := read_metadata(config.model.name)).tasks):
         return frozenset(unset)
     if changed := _copy(trained.usage, config, sorted(unset)):
         console.print(f"as the model was trained: {' '.join(changed)}")

@@ -21,13 +21,13 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     per_device_bytes: dict[str, int]
     offloaded_bytes: int  # of one rank, in the host's memory
     communicated_bytes: int  # by one device in a step
 
 
-def plan_stage(config: Config, stage: Stage, sizes: Sizes, device: Device) -> Plan:
+def plan_stage(config: Config, stage: Stage, sizes: Sizes, device: Device) -> MemoryPlan:
     """Training, rollouts and evaluation take turns, so the total has the largest of the three."""
     kept, offloaded = _state(config, stage, sizes)
     passing = _training(config, stage, sizes, device)
@@ -45,7 +45,7 @@ def plan_stage(config: Config, stage: Stage, sizes: Sizes, device: Device) -> Pl
         rollouts = evaluation | {"rollout_cache": max(rest, 0)}
     busiest = sum(kept.values()) + max(sum(passing.values()), sum(rollouts.values()))
     total = max(busiest, sum(evaluation.values()))
-    return Plan(
+    return MemoryPlan(
         {**kept, **passing, **rollouts, "total": total},
         offloaded,
         round(_communicated(config, stage, sizes, device)),

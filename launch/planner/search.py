@@ -17,7 +17,7 @@ from forkwise.configs.schema import Config, Sharding
 from forkwise.configs.validate import check_sharding
 from forkwise.errors import UserError
 from forkwise.launch.inputs.gather import sample_texts
-from forkwise.launch.planner.memory import Device, Plan, plan_stage
+from forkwise.launch.planner.memory import Device, MemoryPlan, plan_stage
 from forkwise.launch.planner.sizes import Sizes, sizes_of
 from forkwise.models.files import check_model_name
 from forkwise.models.init import new_config, new_tokenizer
@@ -98,7 +98,7 @@ def check_plan(config: Config, model: Any, device: Device) -> None:
 
 def _summary(config: Config, sizes: Sizes, device: Device) -> dict[str, Any]:
     """Of the stage that needs the most memory. Of two alike, the later has more to list."""
-    plans: dict[str, Plan] = {
+    plans: dict[str, MemoryPlan] = {
         name: plan_stage(config, stage, sizes, device) for name, stage in config.stages.items()
     }
     name = max(reversed(plans), key=lambda name: plans[name].per_device_bytes["total"])

@@ -27,7 +27,7 @@ _ROUNDING = 1e-9
 
 _log = logging.getLogger(__name__)
 
-Model = Path | float  # a folder, or the merge at a step
+Candidate = Path | float  # a folder, or the merge at a step
 
 
 def retained_measures(config: Config, stage: str, inputs: Inputs) -> list[str]:
@@ -42,12 +42,12 @@ def retained_measures(config: Config, stage: str, inputs: Inputs) -> list[str]:
 
 class StepSearch:
     def __init__(
-        self, config: Config, stage: str, inputs: Inputs, load: Callable[[Model], Reasoner]
+        self, config: Config, stage: str, inputs: Inputs, load: Callable[[Candidate], Reasoner]
     ) -> None:
         self._config, self._stage, self._inputs = config, stage, inputs
         self._open = load
-        self._loaded: dict[Model, Reasoner] = {}  # one at most
-        self._answers: dict[tuple[Model, str, bool], list[Row]] = {}
+        self._loaded: dict[Candidate, Reasoner] = {}  # one at most
+        self._answers: dict[tuple[Candidate, str, bool], list[Row]] = {}
         rng, rules = Random(f"{config.seed}/{stage}/validation"), config.threads
         self._traces = []
         if isinstance(settings := config.stages[stage], SftStage):
@@ -93,7 +93,7 @@ class StepSearch:
         traces = self._inputs.train[self._stage]
         return any(Tag.THREAD in problem.text or not problem.text for problem in traces)
 
-    def _measure(self, model: Model, name: str) -> float:
+    def _measure(self, model: Candidate, name: str) -> float:
         """`name` is a kind of measure, and then a label unless it is of the stage's own tasks."""
         kind, _, label = name.partition("/")
         labels = [label] if label else self._inputs.own[self._stage]
@@ -108,7 +108,7 @@ class StepSearch:
             console.print(f"{self._stage} at a step of {model:g}: {name} {value:.4g}")
         return value
 
-    def _rows(self, model: Model, label: str, sampled: bool) -> list[Row]:
+    def _rows(self, model: Candidate, label: str, sampled: bool) -> list[Row]:
         held_out = self._inputs.held_out[label]
         assert isinstance(held_out, ProblemSet)
         if (key := (model, label, sampled)) not in self._answers:
@@ -121,7 +121,7 @@ class StepSearch:
             )
         return self._answers[key]
 
-    def _load(self, model: Model) -> Reasoner:
+    def _load(self, model: Candidate) -> Reasoner:
         if model not in self._loaded:
             self._loaded.clear()
             release_device()

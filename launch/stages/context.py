@@ -14,7 +14,7 @@ from forkwise.launch.tracking.tracker import Tracker
 
 
 @dataclass(frozen=True)
-class Run:
+class RunContext:
     config: Config
     inputs: Inputs
     folder: RunFolder

@@ -12,13 +12,13 @@ from forkwise.data.response import Row
 from forkwise.evals.evaluate import evaluate, write_rollouts
 from forkwise.evals.likelihood import text_loss
 from forkwise.evals.metrics import accuracy, endings, summarize
-from forkwise.launch.stages.context import Run
+from forkwise.launch.stages.context import RunContext
 from forkwise.tasks.held_out import ProblemSet, coverage
 
 Scores = dict[str, Row]  # by label: an accuracy or a perplexity, and what it was measured on
 
 
-def score_initial(run: Run) -> None:
+def score_initial(run: RunContext) -> None:
     stored = run.folder.initial()
     labels = [label for label in run.config.retention if label not in stored["retention"]]
     if labels:
@@ -27,7 +27,7 @@ def score_initial(run: Run) -> None:
         run.folder.record_initial(retention=scores, data=digests)
 
 
-def score_stage(run: Run, name: str, stage: str) -> None:
+def score_stage(run: RunContext, name: str, stage: str) -> None:
     """`name` is the training stage `stage`, or its merge. Only what is missing is measured."""
     finished = run.folder.finished()
     stored, own = finished[name], run.inputs.own[stage]
@@ -64,7 +64,7 @@ def _changed_nothing(stored: Mapping[str, Any]) -> bool:
 
 
 def _score(
-    run: Run, name: str, model: Path, labels: Collection[str]
+    run: RunContext, name: str, model: Path, labels: Collection[str]
 ) -> tuple[Scores, dict[str, list[Row]], int]:
     """A model's score and answers on each set, and the token limit that it answered under."""
     run.begin()

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import torch
 
-from forkwise.configs.schema import Config, Usage
+from forkwise.configs.schema import Config, InferenceConfig
 from forkwise.data.problems import texts_of
 from forkwise.launch.inputs.gather import Inputs
 from forkwise.models.context import check_prompts, usable_prompts
 from forkwise.models.init import add_tags, new_model, starting_vocabulary
 from forkwise.models.load import load_model, save_model
-from forkwise.models.metadata import Settings, read_settings
+from forkwise.models.metadata import ModelMetadata, read_metadata
 from forkwise.models.support import enable_trees
 from forkwise.tasks.held_out import ProblemSet
 
@@ -21,9 +21,9 @@ def write_initial_model(config: Config, inputs: Inputs, target: Path) -> None:
     problems = [problem for stage in inputs.train.values() for problem in stage]
     _, vocabulary = starting_vocabulary(config, texts_of(problems))
     if config.model.name is None:
-        model, earlier = new_model(config.model.scratch, vocabulary.tokenizer), Settings()
+        model, earlier = new_model(config.model.scratch, vocabulary.tokenizer), ModelMetadata()
     else:
-        (model, own), earlier = load_model(config.model.name), read_settings(config.model.name)
+        (model, own), earlier = load_model(config.model.name), read_metadata(config.model.name)
         add_tags(model, own.tokenizer)
     enable_trees(model)
     # Now, and not when a later stage comes to them. Drawn training problems are too many.
@@ -34,6 +34,8 @@ def write_initial_model(config: Config, inputs: Inputs, target: Path) -> None:
     for held_out in inputs.held_out.values():
         if isinstance(held_out, ProblemSet):
             check_prompts([*held_out.test, *held_out.validation], model.config, vocabulary)
-    usage = Usage(config.threads, config.latency, template=earlier.usage.template | config.template)
+    usage = InferenceConfig(
+        config.threads, config.latency, template=earlier.usage.template | config.template
+    )
     first = config.tasks_of(next(iter(config.stages))).values()
-    save_model(target, model, vocabulary, Settings(usage, earlier.tasks).trained_on(first))
+    save_model(target, model, vocabulary, ModelMetadata(usage, earlier.tasks).trained_on(first))

@@ -11,21 +11,21 @@ from forkwise.console import console, progress_bar
 from forkwise.data.trace import Tag
 from forkwise.engine.reasoner import Reasoner
 from forkwise.launch.run_folder.folder import merge_name
-from forkwise.launch.stages.auto_step import Model, StepSearch, retained_measures
-from forkwise.launch.stages.context import Run
+from forkwise.launch.stages.auto_step import Candidate, StepSearch, retained_measures
+from forkwise.launch.stages.context import RunContext
 from forkwise.merge.conflicts import summarize
 from forkwise.merge.io.checkpoint import open_checkpoint
 from forkwise.merge.io.sources import Update
 from forkwise.merge.merge import write_merge
 from forkwise.merge.methods.continual import Method
-from forkwise.merge.tensors import Plan
+from forkwise.merge.tensors import MergePlan
 from forkwise.models.precision import best_device
 from forkwise.report.html.heatmap import write_report
 
 _TAGS = [tag.value for tag in Tag]
 
 
-def merge_stage(run: Run, stage: str, history: Sequence[tuple[str, Path, Path]]) -> None:
+def run_merge(run: RunContext, stage: str, history: Sequence[tuple[str, Path, Path]]) -> None:
     """`history` has the name, the start and the end of each stage so far."""
     name, began, settings = merge_name(stage), run.begin(), run.config.merge
     _, start, end = history[-1]
@@ -36,7 +36,7 @@ def merge_stage(run: Run, stage: str, history: Sequence[tuple[str, Path, Path]])
     if run.config.model.name is None:  # random weights hold nothing: the first stage is the base
         method, history = (method, history[1:]) if history[1:] else (Method("sum"), history)
     updates = [Update(n, open_checkpoint(a), open_checkpoint(b)) for n, a, b in history]
-    plan = Plan(updates, len(updates) - 1, method, step, _TAGS, best_device().type)
+    plan = MergePlan(updates, len(updates) - 1, method, step, _TAGS, best_device().type)
     model = run.folder.output(run.model(name))
     whole = run.folder.output(run.folder.stage(name) / ".forkwise-whole")
     with progress_bar(name) as update, (whole if searches else model).folder() as partial:
@@ -45,7 +45,9 @@ def merge_stage(run: Run, stage: str, history: Sequence[tuple[str, Path, Path]])
     details: dict[str, Any] = {}
     if searches:
         # The result is linear in the step, so the method itself runs only once.
-        line = Plan([replace(updates[-1], end=open_checkpoint(whole.path))], whole_tokens=_TAGS)
+        line = MergePlan(
+            [replace(updates[-1], end=open_checkpoint(whole.path))], whole_tokens=_TAGS
+        )
 
         def write(step: float) -> Path:
             run.begin()
@@ -53,7 +55,7 @@ def merge_stage(run: Run, stage: str, history: Sequence[tuple[str, Path, Path]])
                 write_merge(replace(line, step=step), partial)
             return run.model(name)
 
-        def load(wanted: Model) -> Reasoner:
+        def load(wanted: Candidate) -> Reasoner:
             return run.reasoner(wanted if isinstance(wanted, Path) else write(wanted))
 
         step, details["auto"] = StepSearch(run.config, stage, run.inputs, load).choose(start, end)

@@ -11,11 +11,11 @@ from forkwise.errors import UserError
 from forkwise.launch.distributed.cluster import Cluster
 from forkwise.launch.distributed.supervisor import train_on_ranks
 from forkwise.launch.inputs.gather import accept
-from forkwise.launch.stages.context import Run
+from forkwise.launch.stages.context import RunContext
 from forkwise.rl.alarms import Alarms
 from forkwise.rl.checkpoint import latest, prune, read_progress
 from forkwise.rl.dataset import tokenize
-from forkwise.rl.spec import Job, Resuming
+from forkwise.rl.spec import Checkpointing, StageSpec
 from forkwise.storage.files import flush
 from forkwise.tasks.synthesis.rejection_sampling import sample_traces
 from forkwise.tasks.synthesis.synthesize import Synthesis
@@ -23,7 +23,7 @@ from forkwise.tasks.synthesis.synthesize import Synthesis
 _SHOWN = {"sft": {"loss": "loss"}, "grpo": {"accuracy": "right", "spawn_rate": "spawns"}}
 
 
-def train_stage(run: Run, name: str, start: Path, cluster: Cluster | None) -> None:
+def run_training(run: RunContext, name: str, start: Path, cluster: Cluster | None) -> None:
     stage, began = run.config.stages[name], run.begin()
     synthesis: Synthesis | None = None
     traces: list[Trace] = []
@@ -32,7 +32,7 @@ def train_stage(run: Run, name: str, start: Path, cluster: Cluster | None) -> No
     problems = [] if traces else run.inputs.train[name]
     alarms = Alarms(run.config, name)
     raised: list[str] = []
-    resuming = Resuming(run.folder.checkpoints(name), run.folder.stop, run.inputs.digest(name))
+    resuming = Checkpointing(run.folder.checkpoints(name), run.folder.stop, run.inputs.digest(name))
     prune(resuming.checkpoints)
     past = read_progress(resuming.checkpoints).metrics
     with progress_bar(name) as update, run.folder.output(run.model(name)).folder() as partial:
@@ -47,14 +47,16 @@ def train_stage(run: Run, name: str, start: Path, cluster: Cluster | None) -> No
 
         for step, metrics in enumerate(past, 1):
             log(step, metrics)
-        job = Job(run.config, name, problems, start, partial, traces, resuming)
+        job = StageSpec(run.config, name, problems, start, partial, traces, resuming)
         held = train_on_ranks(job, log, cluster)
     flush(run.folder.metrics)
     details = {"traces": synthesis.counts()} if synthesis else {"alarms": raised}
     run.record(name, stage.kind, began, sharding=asdict(held), data=resuming.data, **details)
 
 
-def _traces(run: Run, name: str, stage: SftStage, start: Path) -> tuple[Synthesis, list[Trace]]:
+def _traces(
+    run: RunContext, name: str, stage: SftStage, start: Path
+) -> tuple[Synthesis, list[Trace]]:
     inputs, folder = run.inputs, run.folder
     if stage.traces != "self":
         # A teacher's are read back from their file, once the stage has a checkpoint.

@@ -15,7 +15,7 @@ from forkwise.configs.load import flatten
 from forkwise.configs.schema import Config
 from forkwise.data.response import Row
 from forkwise.launch.run_folder.folder import RunFolder, with_merges
-from forkwise.launch.tracking.wandb import Group
+from forkwise.launch.tracking.wandb import WandbGroup
 from forkwise.report.html.page import varied
 from forkwise.report.record import RunRecord
 
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 class Tracker:
-    def __init__(self, config: Config, folder: RunFolder, group: Group) -> None:
+    def __init__(self, config: Config, folder: RunFolder, group: WandbGroup) -> None:
         self._config, self._group = config, group
         self._metrics = folder.metrics_file()
         self._logged = self._metrics.rewind(folder.saved_steps())
@@ -123,7 +123,7 @@ class Tracker:
 
 @contextmanager
 def tracking(config: Config, folder: RunFolder) -> Iterator[Tracker]:
-    group, code = Group(config, folder), 1
+    group, code = WandbGroup(config, folder), 1
     try:
         yield Tracker(config, folder, group)
         code = 0

@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 Action = Callable[[Any], object]  # takes a W&B run
 
 
-class Group:
+class WandbGroup:
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self._config, self._folder = config, folder
         self._mode = config.wandb.mode

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from forkwise.errors import UserError
-from forkwise.merge.io.checkpoint import Checkpoint, Entry, read_entries
+from forkwise.merge.io.checkpoint import Checkpoint, TensorEntry, read_entries
 from forkwise.merge.io.roles import Role, read_architecture
 
 CONFIG = "adapter_config.json"
@@ -82,9 +82,9 @@ def adapted(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     return Checkpoint(adapter.name, (*base.folders, adapter.folder), architecture, entries)
 
 
-def _changes(base: Checkpoint, adapter: Adapter) -> dict[str, dict[str, Entry]]:
+def _changes(base: Checkpoint, adapter: Adapter) -> dict[str, dict[str, TensorEntry]]:
     """For each tensor that the adapter changes: `A` and `B`, some `rows`, or the `whole`."""
-    changes: dict[str, dict[str, Entry]] = defaultdict(dict)
+    changes: dict[str, dict[str, TensorEntry]] = defaultdict(dict)
     for entry in read_entries(adapter.folder / "adapter_model.safetensors"):
         if ".original_module." in entry.name:  # the unused twin of a module that was saved whole
             continue
@@ -98,7 +98,9 @@ def _changes(base: Checkpoint, adapter: Adapter) -> dict[str, dict[str, Entry]]:
     return dict(changes)
 
 
-def _fold(before: Entry, parts: Mapping[str, Entry], adapter: Adapter, name: str) -> Tensor:
+def _fold(
+    before: TensorEntry, parts: Mapping[str, TensorEntry], adapter: Adapter, name: str
+) -> Tensor:
     """In float32, since an adapter's update is often below what half precision resolves."""
     tensor = parts.get("whole", before).load().to(torch.float32, copy=True)
     module = name.removesuffix(".weight")

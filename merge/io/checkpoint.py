@@ -19,7 +19,7 @@ INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     name: str  # as stored
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -32,15 +32,17 @@ class Checkpoint:
     name: str  # for messages
     folders: tuple[Path, ...]  # of its config and tokenizer; a later one's files take precedence
     architecture: Architecture
-    entries: Mapping[str, Entry]  # by key, which is the name without the architecture's prefix
+    entries: Mapping[
+        str, TensorEntry
+    ]  # by key, which is the name without the architecture's prefix
 
-    def find(self, key: str) -> Entry | None:
+    def find(self, key: str) -> TensorEntry | None:
         """A tied tensor is found under either of its names, whichever one was stored."""
         tied = self.architecture.tied
         keys = (key, *tied) if key in tied else (key,)
         return next((self.entries[k] for k in keys if k in self.entries), None)
 
-    def entry(self, key: str) -> Entry:
+    def entry(self, key: str) -> TensorEntry:
         entry = self.find(key)
         assert entry is not None, key
         return entry
@@ -66,7 +68,7 @@ def open_checkpoint(folder: Path, name: str | None = None) -> Checkpoint:
     return Checkpoint(name or str(folder), (folder,), architecture, entries)
 
 
-def read_entries(path: Path) -> list[Entry]:
+def read_entries(path: Path) -> list[TensorEntry]:
     """What a safetensors file holds, with no role given yet."""
 
     def load(name: str) -> Tensor:
@@ -82,7 +84,7 @@ def read_entries(path: Path) -> list[Entry]:
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot read {path}: {error}") from error
     return [
-        Entry(name, tuple(tensor.shape), tensor.dtype, Role.EXTRA, partial(load, name))
+        TensorEntry(name, tuple(tensor.shape), tensor.dtype, Role.EXTRA, partial(load, name))
         for name, tensor in mapped.items()
     ]
 

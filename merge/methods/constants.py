@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Settings:
+class GcwmSettings:
     """Defaults are those of the authors' code, whose gate is steeper than the paper's 10."""
 
     max_rank: int = 16
@@ -28,4 +28,4 @@ class Settings:
     adam_lr: float = 1e-5
 
 
-REFERENCE = Settings()
+REFERENCE = GcwmSettings()

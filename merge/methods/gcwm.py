@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from forkwise.merge.methods.constants import REFERENCE, Settings
+from forkwise.merge.methods.constants import REFERENCE, GcwmSettings
 from forkwise.merge.methods.geometry import conflict, measure_geometry, rescale, shared_metric
 from forkwise.merge.methods.wudi import wudi_offset
 
@@ -24,7 +24,7 @@ class MatrixMerge:
 def merge_matrix(
     deltas: Sequence[Tensor],
     weights: Sequence[float] | None = None,
-    settings: Settings = REFERENCE,
+    settings: GcwmSettings = REFERENCE,
 ) -> MatrixMerge:
     """Merge float32 deltas of shape (d_out, d_in). Weights default to 1."""
     if not deltas:
@@ -68,7 +68,7 @@ def measure_conflict(deltas: Sequence[Tensor]) -> tuple[float, float]:
     return level, gate(level, REFERENCE)
 
 
-def gate(level: float, settings: Settings) -> float:
+def gate(level: float, settings: GcwmSettings) -> float:
     """The share of the whitened branch. It rises with the level of conflict."""
     if settings.gate == "none":
         return 1.0

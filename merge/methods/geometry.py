@@ -11,7 +11,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from forkwise.merge.methods.constants import Settings
+from forkwise.merge.methods.constants import GcwmSettings
 
 # A singular value this far below the largest is the rounding of a float32 delta, not a direction.
 _NOISE = 1e-5
@@ -29,7 +29,7 @@ class Geometry:
     covariances: tuple[Tensor, ...]  # (q, q) for each delta
 
 
-def leading_spectrum(delta: Tensor, settings: Settings) -> Spectrum:
+def leading_spectrum(delta: Tensor, settings: GcwmSettings) -> Spectrum:
     """The largest singular values of a delta, with their right singular vectors."""
     delta = delta.double()
     wide = delta.shape[0] < delta.shape[1]
@@ -45,7 +45,7 @@ def leading_spectrum(delta: Tensor, settings: Settings) -> Spectrum:
     return Spectrum(values, delta.T @ vectors / values if wide else vectors)
 
 
-def measure_geometry(deltas: Sequence[Tensor], settings: Settings) -> Geometry:
+def measure_geometry(deltas: Sequence[Tensor], settings: GcwmSettings) -> Geometry:
     """Each delta's covariance, in one basis that spans the leading directions of them all."""
     if settings.metric == "dense_mean":
         factors = [delta.double().T for delta in deltas]
@@ -69,7 +69,7 @@ def conflict(covariances: Sequence[Tensor], shares: Sequence[float], ridge: floa
 
 
 def shared_metric(
-    covariances: Sequence[Tensor], shares: Sequence[float], settings: Settings
+    covariances: Sequence[Tensor], shares: Sequence[float], settings: GcwmSettings
 ) -> Tensor:
     """The Wasserstein barycenter of the covariances, or their mean: (q, q)."""
     if settings.metric != "barycenter":

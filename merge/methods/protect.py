@@ -26,7 +26,7 @@ def protect(
         return delta, 0.0, 1.0
 
     unit = delta / size
-    inputs, outputs = _Side(state), _Side([matrix.T for matrix in state])
+    inputs, outputs = _Geometry(state), _Geometry([matrix.T for matrix in state])
     del state
     overlap = (inputs.overlap(unit) + outputs.overlap(unit.T)) / 2
     conflict = overlap / (1 + overlap)
@@ -69,7 +69,7 @@ def _scales(size: float, norms: Sequence[float]) -> list[float]:
     return [math.sqrt(share / sum(shares)) / norm if norm else 0.0 for share, norm in pairs]
 
 
-class _Side:
+class _Geometry:
     """The running state's inputs or outputs: the rows of `members`, which have norm 1 together."""
 
     def __init__(self, members: Sequence[Tensor]) -> None:

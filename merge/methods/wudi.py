@@ -10,12 +10,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from forkwise.merge.methods.constants import Settings
+from forkwise.merge.methods.constants import GcwmSettings
 
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 
 
-def wudi_offset(deltas: Sequence[Tensor], weights: Sequence[float], settings: Settings) -> Tensor:
+def wudi_offset(
+    deltas: Sequence[Tensor], weights: Sequence[float], settings: GcwmSettings
+) -> Tensor:
     """How far the walk moves M from the plain sum: (d_out, d_in).
 
     Walking the offset, not M, keeps steps of 1e-5 from being rounded away in large entries.

@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from forkwise.data.packing import Layout
-from forkwise.models.attention.sdpa import Pattern, Variant
+from forkwise.models.attention.sdpa import TiledAttention, Variant
 from forkwise.models.attention.tiles import power_of_two
 
 BLOCK = 128
@@ -23,10 +23,10 @@ _NARROWEST_HEAD = 16  # that the kernel takes
 _KERNELS = 256  # past its limit, torch.compile would fall back to a dense mask
 
 
-class Blocks:
+class FlexAttention:
     """A layer that the kernel cannot run goes to `otherwise`."""
 
-    def __init__(self, layout: Layout, otherwise: Pattern, device: torch.device) -> None:
+    def __init__(self, layout: Layout, otherwise: TiledAttention, device: torch.device) -> None:
         self._otherwise = otherwise
         self._masks: dict[int | None, BlockMask] = {}
         numbers = {segment: number for number, segment in enumerate(layout.segments.values())}

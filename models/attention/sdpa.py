@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from forkwise.models.attention.tiles import Run, Tiles, by_width, cut, stack
+from forkwise.models.attention.tiles import Tiles, TokenRange, by_width, cut, stack
 
 # A wider tile keeps neither its mask nor its keys: memory would grow with the square of a trace.
 _WIDEST_KEPT = 512
@@ -28,7 +28,7 @@ class Variant(NamedTuple):
 
 
 @dataclass
-class Pattern:
+class TiledAttention:
     """Who attends to what in one forward pass of N tokens."""
 
     groups: list[Tiles]
@@ -71,13 +71,13 @@ def paired(key: Tensor, value: Tensor) -> Tensor:
 
 
 def tiled(
-    runs: Sequence[Run], height: int, device: torch.device, cache: Store | None = None
-) -> Pattern:
+    runs: Sequence[TokenRange], height: int, device: torch.device, cache: Store | None = None
+) -> TiledAttention:
     """Of runs that hold a multiple of `height` tokens."""
     tiles = cut(runs, height)
     groups = by_width(tiles, height)
     order = [index for group in groups for index in group]
-    return Pattern(
+    return TiledAttention(
         [stack([tiles[index] for index in group], device) for group in groups],
         torch.tensor(order, device=device) if len(groups) > 1 else None,
         cache,

@@ -19,7 +19,7 @@ _PADDING_WORTH_A_CALL = 2**15
 _LARGEST_CALL = 2**20
 
 
-class Run(NamedTuple):
+class TokenRange(NamedTuple):
     """Those tokens of a segment that a pass reads."""
 
     segment: Segment
@@ -29,7 +29,7 @@ class Run(NamedTuple):
 
 @dataclass
 class Tile:
-    runs: list[Run]
+    runs: list[TokenRange]
     lengths: dict[Segment, int] = field(default_factory=dict)  # how much it sees of each
     width: int = 0  # its keys
 
@@ -55,23 +55,23 @@ def power_of_two(size: int, least: int) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
-def padded(runs: Sequence[Run], tokens: int) -> list[Run]:
+def padded(runs: Sequence[TokenRange], tokens: int) -> list[TokenRange]:
     """With the last token repeated until there are this many. A copy computes the same again."""
     segment, _, stop = runs[-1]
-    return [*runs, *[Run(segment, stop - 1, stop)] * (tokens - size(runs))]
+    return [*runs, *[TokenRange(segment, stop - 1, stop)] * (tokens - size(runs))]
 
 
-def size(runs: Sequence[Run]) -> int:
+def size(runs: Sequence[TokenRange]) -> int:
     return sum(stop - start for _, start, stop in runs)
 
 
-def positions(runs: Sequence[Run]) -> list[int]:
+def positions(runs: Sequence[TokenRange]) -> list[int]:
     return [segment.position + i for segment, start, stop in runs for i in range(start, stop)]
 
 
-def chunks(runs: Sequence[Run], tokens: int) -> Iterator[list[Run]]:
+def chunks(runs: Sequence[TokenRange], tokens: int) -> Iterator[list[TokenRange]]:
     """This many tokens at a time. The last chunk may be shorter."""
-    chunk: list[Run] = []
+    chunk: list[TokenRange] = []
     room = tokens
     for run in runs:
         while run.stop - run.start > room:
@@ -85,7 +85,7 @@ def chunks(runs: Sequence[Run], tokens: int) -> Iterator[list[Run]]:
     yield chunk
 
 
-def cut(runs: Sequence[Run], height: int) -> list[Tile]:
+def cut(runs: Sequence[TokenRange], height: int) -> list[Tile]:
     """A run must come after those that it sees."""
     tiles = [Tile(chunk) for chunk in chunks(runs, height)]
     for tile in tiles:

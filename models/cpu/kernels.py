@@ -12,8 +12,8 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from forkwise.models.attention.sdpa import Pattern, Store, Variant, paired, tiled
-from forkwise.models.attention.tiles import Run
+from forkwise.models.attention.sdpa import Store, TiledAttention, Variant, paired, tiled
+from forkwise.models.attention.tiles import TokenRange
 
 _NAME = "forkwise.models.cpu._kernels"
 _LANES = 8
@@ -42,7 +42,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 class InPlace:
     """Attention that reads each token's keys where they lie in the cache, with no mask or copy."""
 
-    def __init__(self, runs: Sequence[Run], height: int, cache: Store) -> None:
+    def __init__(self, runs: Sequence[TokenRange], height: int, cache: Store) -> None:
         self._runs = runs
         self._height = height  # of the tiles, for a layer that the kernel does not take
         self._cache = cache
@@ -80,5 +80,5 @@ class InPlace:
         return output
 
     @cached_property
-    def _tiled(self) -> Pattern:
+    def _tiled(self) -> TiledAttention:
         return tiled(self._runs, self._height, torch.device("cpu"), self._cache)

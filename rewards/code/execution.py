@@ -33,7 +33,7 @@ _FLAGS = ("-P", "-s", "-S", "-B", "-X", "utf8")
 _CHILD = Path(__file__).with_name("execution_child.py")
 
 
-class Outcome(StrEnum):
+class ExecutionResult(StrEnum):
     PASSED = "passed"
     FAILED = "failed"  # also at the limits on memory and file size, which raise in the program
     TOO_SLOW = "too_slow"
@@ -50,7 +50,7 @@ def check_tests(tests: str) -> None:
         raise UserError(f"the unit tests are not valid Python: {error}") from None
 
 
-def run_tests(program: str, tests: str, *, seconds: float, megabytes: int) -> Outcome:
+def run_tests(program: str, tests: str, *, seconds: float, megabytes: int) -> ExecutionResult:
     """Run `program`, and then `tests` with the names that it defined."""
     # An exit code or a fixed word could come from the program. It does not know these.
     started, passed = (secrets.token_hex(16).encode() for _ in range(2))
@@ -89,7 +89,9 @@ def _environment(folder: str) -> dict[str, str]:
     return environment
 
 
-def _watch(child: subprocess.Popen[bytes], started: bytes, passed: bytes, wall: float) -> Outcome:
+def _watch(
+    child: subprocess.Popen[bytes], started: bytes, passed: bytes, wall: float
+) -> ExecutionResult:
     assert child.stdout is not None
     pipe = child.stdout.fileno()
     poller = select.poll()
@@ -106,9 +108,9 @@ def _watch(child: subprocess.Popen[bytes], started: bytes, passed: bytes, wall: 
         chunk = os.read(pipe, MAX_OUTPUT) if ready else b""
         output += chunk
         if len(output) > MAX_OUTPUT + len(started) + len(passed):
-            return Outcome.TOO_MUCH_OUTPUT
+            return ExecutionResult.TOO_MUCH_OUTPUT
         if passed in output[-len(chunk) - len(passed) :]:
-            return Outcome.PASSED
+            return ExecutionResult.PASSED
         if not running and started in output:
             running, deadline = True, time.monotonic() + wall
         elif late or (ended and not chunk):
@@ -120,5 +122,5 @@ def _watch(child: subprocess.Popen[bytes], started: bytes, passed: bytes, wall: 
         raise RuntimeError(f"The process that runs unit tests did not start. {reason}".strip())
     signalled = ended and ended.si_code != os.CLD_EXITED
     if not ended or (signalled and ended.si_status in (signal.SIGXCPU, signal.SIGALRM)):
-        return Outcome.TOO_SLOW
-    return Outcome.FAILED
+        return ExecutionResult.TOO_SLOW
+    return ExecutionResult.FAILED

@@ -10,52 +10,57 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from forkwise.configs.deepspeed import split_axis
-from forkwise.rl.distributed.world import Grid
-from forkwise.rl.lora import folded
+from forkwise.rl.distributed.world import World
+from forkwise.rl.lora import merged_lora_weight
 
 
-def unsplit(name: str, part: Tensor, grid: Grid) -> Tensor:
+def gather_tensor_parallel(name: str, part: Tensor, world: World) -> Tensor:
     """Of a parameter, or of anything of its shape, that tensor parallelism may have split."""
-    if grid.tensor == 1 or (axis := split_axis(name)) is None:
+    if world.tensor == 1 or (axis := split_axis(name)) is None:
         return part
     from deepspeed.utils.groups import get_tensor_model_parallel_group
 
-    parts = [torch.empty_like(part) for _ in range(grid.tensor)]
+    parts = [torch.empty_like(part) for _ in range(world.tensor)]
     torch.distributed.all_gather(parts, part.contiguous(), get_tensor_model_parallel_group())
     return torch.cat(parts, axis)
 
 
-def own_part(name: str, tensor: Tensor, grid: Grid) -> Tensor:
+def tensor_parallel_shard(name: str, tensor: Tensor, world: World) -> Tensor:
     axis = split_axis(name)
-    return tensor if axis is None else tensor.chunk(grid.tensor, axis)[grid.rank % grid.tensor]
+    return tensor if axis is None else tensor.chunk(world.tensor, axis)[world.rank % world.tensor]
 
 
-def whole(name: str, parameter: nn.Parameter, grid: Grid) -> Tensor:
+def gather_param(name: str, parameter: nn.Parameter, world: World) -> Tensor:
     if not hasattr(parameter, "ds_id"):
-        return unsplit(name, parameter.detach(), grid)
+        return gather_tensor_parallel(name, parameter.detach(), world)
     from deepspeed import zero
 
     with zero.GatheredParameters([parameter]):
-        return unsplit(name, parameter.detach().clone(), grid)
+        return gather_tensor_parallel(name, parameter.detach().clone(), world)
 
 
-class PlainCopy:
+class InferenceModel:
     """The model as it was before training wrapped it, holding weights only while they are needed.
 
     Each rank decodes on a copy of its own, so ranks need not keep in step, and may end apart.
     """
 
-    def __init__(self, model: PreTrainedModel, grid: Grid) -> None:
+    def __init__(self, model: PreTrainedModel, world: World) -> None:
         hollow = {id(p): nn.Parameter(torch.empty(0), False) for p in model.parameters()}
         self._copy = deepcopy(model, hollow)
         self._copy.eval()
         self._model = model
-        self._grid = grid
+        self._world = world
 
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """One at a time, under their names in a plain checkpoint."""
         for name, _ in self._copy.named_parameters():
-            yield name, folded(self._model, name, partial(whole, name, grid=self._grid)).to(dtype)
+            yield (
+                name,
+                merged_lora_weight(
+                    self._model, name, partial(gather_param, name, world=self._world)
+                ).to(dtype),
+            )
 
     @contextmanager
     def filled(self, dtype: torch.dtype, device: torch.device | None) -> Iterator[PreTrainedModel]:

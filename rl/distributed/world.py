@@ -14,18 +14,16 @@ Value = TypeVar("Value")
 
 
 @dataclass
-class Grid:
+class World:
     tensor: int = 1
     rank: int = field(default_factory=lambda: dist.get_rank() if dist.is_initialized() else 0)
-    ranks: int = field(
-        default_factory=lambda: dist.get_world_size() if dist.is_initialized() else 1
-    )
+    size: int = field(default_factory=lambda: dist.get_world_size() if dist.is_initialized() else 1)
     idle: float = 0.0  # seconds of this step
     _imbalance: float = 0.0
 
     @property
     def groups(self) -> int:
-        return self.ranks // self.tensor
+        return self.size // self.tensor
 
     @property
     def group(self) -> int:
@@ -33,14 +31,14 @@ class Grid:
 
     def gather(self, value: Value) -> list[Value]:
         """A collective: every rank's value, in their order."""
-        values: list[Any] = [value] * self.ranks
-        if self.ranks > 1:
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
     def wait(self) -> None:
         """A collective: wait for the slowest rank, and count that time as idle."""
-        if self.ranks > 1:
+        if self.size > 1:
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
             start = time.perf_counter()
@@ -55,8 +53,8 @@ class Grid:
 
     def end_step(self) -> dict[str, float]:
         """A collective."""
-        idle, self.idle = sum(self.gather(self.idle)) / self.ranks, 0.0
-        return {"idle_seconds": idle, "imbalance": self._imbalance} if self.ranks > 1 else {}
+        idle, self.idle = sum(self.gather(self.idle)) / self.size, 0.0
+        return {"idle_seconds": idle, "imbalance": self._imbalance} if self.size > 1 else {}
 
 
 def balance(traces: Sequence[Trace], groups: int) -> tuple[list[list[int]], list[int]]:

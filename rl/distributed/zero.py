@@ -12,14 +12,14 @@ from torch import nn
 from forkwise.configs.deepspeed import deepspeed_config
 from forkwise.configs.schema import Sharding
 from forkwise.errors import UserError
-from forkwise.rl.distributed.rank import Place
+from forkwise.rl.distributed.rank import RankInfo
 
 # Ranks wait while others decode, or write a model. One that dies is noticed by other means.
 _PATIENCE = timedelta(hours=3)
 
 
 @dataclass(frozen=True)
-class Held:
+class ShardSizes:
     """Element counts on one rank, after training."""
 
     ranks: int
@@ -33,7 +33,7 @@ def name_accelerator() -> None:
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 
-def join_ranks(place: Place, store: torch.distributed.Store) -> None:
+def init_distributed(place: RankInfo, store: torch.distributed.Store) -> None:
     """Call first in each process of a job, before any trainer's config exists."""
     name_accelerator()
     on_gpu = torch.cuda.is_available()
@@ -84,18 +84,18 @@ def partition(model: nn.Module, sharding: Sharding) -> None:
                 deepspeed.zero.register_external_parameter(model, rows)
 
 
-def innermost(optimizer: Any) -> torch.optim.Optimizer:
+def unwrap_optimizer(optimizer: Any) -> torch.optim.Optimizer:
     """accelerate and DeepSpeed each wrap the optimizer that has the state."""
-    return innermost(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
+    return unwrap_optimizer(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
 
 
-def measure(model: nn.Module, optimizer: Any, ranks: int) -> Held:
-    return Held(
+def shard_sizes(model: nn.Module, optimizer: Any, ranks: int) -> ShardSizes:
+    return ShardSizes(
         ranks=ranks,
         parameters_held=sum(getattr(p, "ds_tensor", p).numel() for p in model.parameters()),
         optimizer_held=sum(
             value.numel()
-            for state in innermost(optimizer).state.values()
+            for state in unwrap_optimizer(optimizer).state.values()
             for value in state.values()
             if torch.is_tensor(value) and value.ndim
         ),

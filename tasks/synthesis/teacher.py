@@ -16,8 +16,8 @@ from forkwise.data.trace import Fork, Tag, Thread, depth, forks, widths
 from forkwise.data.vocabulary import Characters
 from forkwise.errors import UserError
 from forkwise.tasks.synthesis.synthesize import Synthesis, is_solved, read_trace
-from forkwise.tasks.synthesis.teacher_cache import Reply
-from forkwise.tasks.synthesis.teacher_client import Endpoint, Refusal, Request
+from forkwise.tasks.synthesis.teacher_cache import TeacherReply
+from forkwise.tasks.synthesis.teacher_client import Endpoint, Refusal, TeacherRequest
 from forkwise.tasks.task import Task
 
 NO_THREADS = "NO_THREADS"
@@ -51,7 +51,7 @@ def rewrite(
     endpoint = Endpoint(teacher)
     system = instructions(rules)
     requests = {
-        index: Request(system, _assignment(problem), problem.place())
+        index: TeacherRequest(system, _assignment(problem), problem.place())
         for index, problem in enumerate(problems)
         if not forks(read_trace(problem, rules))
     }
@@ -132,7 +132,7 @@ Price each kind.{example}In all, 12+10 = 22."""
 
 
 def verify(
-    task: Task, problem: Problem, reply: Reply | Refusal, rules: Threads, max_change: float
+    task: Task, problem: Problem, reply: TeacherReply | Refusal, rules: Threads, max_change: float
 ) -> Problem | Dropped:
     """The problem with the trace to train on, or why there is none."""
     if isinstance(reply, Refusal):

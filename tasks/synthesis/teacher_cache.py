@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Reply:
+class TeacherReply:
     text: str
     finish_reason: str
 
@@ -27,7 +27,7 @@ class ReplyCache:
     def __init__(self, folder: str) -> None:
         self.folder = Path(os.path.expanduser(folder))  # noqa: PTH111 (Path's can raise)
 
-    def load(self, key: object) -> Reply | None:
+    def load(self, key: object) -> TeacherReply | None:
         """A damaged entry, or one of another format, counts as missing."""
         entries = takewhile(os.path.lexists, self._entries(key))
         return next(filter(None, map(_read, entries)), None)
@@ -40,7 +40,7 @@ class ReplyCache:
         except OSError as error:
             raise self._unwritable(error) from None
 
-    def store(self, key: object, reply: Reply) -> None:
+    def store(self, key: object, reply: TeacherReply) -> None:
         """Nothing is replaced: beside an entry that cannot be read, the reply gets a new name."""
         partial = self.folder / f"{uuid4().hex}.partial"  # runs may share the cache
         try:
@@ -58,12 +58,12 @@ class ReplyCache:
         return UserError(f"teacher.cache: cannot write to {self.folder} ({error.strerror})")
 
 
-def _read(path: Path) -> Reply | None:
+def _read(path: Path) -> TeacherReply | None:
     try:
         entry = json.loads(path.read_bytes())
     except (OSError, ValueError):
         return None
     match entry:
         case {"format_version": version, "text": str(text), "finish_reason": str(finish)}:
-            return Reply(text, finish) if version == FORMAT_VERSION else None
+            return TeacherReply(text, finish) if version == FORMAT_VERSION else None
     return None

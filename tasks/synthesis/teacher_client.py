@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from forkwise.configs.schema import Teacher
 from forkwise.engine.remote.client import EXAMPLE, Connection
 from forkwise.errors import UserError
-from forkwise.tasks.synthesis.teacher_cache import Reply, ReplyCache
+from forkwise.tasks.synthesis.teacher_cache import ReplyCache, TeacherReply
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI, RetryEvent
@@ -29,7 +29,7 @@ _FAULTS_OF_ONE_REQUEST = (400, 413, 422)
 
 
 @dataclass(frozen=True)
-class Request:
+class TeacherRequest:
     system: str
     user: str
     place: str = field(default="", compare=False)  # for messages
@@ -62,19 +62,19 @@ class Endpoint:
         self._warned = False
 
     def ask(
-        self, requests: Sequence[Request], progress: Callable[[int, int], None] | None = None
-    ) -> dict[Request, Reply | Refusal]:
+        self, requests: Sequence[TeacherRequest], progress: Callable[[int, int], None] | None = None
+    ) -> dict[TeacherRequest, TeacherReply | Refusal]:
         """An outcome for each distinct request. Those in the cache count as done from the start."""
         distinct = dict.fromkeys(requests)
-        outcomes: dict[Request, Reply | Refusal] = {
+        outcomes: dict[TeacherRequest, TeacherReply | Refusal] = {
             request: reply
             for request in distinct
             if (reply := self._cache.load(self._identity(request)))
         }
         report = progress or (lambda done, total: None)
 
-        def record(request: Request, outcome: Reply | Refusal) -> None:
-            if isinstance(outcome, Reply):
+        def record(request: TeacherRequest, outcome: TeacherReply | Refusal) -> None:
+            if isinstance(outcome, TeacherReply):
                 self._cache.store(self._identity(request), outcome)
             outcomes[request] = outcome
             report(len(outcomes), len(distinct))
@@ -94,7 +94,9 @@ class Endpoint:
         return outcomes
 
     async def _send_all(
-        self, requests: Sequence[Request], record: Callable[[Request, Reply | Refusal], None]
+        self,
+        requests: Sequence[TeacherRequest],
+        record: Callable[[TeacherRequest, TeacherReply | Refusal], None],
     ) -> None:
         teacher, queue = self._teacher, iter(requests)
         client = self._connection.client(on_retry=self._warn_of_waiting)
@@ -110,7 +112,7 @@ class Endpoint:
         except BaseExceptionGroup as faults:
             raise faults.exceptions[0] from None
 
-    async def _send(self, client: AsyncOpenAI, request: Request) -> Reply | Refusal:
+    async def _send(self, client: AsyncOpenAI, request: TeacherRequest) -> TeacherReply | Refusal:
         import openai
 
         try:
@@ -141,7 +143,7 @@ class Endpoint:
             cause = f"answered HTTP {event.status_code}" if event.status_code else "did not answer"
             logger.warning("the teacher %s; backing off and trying again", cause)
 
-    def _read_completion(self, body: bytes) -> Reply | None:
+    def _read_completion(self, body: bytes) -> TeacherReply | None:
         try:
             choice = json.loads(body)["choices"][0]
             text, finish = choice["message"].get("content") or "", choice.get("finish_reason") or ""
@@ -149,7 +151,7 @@ class Endpoint:
             return None
         if not isinstance(text, str) or not isinstance(finish, str):
             return None
-        return Reply(self._connection.hide_key(text, _SHORTEST_SECRET), finish)
+        return TeacherReply(self._connection.hide_key(text, _SHORTEST_SECRET), finish)
 
-    def _identity(self, request: Request) -> object:
+    def _identity(self, request: TeacherRequest) -> object:
         return [self._url, self._model, request.messages()]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from forkwise.configs.load import flatten, load_config, override, packaged_recipes, to_yaml
-from forkwise.configs.schema import Usage
+from forkwise.configs.schema import InferenceConfig
 from forkwise.errors import UserError
 
 
@@ -110,5 +110,5 @@ def test_text_survives_being_stored_as_a_recipe(tmp_path, text):
 
 @pytest.mark.parametrize("stored", ["${oc.env:HOME}", ["${oc.env:HOME}"], {"a": r"\${seed}"}])
 def test_a_stored_setting_is_never_interpolated(stored):
-    usage = override(Usage(template={"note": stored}), ["threads.max_tokens=9"])
+    usage = override(InferenceConfig(template={"note": stored}), ["threads.max_tokens=9"])
     assert usage.template == {"note": stored}

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from forkwise.configs.schema import Latency, Usage
+from forkwise.configs.schema import InferenceConfig, Latency
 from forkwise.data.trace import Status
 from forkwise.evals.baselines import vote
 from forkwise.evals.bootstrap import compare, mean_interval
@@ -85,24 +85,24 @@ def test_a_vote_takes_the_most_common_answer_and_waits_for_the_slowest():
         sample(r"so \boxed{ 7 }", 30),
         sample("The answer is 7.", 20),
     ]
-    won = vote(samples, Maths(), Usage())
+    won = vote(samples, Maths(), InferenceConfig())
     assert [won[key] for key in ("correct", "critical_path", "total_tokens", "latency")] == [
         True,
         30,
         70,
         30,
     ]
-    assert vote(samples, Maths(), Usage(latency=Latency(workers=1)))["latency"] == 70
+    assert vote(samples, Maths(), InferenceConfig(latency=Latency(workers=1)))["latency"] == 70
     walks = [sample("=9 so A", 1, correct=False), sample("=3 so B", 1), sample("=9 so B", 1)]
-    assert vote(walks, Search(), Usage())["correct"]
+    assert vote(walks, Search(), InferenceConfig())["correct"]
     spellings = [
         sample(text, 1, correct=text != "3") for text in ("3", "3", "1,000", "1000", "1000.00")
     ]
-    assert vote(spellings, Maths(), Usage())["correct"]
+    assert vote(spellings, Maths(), InferenceConfig())["correct"]
     picks = [sample(r"\boxed{A}", 1, correct=False)] * 2
     picks += [sample(text, 1) for text in (r"\boxed{C}", "C. 7", "Option C is right")]
-    assert vote(picks, Maths(), Usage(), ("5", "6", "7"))["correct"]
+    assert vote(picks, Maths(), InferenceConfig(), ("5", "6", "7"))["correct"]
     sums = [
         sample(text, 1, correct="*" in text) for text in ("3+4+2 = 14", "(3+4)*2 = 14", "2*(4+3)")
     ]
-    assert vote(sums, Countdown(), Usage())["correct"]
+    assert vote(sums, Countdown(), InferenceConfig())["correct"]

@@ -12,8 +12,8 @@ from forkwise.merge.io.checkpoint import open_checkpoint
 from forkwise.merge.io.sources import Update, open_updates
 from forkwise.merge.merge import write_merge
 from forkwise.merge.methods.continual import Method
-from forkwise.merge.tensors import Plan
-from forkwise.storage.files import atomic_folder
+from forkwise.merge.tensors import MergePlan
+from forkwise.storage.files import atomic_dir
 
 WORDS = [f"w{number}" for number in range(20)]
 
@@ -88,9 +88,9 @@ def merge(
 ):
     """As the command does it. Returns the conflict report."""
     method = Method(method) if isinstance(method, str) else method
-    with atomic_folder(out) as folder:
+    with atomic_dir(out) as folder:
         updates = open_updates(base, others, not experts, stacked)
-        return write_merge(Plan(updates, method=method, **plan), folder, dtype, progress)
+        return write_merge(MergePlan(updates, method=method, **plan), folder, dtype, progress)
 
 
 def merge_last(history, out, *, method="gcwm", **plan):
@@ -98,4 +98,4 @@ def merge_last(history, out, *, method="gcwm", **plan):
     method = Method(method) if isinstance(method, str) else method
     updates = [Update(b.name, open_checkpoint(a), open_checkpoint(b)) for a, b in history]
     out.mkdir()
-    return write_merge(Plan(updates, len(updates) - 1, method, **plan), out)
+    return write_merge(MergePlan(updates, len(updates) - 1, method, **plan), out)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from forkwise.merge.methods.constants import REFERENCE, Settings
+from forkwise.merge.methods.constants import REFERENCE, GcwmSettings
 from forkwise.merge.methods.gcwm import merge_matrix
 from forkwise.merge.methods.geometry import (
     leading_spectrum,
@@ -66,7 +66,7 @@ def test_recolouring_undoes_whitening():
 def test_barycenter_of_diagonal_covariances_averages_their_roots(damping):
     roots = torch.tensor([[1.0, 4.0], [3.0, 2.0]], dtype=torch.float64)
     covariances = [torch.diag(root**2) for root in roots]
-    centre = shared_metric(covariances, [0.5, 0.5], Settings(barycenter_damping=damping))
+    centre = shared_metric(covariances, [0.5, 0.5], GcwmSettings(barycenter_damping=damping))
     torch.testing.assert_close(centre, torch.diag(roots.mean(0) ** 2), atol=1e-3, rtol=0)
 
 

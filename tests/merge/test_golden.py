@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from forkwise.merge.methods.constants import REFERENCE, Settings
+from forkwise.merge.methods.constants import REFERENCE, GcwmSettings
 from forkwise.merge.methods.gcwm import merge_matrix
 from forkwise.merge.methods.geometry import leading_spectrum, measure_geometry, shared_metric
 
@@ -36,7 +36,7 @@ FIELDS = {
 
 
 def settings_of(symbols):
-    return Settings(**{FIELDS[symbol]: value for symbol, value in symbols.items()})
+    return GcwmSettings(**{FIELDS[symbol]: value for symbol, value in symbols.items()})
 
 
 def inputs(name):

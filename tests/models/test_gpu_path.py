@@ -10,14 +10,14 @@ from torch.nn.attention.flex_attention import create_mask, flex_attention
 from forkwise.bench.replay import ForcedDecoder, logprobs
 from forkwise.configs.schema import Engine, Threads
 from forkwise.data.packing import pack
-from forkwise.engine.local.cuda_graphs import Graphs
-from forkwise.engine.local.model_runner import Reader
+from forkwise.engine.local.cuda_graphs import CudaGraphs
+from forkwise.engine.local.model_runner import ModelRunner
 from forkwise.models.attention import flex
 from forkwise.models.cpu import kernels
 from forkwise.models.logprobs import collate, score
 from forkwise.models.precision import autocast
-from forkwise.rl.distributed.gather import PlainCopy
-from forkwise.rl.distributed.world import Grid
+from forkwise.rl.distributed.gather import InferenceModel
+from forkwise.rl.distributed.world import World
 from tests.engine.trees import KINDS, MODES, WORDS, assert_invariant, decode, nest
 from tests.support import as_tree_model, model_pair, plain_model
 
@@ -38,7 +38,7 @@ def recorded(monkeypatch):
         graphs.append(make_fx(run)())
         return graphs[-1]
 
-    monkeypatch.setattr(Graphs, "_capture", capture)
+    monkeypatch.setattr(CudaGraphs, "_capture", capture)
     monkeypatch.setattr(kernels, "native", None)
     return graphs
 
@@ -51,7 +51,7 @@ def test_a_few_recorded_passes_serve_every_step(family, mode, budget, recorded):
     model, rules = model_pair(family)[1], Threads(max_depth=3, context=mode[0], join=mode[1])
     decoder = ForcedDecoder(model, WORDS, engine=Engine(cache_tokens=budget))
     decoder.cache._first = 128  # so that it moves, as on a GPU
-    decoder._reader = Reader(model, decoder.cache, graphs=True)
+    decoder._reader = ModelRunner(model, decoder.cache, graphs=True)
     assert_invariant(family, decode(model, EPISODES, rules, decoder=decoder), rules)
     assert 0 < len(recorded) < len(decoder.steps) / 5
 
@@ -109,7 +109,7 @@ def test_bfloat16_is_close_to_float32_and_leaves_the_weights_whole(family, devic
     model = as_tree_model(plain_model(family, head_dim=16)).to(device)
     engine, rules = Engine(dtype="bfloat16"), Threads(max_depth=3)
     exact = logprobs(decode(model, EPISODES, rules))
-    with PlainCopy(model, Grid()).filled(torch.bfloat16, model.device) as rounded:
+    with InferenceModel(model, World()).filled(torch.bfloat16, model.device) as rounded:
         done = decode(rounded, EPISODES, rules)
     batch = collate(pack(*done), model.device, engine)
     with autocast(engine, model.device):

@@ -11,7 +11,7 @@ from torch import nn
 from forkwise.configs.schema import Threads
 from forkwise.data.packing import Segment
 from forkwise.models.attention.sdpa import Variant
-from forkwise.models.attention.tiles import Run
+from forkwise.models.attention.tiles import TokenRange
 from forkwise.models.cpu import kernels
 from forkwise.models.cpu.linear import use_fast_products
 from tests.engine.trees import MODES, assert_invariant, decode, nest
@@ -68,7 +68,7 @@ def test_attention_reads_scattered_slots_and_no_others(size, seen, scale):
     pool = torch.full((400, 2, 2 * size), torch.nan)
     pool[slots[:seen]] = torch.cat([key, value], 3)[0, :, :seen].transpose(0, 1)
     before = Segment(0, (), array("q", slots[:seen].tolist()))
-    run = Run(Segment(seen, (before,), array("q", slots[seen:].tolist())), 0, 3)
+    run = TokenRange(Segment(seen, (before,), array("q", slots[seen:].tolist())), 0, 3)
     attention = kernels.InPlace([run], 3, lambda new: pool.index_copy_(0, slots[seen:], new))
     new = [x[:, :, seen:] for x in (query, key, value)]
 

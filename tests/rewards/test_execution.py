@@ -6,7 +6,7 @@ import pytest
 
 from forkwise.errors import UserError
 from forkwise.rewards.code import execution
-from forkwise.rewards.code.execution import MAX_OUTPUT, Outcome, check_tests, run_tests
+from forkwise.rewards.code.execution import MAX_OUTPUT, ExecutionResult, check_tests, run_tests
 
 RIGHT = "def double(x):\n    return 2 * x\n"
 WRONG = "def double(x):\n    return x\n"
@@ -45,7 +45,7 @@ def is_gone(pid):
     ],
 )
 def test_a_right_program_passes(program, tests):
-    assert run(program, tests) is Outcome.PASSED
+    assert run(program, tests) is ExecutionResult.PASSED
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_a_right_program_passes(program, tests):
     ],
 )
 def test_a_wrong_or_unfinished_program_fails(program):
-    assert run(program) is Outcome.FAILED
+    assert run(program) is ExecutionResult.FAILED
 
 
 @pytest.mark.parametrize(
@@ -83,37 +83,39 @@ def test_a_wrong_or_unfinished_program_fails(program):
     ],
 )
 def test_a_rigged_or_skipped_comparison_fails(program, tests):
-    assert run(program, tests) is Outcome.FAILED
+    assert run(program, tests) is ExecutionResult.FAILED
 
 
 def test_a_busy_loop_meets_the_cpu_limit(monkeypatch):
     monkeypatch.setattr(execution, "WALL_FACTOR", 600)
-    assert run("while True: pass", seconds=1) is Outcome.TOO_SLOW
+    assert run("while True: pass", seconds=1) is ExecutionResult.TOO_SLOW
 
 
 def test_a_sleeper_meets_the_wall_limit_even_with_its_output_closed():
     program = "import os, time\nos.closerange(0, 64)\ntime.sleep(600)"
-    assert run(program, seconds=0.05) is Outcome.TOO_SLOW
+    assert run(program, seconds=0.05) is ExecutionResult.TOO_SLOW
 
 
 def test_memory_is_limited():
     program = RIGHT + "big = bytes(300 << 20)"
-    assert run(program, megabytes=256) is Outcome.FAILED
-    assert run(program, megabytes=512) is Outcome.PASSED
+    assert run(program, megabytes=256) is ExecutionResult.FAILED
+    assert run(program, megabytes=512) is ExecutionResult.PASSED
 
 
 def test_output_is_limited():
-    assert run(RIGHT + f"print('x' * {MAX_OUTPUT // 2})") is Outcome.PASSED
-    assert run(RIGHT + "while True: print('x' * 999)") is Outcome.TOO_MUCH_OUTPUT
+    assert run(RIGHT + f"print('x' * {MAX_OUTPUT // 2})") is ExecutionResult.PASSED
+    assert run(RIGHT + "while True: print('x' * 999)") is ExecutionResult.TOO_MUCH_OUTPUT
 
 
 def test_files_are_limited():
     program = RIGHT + "with open('file', 'wb') as file:\n    file.write(bytes({}))"
-    assert run(program.format(MAX_OUTPUT)) is Outcome.PASSED
-    assert run(program.format(MAX_OUTPUT + 1)) is Outcome.FAILED
+    assert run(program.format(MAX_OUTPUT)) is ExecutionResult.PASSED
+    assert run(program.format(MAX_OUTPUT + 1)) is ExecutionResult.FAILED
 
 
-@pytest.mark.parametrize(("rest", "outcome"), [(RIGHT, Outcome.PASSED), (WRONG, Outcome.FAILED)])
+@pytest.mark.parametrize(
+    ("rest", "outcome"), [(RIGHT, ExecutionResult.PASSED), (WRONG, ExecutionResult.FAILED)]
+)
 def test_a_grandchild_that_holds_the_pipe_is_killed_and_not_awaited(tmp_path, rest, outcome):
     note = tmp_path / "pid"
     program = (
@@ -138,14 +140,14 @@ def test_the_child_starts_bare_and_leaves_no_folder(monkeypatch, tmp_path):
         f"assert os.path.samefile('..', {str(tmp_path)!r})\n"
         "open('left', 'w').close()"
     )
-    assert run("", tests) is Outcome.PASSED
+    assert run("", tests) is ExecutionResult.PASSED
     assert not list(tmp_path.iterdir())
 
 
 def test_threads_check_side_by_side():
     with ThreadPoolExecutor(4) as pool:
         outcomes = list(pool.map(run, [RIGHT, WRONG] * 4))
-    assert outcomes == [Outcome.PASSED, Outcome.FAILED] * 4
+    assert outcomes == [ExecutionResult.PASSED, ExecutionResult.FAILED] * 4
 
 
 def test_a_child_that_cannot_start_is_no_wrong_answer(monkeypatch, tmp_path):

@@ -5,10 +5,10 @@ import pytest
 from forkwise.configs.load import load_config
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
-from forkwise.models.metadata import Settings, write_settings
+from forkwise.models.metadata import ModelMetadata, write_metadata
 from forkwise.rl.dataset import tokenize
-from forkwise.rl.spec import Job, Resuming
-from forkwise.rl.train import train
+from forkwise.rl.spec import Checkpointing, StageSpec
+from forkwise.rl.train import train_stage
 from forkwise.tasks.synthesis.synthesize import Synthesis
 from tests.support import plain_model, vocabulary
 
@@ -31,13 +31,13 @@ def job_in(folder, start, name, *settings):
     config = load_config("smoke", [f"model.name={start}", *SMALL, *settings])
     traces = tokenize(Synthesis(PROBLEMS, 0, Counter()), start, config.threads)[1]
     folder.mkdir(parents=True, exist_ok=True)
-    resuming = Resuming(folder / "checkpoints", folder / "stop", "")
-    return Job(config, name, PROBLEMS, start, folder / "model", traces, resuming)
+    resuming = Checkpointing(folder / "checkpoints", folder / "stop", "")
+    return StageSpec(config, name, PROBLEMS, start, folder / "model", traces, resuming)
 
 
 def rows_of(job):
     rows = []
-    train(job, lambda _, row: rows.append(row))
+    train_stage(job, lambda _, row: rows.append(row))
     return rows
 
 
@@ -47,7 +47,7 @@ def taught(tmp_path_factory):
     start = tmp_path_factory.mktemp("start")
     plain_model("qwen3").save_pretrained(start)
     vocabulary().tokenizer.save_pretrained(start)
-    write_settings(start, Settings())
+    write_metadata(start, ModelMetadata())
     settings = ["stages.sft={steps: 120, learning_rate: 1e-2, micro_tokens: 999}"]
     job = job_in(
         tmp_path_factory.mktemp("taught"), start, "sft", *settings, "run.checkpoint_minutes=9"

@@ -4,11 +4,11 @@ import json
 
 import torch
 
-from forkwise.launch.distributed.worker import Meeting
-from forkwise.rl.distributed.rank import Place
-from forkwise.rl.distributed.world import Grid
-from forkwise.rl.distributed.zero import join_ranks
-from forkwise.rl.train import train
+from forkwise.launch.distributed.worker import Rendezvous
+from forkwise.rl.distributed.rank import RankInfo
+from forkwise.rl.distributed.world import World
+from forkwise.rl.distributed.zero import init_distributed
+from forkwise.rl.train import train_stage
 
 
 def storages(value):
@@ -21,7 +21,9 @@ def storages(value):
 def measured_rank(rank, job):
     """Trains, and notes the most bytes of gradients that a backward pass has left behind."""
     ranks, folder = job.config.launch.ranks, job.out.parent
-    join_ranks(Place(rank, ranks, rank, ranks), Meeting(str(folder / "meeting")).store(ranks))
+    init_distributed(
+        RankInfo(rank, ranks, rank, ranks), Rendezvous(str(folder / "meeting")).store(ranks)
+    )
     from deepspeed import DeepSpeedEngine
 
     backward, sizes, rows = DeepSpeedEngine.backward, [], []
@@ -32,8 +34,8 @@ def measured_rank(rank, job):
         sizes.append(sum(storages([p.grad for p in engine.parameters()] + own).values()))
 
     DeepSpeedEngine.backward = measuring
-    held = train(job, lambda _, row: rows.append(row))
-    most = max(Grid().gather(max(sizes)))
+    held = train_stage(job, lambda _, row: rows.append(row))
+    most = max(World().gather(max(sizes)))
     found = {"parameters": 4 * held.parameters_held, "optimizer": 4 * held.optimizer_held}
     if rank == 0:
         (folder / "found").write_text(json.dumps([rows, found | {"gradients": most}]))

@@ -17,16 +17,16 @@ from forkwise.data.text import parse
 from forkwise.data.trace import Trace, total_tokens
 from forkwise.engine.reasoner import Reasoner
 from forkwise.errors import UserError
-from forkwise.launch.distributed.worker import Meeting
-from forkwise.models.metadata import Settings, write_settings
+from forkwise.launch.distributed.worker import Rendezvous
+from forkwise.models.metadata import ModelMetadata, write_metadata
 from forkwise.rewards.reward import Outcome
 from forkwise.rl.dataset import tokenize
-from forkwise.rl.distributed.rank import Place
-from forkwise.rl.distributed.world import Grid
-from forkwise.rl.distributed.zero import join_ranks
+from forkwise.rl.distributed.rank import RankInfo
+from forkwise.rl.distributed.world import World
+from forkwise.rl.distributed.zero import init_distributed
 from forkwise.rl.rollouts import Rollouts
-from forkwise.rl.spec import Job
-from forkwise.rl.train import build_trainer, train
+from forkwise.rl.spec import StageSpec
+from forkwise.rl.train import build_trainer, train_stage
 from forkwise.tasks.builtin.powers import Powers
 from forkwise.tasks.synthesis.synthesize import Synthesis
 from tests.support import plain_model, plain_policy, vocabulary
@@ -41,7 +41,7 @@ def start(tmp_path):
     folder = tmp_path / "start"
     plain_model("llama", tie_word_embeddings=True).save_pretrained(folder)
     WORDS.tokenizer.save_pretrained(folder)
-    write_settings(folder, Settings())
+    write_metadata(folder, ModelMetadata())
     return folder
 
 
@@ -50,7 +50,7 @@ def job(start, name, problems, **settings):
     config = load_config("smoke", ["threads.max_tokens=200", *overrides])
     written = Synthesis(problems if name == "sft" else [], 0, Counter())
     traces = tokenize(written, start, config.threads)[1]
-    return Job(config, name, problems, start, start.parent / "out", traces)
+    return StageSpec(config, name, problems, start, start.parent / "out", traces)
 
 
 def forcing(trees):
@@ -125,8 +125,8 @@ def test_the_grpo_gradient_is_the_policy_gradient_plus_the_exact_kl(start, micro
 )
 def test_the_reward_prices_the_hardware(settings, forked):
     config = load_config("smoke", [*settings, "stages.grpo.rollouts=2"])
-    work = Job(config, "grpo", [Problem("q", "3")], None, None)
-    rollouts = Rollouts(work, Powers(), WORDS, Grid())
+    work = StageSpec(config, "grpo", [Problem("q", "3")], None, None)
+    rollouts = Rollouts(work, Powers(), WORDS, World())
     traces = [Trace((0,), parse(text, WORDS)) for text in ("x" * 27 + " 3", FORKED)]
     expected = (30 - forked) / (30 + forked)
     assert rollouts.judge(traces, [0, 0]).advantages == pytest.approx([-expected, expected])
@@ -136,10 +136,10 @@ def scripted_grpo(rank, work, rendezvous):
     """One step on TEXTS, shared out over the ranks. Rank 0 saves its metrics beside the model."""
     trees = [parse(text, WORDS) for text in TEXTS]
     if rendezvous:
-        join_ranks(Place(rank, 2, rank, 2), Meeting(str(rendezvous)).store(2))
+        init_distributed(RankInfo(rank, 2, rank, 2), Rendezvous(str(rendezvous)).store(2))
         trees = trees[2 * rank : 2 * rank + 2]
     metrics = work.out.with_suffix(".json")
-    train(work, lambda _, row: metrics.write_text(json.dumps(row)), forcing(trees))
+    train_stage(work, lambda _, row: metrics.write_text(json.dumps(row)), forcing(trees))
 
 
 @pytest.mark.slow
@@ -169,7 +169,9 @@ def test_the_sampler_follows_the_weights_as_they_change(start, monkeypatch):
     )
     rows = []
     settings = {"steps": 3, "learning_rate": 1e-2, "temperature": 0.7}
-    train(job(start, "grpo", [Problem("q", "3")], **settings), lambda _, row: rows.append(row))
+    train_stage(
+        job(start, "grpo", [Problem("q", "3")], **settings), lambda _, row: rows.append(row)
+    )
     assert rows[0]["kl"] < 1e-6 < 1e-2 < rows[2]["kl"]
     assert max(row["logprob_gap"] for row in rows) < 1e-4
 
@@ -178,7 +180,7 @@ def test_a_model_that_overfits_one_trace_spawns_and_stops_after_a_reload(start):
     assert WORDS.tokenizer.pad_token == WORDS.tokenizer.eos_token
     settings = {"steps": 80, "batch_size": 1, "learning_rate": 1e-2}
     work = job(start, "sft", [Problem("q", "3", text=FORKED)], **settings)
-    train(work, lambda *_: None)
+    train_stage(work, lambda *_: None)
     response = Reasoner(work.out).generate("q")
     assert (response.text, response.status, response.widths) == (FORKED, "complete", [2])
 

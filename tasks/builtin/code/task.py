@@ -14,7 +14,7 @@ from forkwise.data.answers.reply import reply_of
 from forkwise.data.markup import Branch, escape, race, spawn
 from forkwise.data.problems import Problem
 from forkwise.errors import UserError
-from forkwise.rewards.code.execution import Outcome, check_tests, run_tests
+from forkwise.rewards.code.execution import ExecutionResult, check_tests, run_tests
 from forkwise.tasks.builtin.code.blocks import as_response, fenced, last_program
 from forkwise.tasks.builtin.code.files import read_row
 from forkwise.tasks.builtin.code.puzzles import (
@@ -80,7 +80,7 @@ class Code:
         if (code := last_program(reply_of(response))) is None:
             return False
         outcome = run_tests(code, problem.answer, seconds=self.seconds, megabytes=self.megabytes)
-        return outcome is Outcome.PASSED
+        return outcome is ExecutionResult.PASSED
 
     def final_answer(self, response: str) -> str:
         return last_program(reply_of(response)) or ""

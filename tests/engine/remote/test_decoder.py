@@ -11,7 +11,7 @@ from forkwise.configs.schema import Threads
 from forkwise.data.text import render, render_settled
 from forkwise.data.trace import Span
 from forkwise.engine.episode import Sampling
-from forkwise.engine.remote.decoder import RemoteDecoder, Update
+from forkwise.engine.remote.decoder import RemoteDecoder, StreamUpdate
 from forkwise.engine.scheduler import Scheduler
 from tests.plans import plans
 from tests.support import ScriptedDecoder, script_of, vocabulary
@@ -43,7 +43,7 @@ class Shuffling(Scripted, RemoteDecoder):
             ids, size = self.pending.pop(key), self.rng.choice([1, 2, 1000])
             if ids[size:]:
                 self.pending[key] = ids[size:]
-            yield Update(key, Span(tuple(ids[:size]), sampled=True), done=not ids[size:])
+            yield StreamUpdate(key, Span(tuple(ids[:size]), sampled=True), done=not ids[size:])
 
 
 @settings(max_examples=150)

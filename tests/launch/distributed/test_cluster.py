@@ -9,7 +9,7 @@ import pytest
 
 from forkwise.errors import RankFailure, UserError
 from forkwise.launch.distributed import cluster
-from forkwise.launch.distributed.env import Launched
+from forkwise.launch.distributed.env import LauncherEnv
 from tests.commands import free_port
 
 
@@ -19,7 +19,7 @@ def pair(monkeypatch):
     monkeypatch.setattr(cluster, "_TO_ANSWER", 1)
     monkeypatch.setattr(cluster, "RankProcess", lambda *_: rank)
     rank, address = Mock(ended=False, messages=Mock(return_value=[])), ("127.0.0.1", free_port())
-    return *(cluster.Cluster(Launched(n, 2, n, 2, address, False, "0")) for n in range(2)), rank
+    return *(cluster.Cluster(LauncherEnv(n, 2, n, 2, address, False, "0")) for n in range(2)), rank
 
 
 def watch(first, seconds):

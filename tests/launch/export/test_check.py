@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from forkwise import Reasoner, UserError
-from forkwise.configs.schema import Config, Engine, Threads, Usage
+from forkwise.configs.schema import Config, Engine, InferenceConfig, Threads
 from forkwise.data.response import response_row
 from forkwise.data.trace import total_tokens
 from forkwise.evals.likelihood import greedy_gaps
 from forkwise.launch.export.check import check_reload
 from forkwise.models.init import new_tokenizer
-from forkwise.models.metadata import Settings, write_settings
+from forkwise.models.metadata import ModelMetadata, write_metadata
 from forkwise.report.record import RunRecord, StageRecord
 from tests.commands import read_rows
 from tests.support import plain_model
@@ -36,7 +36,7 @@ def test_long_answers_in_bfloat16_pass_until_the_weights_change(tmp_path):
         model.lm_head.weight[tokenizer.eos_token_id] = 0  # so that it never ends
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    write_settings(tmp_path, Settings(Usage(threads)))
+    write_metadata(tmp_path, ModelMetadata(InferenceConfig(threads)))
     reasoner = Reasoner(tmp_path, "engine.dtype=bfloat16")
     responses = reasoner.generate_batch([f"add {number}" for number in range(8)])
     rows = [response_row(r, reasoner.vocabulary) | {"correct": False} for r in responses]

@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 from forkwise.launch.export.hub import lineage
-from forkwise.models.metadata import read_settings
+from forkwise.models.metadata import read_metadata
 from tests.commands import call, read_rows
 
 TASK = """
@@ -53,8 +53,8 @@ def test_no_file_has_a_path_an_address_or_a_row(private):
 
 
 def test_what_is_not_private_stays(private):
-    assert read_settings(private).tasks["own.py:Own"] == {"level": [2, 3]}
-    assert "table" in read_settings(private.parent / "model").tasks["own.py:Own"]
+    assert read_metadata(private).tasks["own.py:Own"] == {"level": [2, 3]}
+    assert "table" in read_metadata(private.parent / "model").tasks["own.py:Own"]
     card = ModelCard.load(private / "README.md")
     assert card.data.license == "mit"
     assert re.search(r"problems of private data \(3 of \d+\)", card.text)

@@ -20,7 +20,7 @@ from forkwise.data.problems import Problem
 from forkwise.errors import UserError
 from forkwise.tasks.synthesis.synthesize import read_trace
 from forkwise.tasks.synthesis.teacher import Dropped, change, instructions, rewrite, verify
-from forkwise.tasks.synthesis.teacher_cache import Reply
+from forkwise.tasks.synthesis.teacher_cache import TeacherReply
 from tests.tasks.synthesis.mock_teacher import (
     Response,
     TeacherServer,
@@ -54,7 +54,7 @@ def shops(count):
 
 
 def check(reply, problem=SHOP, rules=RULES):
-    return verify(TASK, problem, Reply(reply, "stop"), rules, max_change=0.4)
+    return verify(TASK, problem, TeacherReply(reply, "stop"), rules, max_change=0.4)
 
 
 def distance(original, rewritten):
