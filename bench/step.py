@@ -23,8 +23,9 @@ from forkwise.bench.train import gradient
 from forkwise.bench.workload import GROUP, PROMPT_TOKENS
 from forkwise.configs.schema import Config, GrpoStage, Reward, TaskConfig, Threads
 from forkwise.data.problems import Problem
-from forkwise.rl.arguments import grpo_config
+from forkwise.rl.dataset import step_indices
 from forkwise.rl.distributed.zero import name_accelerator
+from forkwise.rl.grpo import grpo_config
 from forkwise.rl.spec import StageSpec
 from forkwise.rl.train import build_trainer
 
@@ -56,21 +57,22 @@ def measure(subject: Subject) -> Result:
     )
     with tempfile.TemporaryDirectory() as scratch:
         problems = [Problem(question, "") for question in questions]
-        job = StageSpec(config, "grpo", problems, Path(scratch, "start"), Path(scratch, "out"))
-        subject.weights.save_pretrained(job.start)
-        words.tokenizer.save_pretrained(job.start)
+        start, out = Path(scratch, "start"), Path(scratch, "out")
+        spec = StageSpec.of(config, "grpo", start, out, problems=problems)
+        subject.weights.save_pretrained(start)
+        words.tokenizer.save_pretrained(start)
 
         def decoder(*arguments: Any) -> ForcedDecoder:
             return ForcedDecoder(*arguments).follow(map(Script, rows))
 
-        (order,) = build_trainer(job).course.steps
+        (order,) = step_indices(spec)
 
         def baseline() -> tuple[float, Tensor]:
             model: Any = subject.stock(torch.float32)
             forcing = LogitsProcessorList([Forcing(rows, words)])
             model.generate = partial(model.generate, logits_processor=forcing)
             arguments = grpo_config(
-                job,
+                spec,
                 max_completion_length=_LONGEST + 1,
                 per_device_train_batch_size=GROUP,
                 gradient_accumulation_steps=_PROMPTS,
@@ -81,7 +83,7 @@ def measure(subject: Subject) -> Result:
                 GRPOTrainer(model, _reward, arguments, dataset, processing_class=words.tokenizer)
             )
 
-        return race(subject, lambda: _step(build_trainer(job, decoder)), baseline)
+        return race(subject, lambda: _step(build_trainer(spec, decoder)[0]), baseline)
 
 
 def _reward(completions: list[str], **_: Any) -> Any:

@@ -18,7 +18,7 @@ from forkwise.cli.options import (
 )
 from forkwise.console import console, quiet_libraries
 from forkwise.data.problems import Problem
-from forkwise.data.response import response_row, stored_tree
+from forkwise.data.response import stored_tree
 from forkwise.data.trace import Status, Thread
 from forkwise.errors import UserError
 from forkwise.models.files import check_model_name
@@ -51,7 +51,7 @@ def generate(
     reasoner.check_prompts([Problem(question, "", source="the question")])
     if as_json or not result_stream().isatty():
         response = reasoner.generate(question, temperature=temperature)
-        text = json.dumps(response_row(response, reasoner.vocabulary)) if as_json else response.text
+        text = json.dumps(response.to_json()) if as_json else response.text
         print(text, file=result_stream())
     else:
         with Live(console=Console(file=result_stream()), auto_refresh=False) as live:

@@ -1,13 +1,15 @@
-"""A finished trace with its figures, and the row that it is stored as."""
+"""A model's finished response to one prompt, with its metrics and its JSON form."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from forkwise.configs.schema import Latency, Threads
 from forkwise.data.latency import latency
 from forkwise.data.packing import pack
-from forkwise.data.problems import Turn, history_fields
+from forkwise.data.problems import Turn, history_fields, stored_turns
 from forkwise.data.text import conclusion, render, render_span
 from forkwise.data.trace import (
     End,
@@ -40,8 +42,27 @@ class Response:
     widths: list[int]
     depth: int
     trace: Trace
+    tree: list[Row] = field(repr=False)  # the trace as JSON, with each span's text
     seconds: float = field(default=0.0, compare=False)
     history: tuple[Turn, ...] = ()  # the turns before the question
+
+    def to_json(self) -> Row:
+        """The stored form. It has no time in it, so the same samples give the same file."""
+        values = {name: getattr(self, name) for name in _STORED}
+        return history_fields(self.history) | values | {"ids": self.tree}
+
+    @classmethod
+    def from_json(cls, row: Row, rules: Threads) -> Response:
+        """Read the stored form, whose trace has no prompt tokens and no log-probabilities."""
+        status, tree = Status(row["status"]), row["ids"]
+        values = {name: row[name] for name in _STORED} | {"status": status}
+        trace = Trace((), thread_of(tree, rules), status)
+        return cls(**values, trace=trace, tree=tree, history=stored_turns(row)[:-1])
+
+
+_STORED = [
+    f.name for f in fields(Response) if f.name not in ("trace", "tree", "seconds", "history")
+]
 
 
 def turns_of(prompt: Prompt) -> Sequence[Turn]:
@@ -65,15 +86,9 @@ def respond(
         widths=widths(trace.root),
         depth=depth(trace.root),
         trace=trace,
+        tree=stored_tree(trace.root, vocabulary),
         seconds=seconds,
     )
-
-
-def response_row(response: Response, vocabulary: Vocabulary) -> Row:
-    apart = ("history", "trace", "seconds")
-    row = {name: value for name, value in vars(response).items() if name not in apart}
-    tree = stored_tree(response.trace.root, vocabulary)
-    return history_fields(response.history) | row | {"ids": tree}
 
 
 def stored_tree(thread: Thread, vocabulary: Vocabulary) -> list[Row]:

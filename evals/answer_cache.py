@@ -7,15 +7,17 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock
 from transformers.utils.hub import cached_file
 
+from forkwise.configs.schema import Threads
 from forkwise.console import console
-from forkwise.data.response import Row
-from forkwise.storage.files import FORMAT_VERSION
+from forkwise.data.response import Response
+from forkwise.storage.files import versioned_json
 from forkwise.storage.ownership import Output
 
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt")
@@ -26,28 +28,27 @@ _log = logging.getLogger(__name__)
 class AnswerCache:
     """The answers so far of each side of a comparison, by index, and the seconds that they took."""
 
-    def __init__(self, stored: str, append: Callable[[str], None]) -> None:
+    def __init__(self, stored: str, append: Callable[[str], None], rules: Threads) -> None:
         self._append = append
-        self.answers: dict[int, dict[int, Row]] = defaultdict(dict)
+        self.answers: dict[int, dict[int, Response]] = defaultdict(dict)
         self.seconds: dict[int, float] = defaultdict(float)
         for line in stored.splitlines():
-            self._take(json.loads(line))
+            entry = json.loads(line)
+            response = replace(Response.from_json(entry, rules), seconds=entry["seconds"])
+            self.answers[entry["side"]][entry["index"]] = response
+            self.seconds[entry["side"]] = entry["elapsed"]
 
     def __len__(self) -> int:
         return sum(map(len, self.answers.values()))
 
-    def add(self, side: int, index: int, row: Row, seconds: float) -> None:
-        entry = {"side": side, "index": index, "seconds": seconds, "row": row}
-        self._append(json.dumps({"format_version": FORMAT_VERSION, **entry}) + "\n")
-        self._take(entry)
-
-    def _take(self, entry: Row) -> None:
-        self.answers[entry["side"]][entry["index"]] = entry["row"]
-        self.seconds[entry["side"]] = entry["seconds"]
+    def add(self, side: int, index: int, response: Response, elapsed: float) -> None:
+        entry = {"side": side, "index": index, "elapsed": elapsed, "seconds": response.seconds}
+        self._append(versioned_json(entry | response.to_json()) + "\n")
+        self.answers[side][index], self.seconds[side] = response, elapsed
 
 
 @contextmanager
-def answer_cache(key: object) -> Iterator[AnswerCache]:
+def answer_cache(key: object, rules: Threads) -> Iterator[AnswerCache]:
     """Open the answers that `key` names. They are removed once the block succeeds.
 
     The key holds, as JSON values, everything that an answer depends on.
@@ -58,12 +59,12 @@ def answer_cache(key: object) -> Iterator[AnswerCache]:
         folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         _log.warning("No answer will outlive a failure: %s. Set XDG_CACHE_HOME.", error)
-        yield AnswerCache("", lambda _: None)
+        yield AnswerCache("", lambda _: None, rules)
         return
     output, lock = Output(folder / f"{name}.jsonl"), folder / f"{name}.lock"
     # The same command twice at once takes turns, since both would append to this file.
     with FileLock(lock), output.appending() as append:
-        cache = AnswerCache(output.path.read_text(encoding="utf-8"), append)
+        cache = AnswerCache(output.path.read_text(encoding="utf-8"), append, rules)
         if cache:
             console.print(f"Going on from the {len(cache)} answers in {output.path}")
         try:

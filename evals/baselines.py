@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from forkwise.configs.schema import MAX_WIDTH, InferenceConfig
+from forkwise.configs.schema import MAX_WIDTH, Latency
 from forkwise.data.latency import latency
-from forkwise.data.response import Row, thread_of
+from forkwise.data.rollout import Rollout
 from forkwise.data.trace import Fork, Status, Tag, Thread
 from forkwise.engine.episode import FixedFork
 from forkwise.errors import UserError
@@ -45,22 +45,23 @@ def read_baseline(name: str) -> Baseline:
     return Baseline(settings=limits, fixed=FixedFork(_FIXED[kind], count))
 
 
-def vote(
-    rows: Sequence[Row], task: Task, usage: InferenceConfig, choices: Sequence[str] = ()
-) -> Row:
-    """Samples of one problem, run side by side, as one answer. The earliest wins a tie."""
-    camps: dict[str, list[Row]] = {}
-    for row in rows:
-        is_complete = row["status"] is Status.COMPLETE
-        if is_complete and (answer := answer_of(task, row["conclusion"], choices)):
+def vote(samples: Sequence[Rollout], task: Task, hardware: Latency) -> Rollout:
+    """Combine one problem's samples, run side by side, by majority. The earliest wins a tie."""
+    camps: dict[str, list[Rollout]] = {}
+    for sample in samples:
+        response, choices = sample.response, sample.problem.choices
+        is_complete = response.status is Status.COMPLETE
+        if is_complete and (answer := answer_of(task, response.conclusion, choices)):
             same = (other for other in camps if same_answer(task, answer, other))
-            camps.setdefault(next(same, answer), []).append(row)
-    chosen = max(camps.values(), key=len)[0] if camps else rows[0]
-    together = Thread((Fork(tuple(thread_of(row["ids"], usage.threads) for row in rows)),))
-    return {
-        **chosen,
-        "sample": 0,
-        **{key: max(r[key] for r in rows) for key in ("critical_path", "peak_context", "seconds")},
-        "total_tokens": sum(row["total_tokens"] for row in rows),
-        "latency": latency(together, usage.latency),
-    }
+            camps.setdefault(next(same, answer), []).append(sample)
+    chosen = max(camps.values(), key=len)[0] if camps else samples[0]
+    responses = [sample.response for sample in samples]
+    together = replace(
+        chosen.response,
+        critical_path=max(response.critical_path for response in responses),
+        peak_context=max(response.peak_context for response in responses),
+        seconds=max(response.seconds for response in responses),
+        total_tokens=sum(response.total_tokens for response in responses),
+        latency=latency(Thread((Fork(tuple(r.trace.root for r in responses)),)), hardware),
+    )
+    return replace(chosen, response=together, sample=0)

@@ -2,27 +2,31 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from forkwise.data.problems import Turn, stored_turns
+from forkwise.data.problems import Turn
 from forkwise.data.response import Row
+from forkwise.data.rollout import Rollout
 
 _RESAMPLES = 10_000
 _AT_ONCE = 2**20  # entries of the resamples in memory
 
 
-def mean_interval(rows: Sequence[Row], key: str) -> list[float] | None:
-    interval: list[float] | None = _estimate(lambda mean: mean, rows, (rows, key))["interval"]
+def mean_interval(rollouts: Sequence[Rollout], key: str) -> list[float] | None:
+    interval: list[float] | None = _estimate(lambda mean: mean, rollouts, (rollouts, key))[
+        "interval"
+    ]
     return interval
 
 
-def compare(ours: Sequence[Row], theirs: Sequence[Row]) -> dict[str, Row]:
+def compare(ours: Sequence[Rollout], theirs: Sequence[Rollout]) -> dict[str, Row]:
     """Paired by question. More favours ours, and `speed_up` is `shortening` times `parallelism`."""
 
-    def both(key: str) -> list[tuple[Sequence[Row], str]]:
+    def both(key: str) -> list[tuple[Sequence[Rollout], str]]:
         return [(ours, key), (theirs, key)]
 
     def times_less(key: str) -> Row:
@@ -30,30 +34,31 @@ def compare(ours: Sequence[Row], theirs: Sequence[Row]) -> dict[str, Row]:
 
     return {
         "accuracy": _estimate(lambda a, b: a - b, ours, *both("correct")),
-        "speed_up": times_less("critical_path"),
-        "shortening": times_less("total_tokens"),
+        "speed_up": times_less("response.critical_path"),
+        "shortening": times_less("response.total_tokens"),
         "parallelism": _estimate(
             lambda a, b, path_a, path_b: (a / path_a) / (b / path_b),
             ours,
-            *both("total_tokens"),
-            *both("critical_path"),
+            *both("response.total_tokens"),
+            *both("response.critical_path"),
         ),
-        **{key: times_less(key) for key in ("latency", "seconds") if key in ours[0]},
+        "latency": times_less("response.latency"),
+        **({"seconds": times_less("response.seconds")} if ours[0].response.seconds else {}),
     }
 
 
 def _estimate(
-    figure: Callable[..., Any], drawn: Sequence[Row], *columns: tuple[Sequence[Row], str]
+    figure: Callable[..., Any], drawn: Sequence[Rollout], *columns: tuple[Sequence[Rollout], str]
 ) -> Row:
     """Of a `figure` of the columns' means. A question weighs as much as it does in `drawn`."""
     from scipy.stats import bootstrap
 
     _, first_key = columns[0]  # a verdict is None where there is no gold
-    counts = Counter(stored_turns(row) for row in drawn if row[first_key] is not None)
+    counts = Counter(r.problem.turns() for r in drawn if attrgetter(first_key)(r) is not None)
     if not counts:
         return {"value": None, "interval": None}
     weights = np.array([*counts.values()], dtype=float)
-    totals = [weights * _by_question(rows, key, [*counts]) for rows, key in columns]
+    totals = [weights * _by_question(rollouts, key, [*counts]) for rollouts, key in columns]
 
     def statistic(weights: Any, *totals: Any, axis: int = -1) -> Any:
         return figure(*(total.sum(axis) / weights.sum(axis) for total in totals))
@@ -74,10 +79,10 @@ def _estimate(
 
 
 def _by_question(
-    rows: Sequence[Row], key: str, questions: Sequence[tuple[Turn, ...]]
+    rollouts: Sequence[Rollout], key: str, questions: Sequence[tuple[Turn, ...]]
 ) -> np.ndarray:
     values = defaultdict(list)
-    for row in rows:
-        if row[key] is not None:
-            values[stored_turns(row)].append(row[key])
+    for r in rollouts:
+        if (value := attrgetter(key)(r)) is not None:
+            values[r.problem.turns()].append(value)
     return np.array([fmean(values[question]) for question in questions])

@@ -8,11 +8,12 @@ from statistics import fmean
 
 from forkwise.console import progress_bar
 from forkwise.data.response import Row
+from forkwise.data.rollout import Rollout
 from forkwise.engine.reasoner import Reasoner
 from forkwise.evals.answer_cache import AnswerCache, answer_cache, model_stamp
 from forkwise.evals.baselines import Baseline, vote
 from forkwise.evals.bootstrap import compare
-from forkwise.evals.evaluate import answer_rows, judge_rows, write_rollouts
+from forkwise.evals.evaluate import judge_responses, sample_responses, write_rollouts
 from forkwise.evals.fairness import matched_settings
 from forkwise.evals.metrics import endings, summarize
 from forkwise.models.precision import release_device
@@ -28,7 +29,7 @@ _log = logging.getLogger(__name__)
 class _Side:
     """The judged answers of the model, or of one baseline."""
 
-    rows: list[Row]
+    rollouts: list[Rollout]
     endings: Row  # of every sample, since one that is truncated sets the path of its vote
     seconds: float
     max_tokens: int
@@ -48,18 +49,20 @@ class Measurement:
         model: str,
         settings: Sequence[str],
         baselines: Mapping[str, Baseline],
-        rollouts: Output | None,
+        output: Output | None,
     ) -> Row:
         """Measure the model against its baselines, and return the `eval` object."""
         others = {name: how.model for name, how in baselines.items() if how.model}
         models = [model, *others.values()]
         our_settings, *their_settings = matched_settings(models, settings, self.problems.test)
-        if rollouts:
-            rollouts.check()
+        if output:
+            output.check()
         reasoner = Reasoner(model, *our_settings, seed=self.seed)
         numbers = {name: number for number, name in enumerate(baselines, 1)}
-        with answer_cache(self._key(reasoner, settings, models, baselines)) as cache:
-            ours = self._measure("eval", reasoner, Baseline(), cache, 0, rollouts)
+        with answer_cache(
+            self._key(reasoner, settings, models, baselines), reasoner.usage.threads
+        ) as cache:
+            ours = self._measure("eval", reasoner, Baseline(), cache, 0, output)
             theirs = {
                 name: self._measure(name, reasoner.using(*how.settings), how, cache, numbers[name])
                 for name, how in baselines.items()
@@ -96,14 +99,14 @@ class Measurement:
         how: Baseline,
         cache: AnswerCache,
         side: int,
-        rollouts: Output | None = None,
+        output: Output | None = None,
     ) -> _Side:
         task, problems, samples = self.problems.task, self.problems.test, how.votes or self.samples
         heat = float(self.samples > 1) if self.temperature is None else self.temperature
         answers, began = cache.answers[side], time.perf_counter() - cache.seconds[side]
         try:
             with progress_bar(title) as update:
-                for index, row in answer_rows(
+                for index, response in sample_responses(
                     *(reasoner, problems),
                     batch_size=self.batch_size,
                     temperature=(heat or 1.0) if how.votes else heat,
@@ -111,23 +114,25 @@ class Measurement:
                     fixed=how.fixed,
                     skip=set(answers),
                 ):
-                    cache.add(side, index, row, time.perf_counter() - began)
+                    cache.add(side, index, response, time.perf_counter() - began)
                     update(len(answers), samples * len(problems))
         finally:
-            rows = judge_rows(task, problems, samples, answers)
-            if rollouts and rows:
-                with rollouts.file() as draft:
-                    write_rollouts(draft, rows)
-        ended, usage = endings(rows), reasoner.usage
+            rollouts = judge_responses(task, problems, samples, answers)
+            if output and rollouts:
+                with output.file() as draft:
+                    write_rollouts(draft, rollouts)
+        ended, usage = endings(rollouts), reasoner.usage
         if how.votes:
-            groups = (rows[at : at + samples] for at in range(0, len(rows), samples))
-            rows = [vote(g, task, usage, p.choices) for g, p in zip(groups, problems, strict=True)]
-        return _Side(rows, ended, cache.seconds[side], usage.threads.max_tokens, usage.server.url)
+            groups = (rollouts[at : at + samples] for at in range(0, len(rollouts), samples))
+            rollouts = [vote(group, task, usage.latency) for group in groups]
+        return _Side(
+            rollouts, ended, cache.seconds[side], usage.threads.max_tokens, usage.server.url
+        )
 
     def _result(self, ours: _Side, theirs: Mapping[str, _Side]) -> Row:
-        everyones = [row for side in (ours, *theirs.values()) for row in side.rows]
+        everyones = [r for side in (ours, *theirs.values()) for r in side.rollouts]
 
-        def figures(title: str, side: _Side) -> Row:
+        def metrics(title: str, side: _Side) -> Row:
             if theirs and (share := 1 - side.endings["complete_rate"]) > _CUT_SHORT:
                 _log.warning(
                     "%s: %.0f%% of the answers did not complete, so their lengths and any speed-up "
@@ -135,23 +140,23 @@ class Measurement:
                     *(title, 100 * share),
                 )
             return {
-                **summarize(side.rows, everyones),
+                **summarize(side.rollouts, everyones),
                 **side.endings,
                 **coverage([self.problems]),
                 "max_tokens": side.max_tokens,
-                "seconds": fmean(row["seconds"] for row in side.rows),
+                "seconds": fmean(rollout.response.seconds for rollout in side.rollouts),
                 "total_seconds": side.seconds,
             }
 
         def comparison(side: _Side) -> Row:
-            gains = compare(ours.rows, side.rows)
+            gains = compare(ours.rollouts, side.rollouts)
             if side.server != ours.server:  # that would time two machines, and not two models
                 gains["seconds"] = {"value": None, "interval": None}
             return gains
 
-        result = figures("eval", ours)
+        result = metrics("eval", ours)
         compared = {
-            name: figures(name, side) | {"comparison": comparison(side)}
+            name: metrics(name, side) | {"comparison": comparison(side)}
             for name, side in theirs.items()
         }
         return result | ({"baselines": compared} if compared else {})

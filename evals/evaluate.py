@@ -1,15 +1,15 @@
 """Having a model answer problems, and judging each answer."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from forkwise.data.problems import Problem
-from forkwise.data.response import Row, response_row
-from forkwise.data.trace import Status
-from forkwise.engine.episode import FixedFork
+from forkwise.data.response import Response
+from forkwise.data.rollout import Rollout
 from forkwise.engine.reasoner import Reasoner
 from forkwise.storage.files import write_rows
-from forkwise.tasks.task import Task, judge_episode
+from forkwise.tasks.task import Task, judge_response
 
 
 def evaluate(
@@ -21,56 +21,36 @@ def evaluate(
     temperature: float = 0.0,
     samples: int = 1,
     progress: Callable[[int, int], None] | None = None,
-) -> list[Row]:
-    """Answer and judge the problems, which gives `samples` rows for each in turn."""
-    answers: dict[int, Row] = {}
-    for index, row in answer_rows(
+) -> list[Rollout]:
+    """Answer and judge the problems, which gives `samples` rollouts for each in turn."""
+    responses: dict[int, Response] = {}
+    for index, response in sample_responses(
         reasoner, problems, batch_size=batch_size, temperature=temperature, samples=samples
     ):
-        answers[index] = row
+        responses[index] = response
         if progress:
-            progress(len(answers), samples * len(problems))
-    return judge_rows(task, problems, samples, answers)
+            progress(len(responses), samples * len(problems))
+    return judge_responses(task, problems, samples, responses)
 
 
-def answer_rows(
-    reasoner: Reasoner,
-    problems: Sequence[Problem],
-    *,
-    batch_size: int,
-    temperature: float,
-    samples: int,
-    fixed: FixedFork | None = None,
-    skip: Container[int] = (),
-) -> Iterator[tuple[int, Row]]:
-    """Yield each answer as it ends, with its index among all samples of all problems."""
+def sample_responses(
+    reasoner: Reasoner, problems: Sequence[Problem], *, samples: int, **decoding: Any
+) -> Iterator[tuple[int, Response]]:
+    """Yield each response as it ends, with its index among all samples of all problems."""
     reasoner.check_prompts(problems)  # one that cannot start would count as a path of 0
-    asked = [problem.turns() for problem in problems for _ in range(samples)]
-    for index, response in reasoner.as_completed(
-        asked, temperature=temperature, batch_size=batch_size, fixed=fixed, skip=skip
-    ):
-        yield index, response_row(response, reasoner.vocabulary) | {"seconds": response.seconds}
+    prompts = [problem.turns() for problem in problems for _ in range(samples)]
+    return reasoner.as_completed(prompts, **decoding)
 
 
-def judge_rows(
-    task: Task, problems: Sequence[Problem], samples: int, answers: Mapping[int, Row]
-) -> list[Row]:
-    """The rows of `answer_rows` in order, each with a verdict, which is None with no gold."""
-    rows = []
-    for index, row in sorted(answers.items()):
-        problem, status = problems[index // samples], Status(row["status"])
-        verdict = None
-        if problem.has_gold():
-            verdict = judge_episode(task, problem, status, row["conclusion"])
-        about = {
-            "sample": index % samples,
-            "answer": problem.answer,
-            "difficulty": problem.difficulty,
-        }
-        rows.append({**row, "status": status, **about, "correct": verdict})
-    return rows
+def judge_responses(
+    task: Task, problems: Sequence[Problem], samples: int, responses: Mapping[int, Response]
+) -> list[Rollout]:
+    """Judge the responses of `sample_responses`, and put them in order."""
+    return [
+        judge_response(task, problems[index // samples], responses[index], index % samples)
+        for index in sorted(responses)
+    ]
 
 
-def write_rollouts(path: Path, rows: Iterable[Row]) -> None:
-    """With no time in them, so that the same samples give the same file."""
-    write_rows(path, ({k: v for k, v in row.items() if k != "seconds"} for row in rows))
+def write_rollouts(path: Path, rollouts: Iterable[Rollout]) -> None:
+    write_rows(path, map(Rollout.to_json, rollouts))

@@ -9,6 +9,7 @@ from statistics import fmean, median
 from typing import Any
 
 from forkwise.data.response import Row
+from forkwise.data.rollout import Rollout
 from forkwise.data.trace import Status
 from forkwise.evals.bootstrap import mean_interval
 
@@ -17,98 +18,103 @@ _BUDGETS = 10
 _NUMBER = re.compile(r"(-?\d+(?:\.\d+)?)")
 
 
-def summarize(rows: Sequence[Row], beside: Sequence[Row] = ()) -> Row:
-    """The budgets span the rows `beside` too, so that several models share them."""
-    samples = 1 + max(row["sample"] for row in rows)
-    paths = sorted(row["critical_path"] for row in rows)
-    judged = with_verdicts(rows)
-    budgets = _budgets([*rows, *beside]) if judged else []
+def summarize(rollouts: Sequence[Rollout], beside: Sequence[Rollout] = ()) -> Row:
+    """The budgets span the rollouts `beside` too, so that several models share them."""
+    samples = 1 + max(r.sample for r in rollouts)
+    paths = sorted(r.response.critical_path for r in rollouts)
+    judged = with_verdicts(rollouts)
+    budgets = _budgets([*rollouts, *beside]) if judged else []
     return {
-        **_means(rows, samples),
+        **_means(rollouts, samples),
         "samples": samples,
         "pass_at": pass_at(judged, samples) if judged else {},
         "critical_path_median": float(median(paths)),
         "critical_path_p95": float(paths[math.ceil(len(paths) * 95 / 100) - 1]),
-        "latency": fmean(row["latency"] for row in rows),
-        "peak_context": max(row["peak_context"] for row in rows),
-        "mean_peak_context": fmean(row["peak_context"] for row in rows),
-        "nested_rate": fmean(row["depth"] > 1 for row in rows),
-        **endings(rows),
+        "latency": fmean(r.response.latency for r in rollouts),
+        "peak_context": max(r.response.peak_context for r in rollouts),
+        "mean_peak_context": fmean(r.response.peak_context for r in rollouts),
+        "nested_rate": fmean(r.response.depth > 1 for r in rollouts),
+        **endings(rollouts),
         "intervals": {
-            "accuracy": mean_interval(rows, "correct"),
-            "critical_path": mean_interval(rows, "critical_path"),
+            "accuracy": mean_interval(rollouts, "correct"),
+            "critical_path": mean_interval(rollouts, "response.critical_path"),
         },
-        "by_difficulty": {level: _means(r, samples) for level, r in by_difficulty(rows).items()},
-        "budgets": [[budget, accuracy_within(rows, budget)] for budget in budgets],
+        "by_difficulty": {
+            level: _means(r, samples) for level, r in by_difficulty(rollouts).items()
+        },
+        "budgets": [[budget, accuracy_within(rollouts, budget)] for budget in budgets],
     }
 
 
-def endings(rows: Sequence[Row]) -> Row:
+def endings(rollouts: Sequence[Rollout]) -> Row:
     """How the answers ended: a count of each status, and the shares complete and truncated."""
-    counts = {"statuses": dict(Counter(str(row["status"]) for row in rows))}
+    counts = {"statuses": dict(Counter(str(r.response.status) for r in rollouts))}
     return counts | {
         "complete_rate": complete_share(counts),
         "truncation_rate": truncated_share(counts),
     }
 
 
-def with_verdicts(rows: Iterable[Row]) -> list[Row]:
-    """The answers that were judged, which leaves out those to rows with no gold."""
-    return [row for row in rows if row["correct"] is not None]
+def with_verdicts(rollouts: Iterable[Rollout]) -> list[Rollout]:
+    """The answers that were judged, which leaves out those to problems with no gold."""
+    return [r for r in rollouts if r.correct is not None]
 
 
-def accuracy(rows: Iterable[Row]) -> float | None:
-    judged = with_verdicts(rows)
-    return fmean(row["correct"] for row in judged) if judged else None
+def accuracy(rollouts: Iterable[Rollout]) -> float | None:
+    judged = with_verdicts(rollouts)
+    return fmean(bool(r.correct) for r in judged) if judged else None
 
 
-def pass_at(rows: Sequence[Row], samples: int) -> dict[str, float]:
+def pass_at(rollouts: Sequence[Rollout], samples: int) -> dict[str, float]:
     """The chance that one of k samples is right, without bias (Chen et al., arXiv 2107.03374)."""
-    right = [sum(r["correct"] for r in rows[i : i + samples]) for i in range(0, len(rows), samples)]
+    right = [
+        sum(bool(r.correct) for r in rollouts[i : i + samples])
+        for i in range(0, len(rollouts), samples)
+    ]
     return {
         str(k): fmean(1 - math.comb(samples - count, k) / math.comb(samples, k) for count in right)
         for k in sorted({*(2**power for power in range(samples.bit_length())), samples})
     }
 
 
-def accuracy_within(rows: Sequence[Row], budget: float) -> float:
-    return fmean(row["correct"] and row["latency"] <= budget for row in with_verdicts(rows))
+def accuracy_within(rollouts: Sequence[Rollout], budget: float) -> float:
+    return fmean(bool(r.correct) and r.response.latency <= budget for r in with_verdicts(rollouts))
 
 
-def slowest_right(rows: Iterable[Row]) -> float:
-    return float(max((row["latency"] for row in rows if row["correct"]), default=1))
+def slowest_right(rollouts: Iterable[Rollout]) -> float:
+    return float(max((r.response.latency for r in rollouts if r.correct), default=1))
 
 
-def _budgets(rows: Sequence[Row]) -> list[int]:
+def _budgets(rollouts: Sequence[Rollout]) -> list[int]:
     """Evenly spaced latencies, up to that of the slowest right answer."""
-    slowest = slowest_right(rows)
+    slowest = slowest_right(rollouts)
     return sorted({math.ceil(slowest * n / _BUDGETS) for n in range(1, _BUDGETS + 1)})
 
 
-def by_difficulty(rows: Sequence[Row]) -> dict[str, list[Row]]:
+def by_difficulty(rollouts: Sequence[Rollout]) -> dict[str, list[Rollout]]:
     """Where the problems have no difficulty, the length of the question stands for it."""
-    labels = [row["difficulty"] for row in rows]
+    labels = [r.problem.difficulty for r in rollouts]
     if not any(labels):
-        labels = _quarters([len(row["question"]) for row in rows], " characters")
+        labels = _quarters([len(r.response.question) for r in rollouts], " characters")
     elif len(set(labels)) > _MOST_LEVELS and all(map(_NUMBER.fullmatch, filter(None, labels))):
         quarters = iter(_quarters([float(label) for label in labels if label], ""))
         labels = [label and next(quarters) for label in labels]
     groups = defaultdict(list)
-    for label, row in zip(labels, rows, strict=True):
-        groups[label or "unknown"].append(row)
+    for label, r in zip(labels, rollouts, strict=True):
+        groups[label or "unknown"].append(r)
     return {label: groups[label] for label in sorted(groups, key=_natural)}
 
 
-def _means(rows: Sequence[Row], samples: int) -> Row:
-    forks = [width for row in rows for width in row["widths"]]
+def _means(rollouts: Sequence[Rollout], samples: int) -> Row:
+    forks = [width for r in rollouts for width in r.response.widths]
     return {
-        "problems": len(rows) // samples,
-        "accuracy": accuracy(rows),
-        "critical_path": fmean(row["critical_path"] for row in rows),
-        "total_tokens": fmean(row["total_tokens"] for row in rows),
-        "spawn_rate": fmean(bool(row["widths"]) for row in rows),
+        "problems": len(rollouts) // samples,
+        "accuracy": accuracy(rollouts),
+        "critical_path": fmean(r.response.critical_path for r in rollouts),
+        "total_tokens": fmean(r.response.total_tokens for r in rollouts),
+        "spawn_rate": fmean(bool(r.response.widths) for r in rollouts),
         "mean_width": fmean(forks) if forks else 0.0,
-        "mean_depth": fmean(row["depth"] for row in rows),
+        "mean_depth": fmean(r.response.depth for r in rollouts),
     }
 
 
@@ -122,19 +128,19 @@ def _natural(label: str) -> list[str | float]:
     return [float(part) if at % 2 else part for at, part in enumerate(_NUMBER.split(label))]
 
 
-def complete_share(figures: Mapping[str, Any]) -> float:
+def complete_share(metrics: Mapping[str, Any]) -> float:
     """The share of an evaluation's answers that are well formed and ended by themselves."""
-    return _share(figures["statuses"], Status.COMPLETE)
+    return _share(metrics["statuses"], Status.COMPLETE)
 
 
-def truncated_share(figures: Mapping[str, Any]) -> float:
+def truncated_share(metrics: Mapping[str, Any]) -> float:
     """The share of an evaluation's answers that the token limit or the context cut short."""
-    return _share(figures["statuses"], Status.TRUNCATED, Status.CONTEXT_FULL)
+    return _share(metrics["statuses"], Status.TRUNCATED, Status.CONTEXT_FULL)
 
 
-def malformed_share(figures: Mapping[str, Any]) -> float:
+def malformed_share(metrics: Mapping[str, Any]) -> float:
     """The share of an evaluation's answers that broke the grammar or the limits of forks."""
-    return _share(figures["statuses"], Status.MALFORMED, Status.TOO_WIDE, Status.TOO_DEEP)
+    return _share(metrics["statuses"], Status.MALFORMED, Status.TOO_WIDE, Status.TOO_DEEP)
 
 
 def _share(statuses: Mapping[str, int], *counted: Status) -> float:

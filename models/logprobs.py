@@ -39,6 +39,15 @@ class PackedBatch:
         return log_probs.gather(1, self.targets[:, None])[:, 0]
 
 
+@dataclass(frozen=True)
+class TokenScores:
+    """What a GRPO loss needs to know of the policy at a batch's sampled tokens."""
+
+    logprobs: Tensor  # [T], of the tokens that were sampled
+    entropy: Tensor  # [T], with no gradient
+    kl: Tensor  # to the reference, summed over all T; zero with no reference
+
+
 def collate(layout: Layout, device: torch.device, engine: Engine | None = None) -> PackedBatch:
     height = _LONG_HEIGHT if layout.extent() > _LONG else _SHORT_HEIGHT
     spare = -len(layout.ids) % height
@@ -73,6 +82,21 @@ def score(
 ) -> Tensor:
     """[T, vocabulary]: the policy at each sampled token of the batch."""
     return policy(batch.logits(model), vocabulary, temperature)
+
+
+def token_scores(
+    model: nn.Module,
+    batch: PackedBatch,
+    vocabulary: ModelVocabulary,
+    temperature: float,
+    reference: Tensor | None,
+) -> TokenScores:
+    """Score the sampled tokens. `reference` is the `score` of the model that the KL is taken to."""
+    log_probs = score(model, batch, vocabulary, temperature)
+    chosen, probs = batch.chosen(log_probs), log_probs.exp()
+    entropy = -(probs.detach() * log_probs.detach()).sum(1)
+    kl = chosen.new_zeros(()) if reference is None else (probs * (log_probs - reference)).sum()
+    return TokenScores(chosen, entropy, kl)
 
 
 @lru_cache(maxsize=4)

@@ -6,7 +6,8 @@ from importlib.metadata import version
 from huggingface_hub import EvalResult, ModelCardData
 
 from forkwise.configs.schema import Export, TaskConfig
-from forkwise.data.response import Row
+from forkwise.data.response import Response
+from forkwise.data.rollout import Rollout
 from forkwise.evals.bootstrap import compare
 from forkwise.evals.metrics import truncated_share
 from forkwise.report.record import RunRecord
@@ -61,7 +62,7 @@ def model_card(
         location=export.repo or ".",
         metadata=metadata,
         example=example,
-        question=example["question"] if example else _QUESTION,
+        question=example.question if example else _QUESTION,
         ends=sorted(ends),
         first=first,
         gain=compare(last.rollouts, first.rollouts),
@@ -81,7 +82,9 @@ def _data_name(task: TaskConfig, public: Collection[str]) -> str:
     return source if (source := task.test or task.train or "") in public else _PRIVATE
 
 
-def _example(rollouts: list[Row]) -> Row:
-    return min(
-        rollouts, key=lambda r: (not r["widths"], not r["correct"], r["status"] != "complete")
-    )
+def _example(rollouts: list[Rollout]) -> Response:
+    """The first response that forks, is correct and is complete, or the nearest to that."""
+    return max(
+        rollouts,
+        key=lambda r: (bool(r.response.widths), bool(r.correct), r.response.status == "complete"),
+    ).response

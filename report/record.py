@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 
 from forkwise.configs.schema import Config
-from forkwise.data.problems import Turn, stored_turns
+from forkwise.data.problems import Turn
 from forkwise.data.response import Row
+from forkwise.data.rollout import Rollout
 
 
 @dataclass(frozen=True)
 class StageRecord:
     summary: Row  # its entry in summary.json
-    rollouts: list[Row]
+    rollouts: list[Rollout]
     metrics: list[Row]
     conflicts: list[Row]
 
@@ -19,7 +20,7 @@ class StageRecord:
         return str(self.summary["name"])
 
     def questions(self) -> list[tuple[Turn, ...]]:
-        return list(map(stored_turns, self.rollouts))
+        return [rollout.problem.turns() for rollout in self.rollouts]
 
 
 @dataclass(frozen=True)

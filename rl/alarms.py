@@ -7,8 +7,8 @@ from statistics import fmean
 
 import torch
 
-from forkwise.configs.schema import Config
 from forkwise.models.precision import compute_dtype
+from forkwise.rl.spec import StageSpec
 
 _ROUNDED_GAP = 1.0  # in bfloat16, whose logits have three significant digits
 _WINDOW = 20  # steps
@@ -71,14 +71,14 @@ _RULES = {
 class Alarms:
     """For one GRPO stage. Each alarm is raised once."""
 
-    def __init__(self, config: Config, stage: str) -> None:
+    def __init__(self, spec: StageSpec) -> None:
         self._rules = dict(_RULES)
-        threads = config.threads
-        if config.latency.workers == 1 or threads.max_width == 1 or threads.max_depth == 0:
+        threads = spec.threads
+        if spec.latency.workers == 1 or threads.max_width == 1 or threads.max_depth == 0:
             del self._rules["never_spawns"]  # threads cannot pay
-        if compute_dtype(config.engine) != torch.float32 or config.vllm.mode != "none":
+        if compute_dtype(spec.engine) != torch.float32 or spec.vllm.mode != "none":
             self._rules["logprob_gap"] = replace(_RULES["logprob_gap"], limit=_ROUNDED_GAP)
-        window = min(_WINDOW, config.stages[stage].steps)
+        window = min(_WINDOW, spec.stage.steps)
         self._recent: deque[Mapping[str, float]] = deque(maxlen=window)
 
     def observe(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:

@@ -15,21 +15,18 @@ from forkwise.rl.checkpoint_tensors import load_optimizer, save_checkpoint
 from forkwise.rl.distributed.world import World
 from forkwise.rl.spec import Log, StageSpec
 
-# TRL's figures on completions count all threads as one sequence; ours replace them.
-_HIDDEN = ("epoch", "num_tokens", "completions/", "rewards/", "clip_ratio/")
-
 
 class CheckpointCallback(TrainerCallback):
-    def __init__(self, job: StageSpec, world: World, log: Log) -> None:
-        self._job = job
+    def __init__(self, spec: StageSpec, world: World, log: Log) -> None:
+        self._spec = spec
         self._world = world
         self._log = log
-        past = read_progress(job.resuming.checkpoints).metrics if job.resuming else []
+        past = read_progress(spec.checkpointing.checkpoints).metrics if spec.checkpointing else []
         self._metrics = past
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._saved = time.monotonic()
-        if self._job.resuming and (folder := latest(self._job.resuming.checkpoints)):
+        if self._spec.checkpointing and (folder := latest(self._spec.checkpointing.checkpoints)):
             load_optimizer(folder, kwargs["model"], kwargs["optimizer"], self._world)
             kwargs["lr_scheduler"].last_epoch = state.global_step - 1
             with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
@@ -37,7 +34,7 @@ class CheckpointCallback(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Dropout follows from the step, so a checkpoint needs no random state."""
-        place = self._job.config.seed, self._job.name, state.global_step, self._world.group
+        place = self._spec.seed, self._spec.name, state.global_step, self._world.group
         torch.manual_seed(Random(str(place)).getrandbits(60))
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -46,10 +43,10 @@ class CheckpointCallback(TrainerCallback):
             return
         if not math.isfinite(logs["loss"]):
             raise UserError(
-                f"stages.{self._job.name}: the loss is {logs['loss']} at step {step}; "
+                f"stages.{self._spec.name}: the loss is {logs['loss']} at step {step}; "
                 "lower its learning_rate"
             )
-        kept = {key: float(value) for key, value in logs.items() if not key.startswith(_HIDDEN)}
+        kept = {key: float(value) for key, value in logs.items() if key != "epoch"}
         self._metrics.append(kept | self._world.end_step())
         if self._world.rank == 0:
             self._log(step, self._metrics[-1])
@@ -57,13 +54,15 @@ class CheckpointCallback(TrainerCallback):
             self._save_if_due(kwargs["model"], kwargs["optimizer"])
 
     def _save_if_due(self, model: Any, optimizer: Any) -> None:
-        if (resuming := self._job.resuming) is None:
+        if (checkpointing := self._spec.checkpointing) is None:
             return
-        late = time.monotonic() - self._saved >= 60 * self._job.config.run.checkpoint_minutes
-        due, stop = self._world.gather((late, self._world.rank == 0 and resuming.stop.exists()))[0]
+        late = time.monotonic() - self._saved >= 60 * checkpointing.minutes
+        due, stop = self._world.gather(
+            (late, self._world.rank == 0 and checkpointing.stop.exists())
+        )[0]
         if due or stop:
-            progress = StageProgress(resuming.data, self._metrics)
-            save_checkpoint(resuming.checkpoints, progress, model, optimizer, self._world)
+            progress = StageProgress(checkpointing.data, self._metrics)
+            save_checkpoint(checkpointing.checkpoints, progress, model, optimizer, self._world)
             self._saved = time.monotonic()
         if stop:
             self._world.gather(None)  # until the checkpoint has its name

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 
-from forkwise.configs.schema import Threads
+from forkwise.configs.schema import GrpoStage, Threads
 from forkwise.data.left_out import LeftOut
 from forkwise.data.packing import pack
 from forkwise.data.problems import Problem
 from forkwise.data.tokenization import training_trace
-from forkwise.data.trace import Trace, forks
+from forkwise.data.trace import Trace, forks, length
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.errors import UserError
 from forkwise.models.context import context_length
 from forkwise.models.load import load_model_config, load_vocabulary
+from forkwise.rl.spec import StageSpec
 from forkwise.tasks.synthesis.synthesize import Synthesis
 
 
@@ -52,7 +53,20 @@ def tokenize_for(
 _BATCHES_A_WINDOW = 16
 
 
-def epochs(size: int, count: int, rng: Random) -> list[int]:
+def step_indices(spec: StageSpec) -> list[list[int]]:
+    """List each step's traces or problems by index. No world size can change this order."""
+    stage, rng = spec.stage, Random(f"{spec.seed}/{spec.name}/order")
+    if isinstance(stage, GrpoStage):
+        size = stage.prompts
+        order = _epochs(len(spec.problems), stage.steps * size, rng)
+    else:
+        size = stage.traces_per_step()
+        lengths = [len(trace.prompt) + length(trace.root) for trace in spec.traces]
+        order = _by_length(_epochs(len(lengths), stage.steps * size, rng), lengths, size, rng)
+    return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+def _epochs(size: int, count: int, rng: Random) -> list[int]:
     """`count` indices below `size`: all of them, shuffled, as often as it takes."""
     order: list[int] = []
     while len(order) < count:
@@ -60,7 +74,7 @@ def epochs(size: int, count: int, rng: Random) -> list[int]:
     return order[:count]
 
 
-def by_length(
+def _by_length(
     order: Sequence[int], lengths: Sequence[int], batch_size: int, rng: Random
 ) -> list[int]:
     """Regroup neighbours into batches of similar length, which are easy to share out evenly."""

@@ -15,10 +15,10 @@ from forkwise.rl.distributed.world import World
 from forkwise.rl.spec import StageSpec
 
 
-def in_passes(
+def accumulate_loss(
     loss_of: Callable[[list[int], PackedBatch], Tensor],
     traces: Sequence[Trace],
-    job: StageSpec,
+    spec: StageSpec,
     world: World,
     accelerator: Accelerator,
 ) -> Tensor:
@@ -26,9 +26,9 @@ def in_passes(
 
     A trainer's own accumulation has a fixed number of passes, each of a fixed number of traces.
     """
-    device, engine = accelerator.device, job.config.engine
+    device, engine = accelerator.device, spec.engine
     share = world.share(traces)
-    rows = pack_within([traces[index] for index in share], job.stage.micro_tokens)
+    rows = pack_within([traces[index] for index in share], spec.stage.micro_tokens)
     # Under ZeRO a pass is a collective, so a rank that has run out repeats its last with no weight.
     passes = max(world.gather(len(rows)))
     total = torch.zeros((), device=device)

@@ -1,42 +1,33 @@
-"""A GRPO step's experience: trees sampled on each rank, and rewarded across all ranks."""
+"""The rollouts of one GRPO step: sampled on each rank, and rewarded across all ranks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
-from statistics import fmean
+from statistics import fmean, stdev
+from typing import TypeVar
 
 from forkwise.configs.schema import GrpoStage
 from forkwise.data.checks import has_duplicate_threads, has_empty_thread
-from forkwise.data.latency import latency
-from forkwise.data.problems import Problem
 from forkwise.data.response import respond
-from forkwise.data.text import conclusion
-from forkwise.data.trace import Status, Trace, critical_path, depth, forks, total_tokens
+from forkwise.data.rollout import Rollout
+from forkwise.data.trace import Status, forks
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Decoder
 from forkwise.engine.scheduler import Scheduler
-from forkwise.rewards.reward import Outcome, group_advantages, group_rewards
+from forkwise.rewards.reward import group_advantages, group_rewards
 from forkwise.rl.distributed.world import World
 from forkwise.rl.spec import StageSpec
 from forkwise.tasks.plugins import OwnReward
-from forkwise.tasks.task import Task, judge_episode
+from forkwise.tasks.task import Task, judge_response
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
-class Judged:
-    """Of all ranks."""
+class RolloutWorker:
+    """One rank's part in making rollouts. A group, those of one problem, may span ranks."""
 
-    traces: Sequence[Trace]
-    rewards: list[float]
-    advantages: list[float]
-    metrics: dict[str, float]
-
-
-@dataclass(frozen=True)
-class Rollouts:
-    """Problems are named by their index. Those of one group are neighbours, in rank order."""
-
-    job: StageSpec
+    spec: StageSpec
     task: Task
     vocabulary: ModelVocabulary
     world: World
@@ -44,72 +35,78 @@ class Rollouts:
 
     @property
     def stage(self) -> GrpoStage:
-        assert isinstance(self.job.stage, GrpoStage)
-        return self.job.stage
+        assert isinstance(self.spec.stage, GrpoStage)
+        return self.spec.stage
 
-    def mine(self) -> slice:
-        """This rank's part of a step's rollouts."""
-        count = self.stage.traces_per_step() // self.world.size
-        return slice(self.world.rank * count, (self.world.rank + 1) * count)
+    def sample(self, decoder: Decoder, indices: Sequence[int], step: int) -> list[Rollout]:
+        """Sample and judge this rank's share of the rollouts for the problems at `indices`.
 
-    def sample(self, decoder: Decoder, indices: Sequence[int], step: int) -> list[Trace]:
-        """A rollout's seed follows from its place in the step, and not from who samples it."""
-        config, problems = self.job.config, self.job.problems
-        rng = Random(f"{config.seed}/{self.job.name}/{step}")
-        seeds = [rng.getrandbits(60) for _ in range(self.stage.traces_per_step())]
-        prompts = {i: self.vocabulary.conversation(problems[i].turns()) for i in set(indices)}
-        rules, workers = config.threads, config.latency.workers
-        scheduler = Scheduler(decoder, self.vocabulary, rules, workers=workers, mask_limits=False)
-        return scheduler.run([prompts[index] for index in indices], seeds=seeds[self.mine()])
-
-    def judge(self, traces: Sequence[Trace], indices: Sequence[int]) -> Judged:
-        """A collective: a group may be spread over several ranks."""
-        mine = [
-            (trace, self._outcome(trace, self.job.problems[i]), _figures(trace, self.vocabulary))
-            for trace, i in zip(traces, indices, strict=True)
+        A rollout's seed follows from its place in the step, so the world size changes no sample.
+        """
+        spec, vocabulary = self.spec, self.vocabulary
+        rng = Random(f"{spec.seed}/{spec.name}/{step}")
+        seeds = self._own([rng.getrandbits(60) for _ in range(self.stage.traces_per_step())])
+        problems = self._own(
+            [spec.problems[i] for i in indices for _ in range(self.stage.rollouts)]
+        )
+        prompts = {t: vocabulary.conversation(t) for t in {problem.turns() for problem in problems}}
+        workers = spec.latency.workers
+        scheduler = Scheduler(decoder, vocabulary, spec.threads, workers=workers, mask_limits=False)
+        traces = scheduler.run([prompts[problem.turns()] for problem in problems], seeds=seeds)
+        return [
+            judge_response(self.task, p, respond(p.turns(), trace, vocabulary, spec.latency))
+            for p, trace in zip(problems, traces, strict=True)
         ]
+
+    def reward(self, own: Sequence[Rollout]) -> list[Rollout]:
+        """Gather every rank's rollouts, and give each its reward and advantage."""
         self.world.wait()
-        everyones = [row for rows in self.world.gather(mine) for row in rows]
-        traces, outcomes, figures = zip(*everyones, strict=True)
-        groups = [
-            slice(at, at + self.stage.rollouts) for at in range(0, len(traces), self.stage.rollouts)
-        ]
-        rewards = [r for g in groups for r in group_rewards(outcomes[g], self.job.config.reward)]
+        rollouts = self._gather(own)
+        rewards = [r for g in self._groups(rollouts) for r in group_rewards(g, self.spec.reward)]
         if self.own_reward:
-            part = zip(traces[self.mine()], indices, rewards[self.mine()], strict=True)
-            own = [self._reward(trace, self.job.problems[i], usual) for trace, i, usual in part]
-            rewards = [reward for ranks in self.world.gather(own) for reward in ranks]
-        advantages = [a for group in groups for a in group_advantages(rewards[group])]
-        metrics = {
-            "accuracy": fmean(outcome.correct for outcome in outcomes),
-            "latency": fmean(outcome.latency for outcome in outcomes),
-            **{name: fmean(row[name] for row in figures) for name in figures[0]},
+            pairs = zip(own, self._own(rewards), strict=True)
+            rewards = self._gather([self.own_reward(r.response, r.problem, x) for r, x in pairs])
+        advantages = [a for group in self._groups(rewards) for a in group_advantages(group)]
+        return [
+            replace(rollout, reward=reward, advantage=advantage)
+            for rollout, reward, advantage in zip(rollouts, rewards, advantages, strict=True)
+        ]
+
+    def metrics(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
+        """What a step logs of its rewarded rollouts."""
+        rows = [_metrics(rollout, self.vocabulary) for rollout in rollouts]
+        groups = self._groups([rollout.advantage for rollout in rollouts])
+        return {
+            **{name: fmean(row[name] for row in rows) for name in rows[0]},
+            "reward_std": stdev(rollout.reward for rollout in rollouts),
+            "frac_reward_zero_std": fmean(not any(advantages) for advantages in groups),
         }
-        return Judged(traces, rewards, advantages, metrics)
 
-    def _reward(self, trace: Trace, problem: Problem, default: float) -> float:
-        assert self.own_reward
-        response = respond(problem.turns(), trace, self.vocabulary, self.job.config.latency)
-        return self.own_reward(response, problem, default)
+    def _own(self, items: Sequence[Item]) -> Sequence[Item]:
+        count = len(items) // self.world.size
+        return items[self.world.rank * count :][:count]
 
-    def _outcome(self, trace: Trace, problem: Problem) -> Outcome:
-        ending = conclusion(trace.root, self.vocabulary, trace.prompt)
-        correct = judge_episode(self.task, problem, trace.status, ending)
-        hardware = self.job.config.latency
-        return Outcome(correct, latency(trace.root, hardware), total_tokens(trace.root))
+    def _gather(self, own: Sequence[Item]) -> list[Item]:
+        return [item for items in self.world.gather(own) for item in items]
+
+    def _groups(self, items: Sequence[Item]) -> list[Sequence[Item]]:
+        size = self.stage.rollouts
+        return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def _figures(trace: Trace, vocabulary: ModelVocabulary) -> dict[str, float]:
-    """Of one rollout. A step logs their means."""
-    root = trace.root
-    found = forks(root)
+def _metrics(rollout: Rollout, vocabulary: ModelVocabulary) -> dict[str, float]:
+    response = rollout.response
+    found = forks(response.trace.root)
     return {
-        "critical_path": critical_path(root),
-        "total_tokens": total_tokens(root),
+        "reward": rollout.reward,
+        "accuracy": bool(rollout.correct),
+        "latency": response.latency,
+        "critical_path": response.critical_path,
+        "total_tokens": response.total_tokens,
         "spawn_rate": bool(found),
         "race_rate": any(fork.race for fork in found),
-        "nested_rate": depth(root) > 1,
+        "nested_rate": response.depth > 1,
         "empty_threads": any(has_empty_thread(fork, vocabulary) for fork in found),
         "duplicate_threads": any(map(has_duplicate_threads, found)),
-        **{f"status/{status}": trace.status is status for status in Status},
+        **{f"status/{status}": response.status is status for status in Status},
     }

@@ -1,33 +1,53 @@
-"""One stage's work, as it is handed to each rank."""
+"""Everything that one rank needs in order to train one stage."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
-from forkwise.configs.schema import Config, Stage
+from forkwise.configs import schema
 from forkwise.data.problems import Problem
 from forkwise.data.trace import Trace
 
-Log = Callable[[int, dict[str, float]], None]  # a step and its metrics
+Log = Callable[[int, dict[str, float]], None]  # takes a step and its metrics
 
 
 @dataclass(frozen=True)
 class Checkpointing:
     checkpoints: Path
+    minutes: float  # between two checkpoints
     stop: Path  # once this file exists, the stage saves a checkpoint and pauses
-    data: str  # the digest of its problems
+    data: str  # the digest of the stage's problems
 
 
 @dataclass(frozen=True)
 class StageSpec:
-    config: Config
     name: str
-    problems: Sequence[Problem]  # for GRPO
-    start: Path
-    out: Path
+    stage: schema.Stage
+    tasks: Sequence[schema.TaskConfig]
+    seed: int
+    threads: schema.Threads
+    latency: schema.Latency
+    reward: schema.Reward
+    engine: schema.Engine
+    lora: schema.Lora
+    vllm: schema.Vllm
+    sharding: schema.Sharding
+    world_size: int
+    uses_deepspeed: bool
+    start: Path  # the model folder that is trained
+    out: Path  # the folder for the result
     traces: Sequence[Trace] = ()  # for SFT
-    resuming: Checkpointing | None = None
+    problems: Sequence[Problem] = ()  # for GRPO
+    checkpointing: Checkpointing | None = None
 
-    @property
-    def stage(self) -> Stage:
-        return self.config.stages[self.name]
+    @classmethod
+    def of(cls, config: schema.Config, name: str, start: Path, out: Path, **data: Any) -> Self:
+        """Pick the settings of the stage `name` out of a run's. `data` are the last fields."""
+        return cls(
+            *(name, config.stages[name], [*config.tasks_of(name).values()], config.seed),
+            *(config.threads, config.latency, config.reward, config.engine, config.lora),
+            *(config.vllm, config.sharding, config.launch.ranks, config.uses_deepspeed()),
+            *(start, out),
+            **data,
+        )

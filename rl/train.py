@@ -4,102 +4,91 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from random import Random
-from typing import Any
 
 import torch
+from datasets import Dataset
 from transformers import PreTrainedModel, PrinterCallback
 
 from forkwise.configs.schema import GrpoStage
-from forkwise.data.trace import length
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Decoder
 from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.models.attention.interface import use_tree_attention
-from forkwise.models.context import context_length, usable_prompts
+from forkwise.models.context import usable_prompts
 from forkwise.models.load import load_model, save_model
 from forkwise.models.metadata import read_metadata
-from forkwise.rl.arguments import grpo_config, sft_config
 from forkwise.rl.callbacks import CheckpointCallback
 from forkwise.rl.checkpoint import latest
 from forkwise.rl.checkpoint_tensors import check_finite, load_weights
-from forkwise.rl.dataset import by_length, epochs
+from forkwise.rl.dataset import step_indices
 from forkwise.rl.distributed.gather import InferenceModel
 from forkwise.rl.distributed.world import World
 from forkwise.rl.distributed.zero import ShardSizes, partition, shard_sizes
+from forkwise.rl.grpo import TreeGRPOTrainer
 from forkwise.rl.lora import add_lora
 from forkwise.rl.muon import Muon
-from forkwise.rl.rollouts import Rollouts
+from forkwise.rl.rollouts import RolloutWorker
+from forkwise.rl.sft import TreeSFTTrainer
 from forkwise.rl.spec import Log, StageSpec
-from forkwise.rl.trainers import Course, TreeGRPOTrainer, TreeSFTTrainer
-from forkwise.rl.vllm import trl_arguments
 from forkwise.tasks.plugins import load_reward
 from forkwise.tasks.registry import load_task
 
 
 def train_stage(
-    job: StageSpec, log: Log, decoder: Callable[..., Decoder] = LocalDecoder
+    spec: StageSpec, log: Log, decoder: Callable[..., Decoder] = LocalDecoder
 ) -> ShardSizes:
-    trainer = build_trainer(job, decoder)
-    course: Course = trainer.course
+    """Train the model in `spec.start`, and have the first rank save it to `spec.out`."""
+    trainer, inference_model, vocabulary = build_trainer(spec, decoder)
+    world = trainer.world
     trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(CheckpointCallback(job, course.world, log))
+    trainer.add_callback(CheckpointCallback(spec, world, log))
     trainer.train()
-    held = shard_sizes(trainer.model, trainer.optimizer, course.world.size)
-    first = course.world.rank == 0
-    with course.copy.filled(torch.float32, torch.device("cpu") if first else None) as model:
-        if first:
-            check_finite(f"stages.{job.name}", model.parameters())
-            settings = read_metadata(job.start).trained_on(job.config.tasks_of(job.name).values())
-            save_model(job.out, model, course.vocabulary, settings)
-    return held
+    sizes = shard_sizes(trainer.model, trainer.optimizer, world.size)
+    device = torch.device("cpu") if world.rank == 0 else None
+    with inference_model.filled(torch.float32, device) as model:
+        if world.rank == 0:
+            check_finite(f"stages.{spec.name}", model.parameters())
+            save_model(
+                spec.out, model, vocabulary, read_metadata(spec.start).trained_on(spec.tasks)
+            )
+    return sizes
 
 
-def build_trainer(job: StageSpec, decoder: Callable[..., Decoder] = LocalDecoder) -> Any:
-    """Models load before a trainer's config exists, which under ZeRO-3 would change how they do."""
+def build_trainer(
+    spec: StageSpec, decoder: Callable[..., Decoder] = LocalDecoder
+) -> tuple[TreeSFTTrainer | TreeGRPOTrainer, InferenceModel, ModelVocabulary]:
+    """Load the models and set up the trainer, in that order: ZeRO-3 changes how models load."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
-    config, stage, world = job.config, job.stage, World(job.config.sharding.tensor)
-    model, vocabulary = _load(job.start)
-    usable, _ = usable_prompts(job.problems, model.config, vocabulary, f"stages.{job.name}")
-    job = replace(job, problems=usable)  # the others were named when the run began
-    copy = InferenceModel(model, world)
-    if config.lora.rank:
-        torch.manual_seed(config.seed)
-        add_lora(model, config.lora, list(vocabulary.tags))
-    if checkpoint := job.resuming and latest(job.resuming.checkpoints):
+    stage, world = spec.stage, World(spec.sharding.tensor)
+    model, vocabulary = _load(spec.start)
+    usable, _ = usable_prompts(spec.problems, model.config, vocabulary, f"stages.{spec.name}")
+    spec = replace(spec, problems=usable)  # the others were named when the run began
+    inference_model = InferenceModel(model, world)
+    if spec.lora.rank:
+        torch.manual_seed(spec.seed)
+        add_lora(model, spec.lora, list(vocabulary.tags))
+    if checkpoint := spec.checkpointing and latest(spec.checkpointing.checkpoints):
         load_weights(checkpoint, model)
-    done = int(checkpoint.name) if checkpoint else 0
-    course = Course(job, vocabulary, world, copy, _steps(job), done)
-    optimizers = Muon(model, stage.learning_rate) if stage.optimizer == "muon" else None, None
-    partition(model, config.sharding)
-    if not isinstance(stage, GrpoStage):
-        return TreeSFTTrainer(model, sft_config(job), course, optimizers=optimizers)
-
-    (task,) = config.tasks_of(job.name).values()
-    reward = load_reward(config.reward.function) if config.reward.function else None
-    rollouts = Rollouts(job, load_task(task.name, task.options), vocabulary, world, reward)
-    reference = None
-    if stage.kl and not config.lora.rank:
-        partition(reference := _load(job.start)[0], config.sharding)
-    local = config.vllm.mode == "none"
-    vllm = {} if local else trl_arguments(config.vllm, context_length(model.config))
-    arguments = grpo_config(job, **vllm)
-    return TreeGRPOTrainer(
-        model, arguments, course, rollouts, reference, decoder, optimizers=optimizers
+    steps = Dataset.from_dict(
+        {"indices": step_indices(spec)[int(checkpoint.name) if checkpoint else 0 :]}
     )
+    optimizers = Muon(model, stage.learning_rate) if stage.optimizer == "muon" else None, None
+    partition(model, spec.sharding)
+    if not isinstance(stage, GrpoStage):
+        sft = TreeSFTTrainer(model, spec, vocabulary, world, steps, optimizers=optimizers)
+        return sft, inference_model, vocabulary
 
-
-def _steps(job: StageSpec) -> list[list[int]]:
-    stage, rng = job.stage, Random(f"{job.config.seed}/{job.name}/order")
-    if isinstance(stage, GrpoStage):
-        size = stage.prompts
-        order = epochs(len(job.problems), stage.steps * size, rng)
-    else:
-        size = stage.traces_per_step()
-        lengths = [len(trace.prompt) + length(trace.root) for trace in job.traces]
-        order = by_length(epochs(len(lengths), stage.steps * size, rng), lengths, size, rng)
-    return [order[start : start + size] for start in range(0, len(order), size)]
+    (task,) = spec.tasks
+    reward = load_reward(spec.reward.function) if spec.reward.function else None
+    worker = RolloutWorker(spec, load_task(task.name, task.options), vocabulary, world, reward)
+    reference = None
+    if stage.kl and not spec.lora.rank:
+        partition(reference := _load(spec.start)[0], spec.sharding)
+    grpo = TreeGRPOTrainer(
+        model, reference, inference_model, worker, decoder, steps, optimizers=optimizers
+    )
+    return grpo, inference_model, vocabulary
 
 
 def _load(folder: Path) -> tuple[PreTrainedModel, ModelVocabulary]:

@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch import nn
 from trl.generation.vllm_client import VLLMClient
 
 from forkwise.configs.schema import Vllm
@@ -15,12 +14,13 @@ from forkwise.data.trace import Ids, Span
 from forkwise.engine.decoder import Request
 from forkwise.engine.remote.decoder import LOWEST_BIAS, Backend, StreamUpdate
 from forkwise.errors import UserError
-from forkwise.rl.distributed.gather import InferenceModel
 
 _CONNECTIONS = 64  # of one rank, and of TRL's pool
 
 
 def trl_arguments(vllm: Vllm, context_length: int) -> dict[str, Any]:
+    if vllm.mode == "none":
+        return {}
     return {
         "use_vllm": True,
         "vllm_mode": vllm.mode,
@@ -28,18 +28,13 @@ def trl_arguments(vllm: Vllm, context_length: int) -> dict[str, Any]:
         "vllm_gpu_memory_utilization": vllm.memory_share,
         "vllm_enable_sleep_mode": vllm.mode == "colocate",
         "vllm_max_model_length": context_length,
-        # To TRL a whole pass is one sequence, so the correction must be by token.
-        "vllm_importance_sampling_mode": "token_truncate",
     }
 
 
 class VllmSampler:
     """`generation` is TRL's `VLLMGeneration`. `never` are the tokens that cannot be sampled."""
 
-    def __init__(
-        self, generation: Any, copy: InferenceModel, dtype: torch.dtype, never: list[int]
-    ) -> None:
-        generation.model = _Weights(copy, dtype)
+    def __init__(self, generation: Any, never: list[int]) -> None:
         self._generation = generation
         self._never = never
         # TRL connects only the first rank, and would send every rank's requests in one batch.
@@ -69,17 +64,6 @@ class VllmSampler:
             "seed": request.seed,
             "logprobs": 0,  # of the sampled token alone
         }
-
-
-class _Weights(nn.Module):
-    """What TRL reads when it sends weights. It cannot itself undo a split, or fold trained tags."""
-
-    def __init__(self, copy: InferenceModel, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._copy, self._dtype = copy, dtype
-
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
-        return self._copy.weights(self._dtype)
 
 
 class _ColocatedBackend:

@@ -10,7 +10,7 @@ from typing import Any
 
 from forkwise.errors import UserError
 
-FORMAT_VERSION = 1  # of each row
+FORMAT_VERSION = 1
 
 
 def files_in(folder: Path) -> list[str]:
@@ -28,11 +28,16 @@ def flush(*paths: Path) -> None:
             os.close(descriptor)
 
 
+def versioned_json(values: Mapping[str, Any], indent: int | None = None) -> str:
+    """The JSON text of something to store, with the `format_version` of this release."""
+    return json.dumps({"format_version": FORMAT_VERSION, **values}, indent=indent)
+
+
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8") as file:
         for row in rows:
-            print(json.dumps({"format_version": FORMAT_VERSION, **row}), file=file)
+            print(versioned_json(row), file=file)
 
 
 @contextmanager

@@ -135,7 +135,8 @@ def _text(result: object) -> str | None:
 def _checked(problem: object) -> Problem:
     match problem := _plain(problem):
         case Problem(question=str(), answer=str(), solution=str(), text=str()):
-            return replace(problem, difficulty=str(problem.difficulty))
+            history = tuple((role, text) for role, text in problem.history)
+            return replace(problem, history=history, difficulty=str(problem.difficulty))
     raise TypeError("it must return a Problem whose question, answer and solution are text")
 
 

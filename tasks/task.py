@@ -8,6 +8,8 @@ from forkwise.configs.schema import Threads
 from forkwise.data.answers.extraction import final_answer
 from forkwise.data.answers.reply import reply_of
 from forkwise.data.problems import Problem, RowReader
+from forkwise.data.response import Response
+from forkwise.data.rollout import Rollout
 from forkwise.data.trace import Status
 from forkwise.rewards import is_correct
 from forkwise.rewards.math.letters import picked_letters
@@ -61,6 +63,9 @@ def judge_reply(task: Task, problem: Problem, conclusion: str) -> bool:
     return task.is_correct(reply, problem)
 
 
-def judge_episode(task: Task, problem: Problem, status: Status, conclusion: str) -> bool:
-    """The verdict for rewards and evaluation alike: an episode that did not complete is wrong."""
-    return status is Status.COMPLETE and judge_reply(task, problem, conclusion)
+def judge_response(task: Task, problem: Problem, response: Response, sample: int = 0) -> Rollout:
+    """Judge a response, for rewards and evaluation alike. One that did not complete is wrong."""
+    if not problem.has_gold():
+        return Rollout(problem, response, None, sample)
+    correct = response.status is Status.COMPLETE and judge_reply(task, problem, response.conclusion)
+    return Rollout(problem, response, correct, sample)

@@ -36,21 +36,21 @@ def check_machine(config: Config, cluster: Cluster | None) -> None:
             raise UserError(f"{config.sharding.deepspeed}: DeepSpeed refuses it: {cause}") from None
 
 
-def train_on_ranks(job: StageSpec, log: Log, cluster: Cluster | None) -> ShardSizes:
+def train_on_ranks(spec: StageSpec, log: Log, cluster: Cluster | None) -> ShardSizes:
     """Metrics come back to this process. When one rank fails, the others are ended."""
     release_device()
-    if not job.config.uses_deepspeed():
+    if not spec.uses_deepspeed:
         from forkwise.rl.train import train_stage
 
-        return train_stage(job, log)
+        return train_stage(spec, log)
 
     # The model's scratch folder is one that every machine sees, and that a kill does not orphan.
-    job.out.mkdir(parents=True, exist_ok=True)
-    file, ranks = job.out / "job.pickle", job.config.launch.ranks
+    spec.out.mkdir(parents=True, exist_ok=True)
+    file, ranks = spec.out / "job.pickle", spec.world_size
     processes: list[RankProcess] = []
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            file.write_bytes(pickle.dumps(job))
+            file.write_bytes(pickle.dumps(spec))
             if cluster:
                 processes.append(cluster.announce(file))
             else:

@@ -4,8 +4,6 @@ import filecmp
 from pathlib import Path
 
 from forkwise.console import console
-from forkwise.data.problems import stored_turns
-from forkwise.data.response import thread_of
 from forkwise.data.text import render
 from forkwise.data.trace import Trace
 from forkwise.errors import UserError
@@ -37,17 +35,16 @@ def check_reload(model: Path, record: RunRecord) -> None:
     from forkwise.engine.reasoner import Reasoner
     from forkwise.evals.likelihood import greedy_gaps
 
-    distinct = {stored_turns(row): row for row in record.stages[-1].rollouts}.values()
-    rows = sorted(distinct, key=lambda row: not row["widths"])[:_ANSWERS]
+    distinct = {rollout.problem.turns(): rollout.response for rollout in record.stages[-1].rollouts}
+    chosen = sorted(distinct.items(), key=lambda entry: not entry[1].widths)[:_ANSWERS]
     reasoner = Reasoner(model, *record.config.engine.as_settings())
     vocabulary, rules = reasoner.vocabulary, record.config.threads
     traces = [
-        Trace(vocabulary.conversation(stored_turns(row)), thread_of(row["ids"], rules))
-        for row in rows
+        Trace(vocabulary.conversation(turns), response.trace.root) for turns, response in chosen
     ]
     if reasoner.usage.threads != rules:
         raise _refusal("its thread settings are not the run's")
-    if [render(trace.root, vocabulary) for trace in traces] != [row["text"] for row in rows]:
+    if [render(trace.root, vocabulary) for trace in traces] != [r.text for _, r in chosen]:
         raise _refusal("its tokenizer spells the stored tokens differently")
     gaps = greedy_gaps(reasoner, traces, _TOKENS)
     missed = sum(not gap <= _CLEAR_GAP for gap in gaps)  # NaN too
@@ -55,7 +52,7 @@ def check_reload(model: Path, record: RunRecord) -> None:
         raise _refusal(f"it would not choose {missed} of {len(gaps)} tokens")
     console.print(
         f"reloaded, it agrees with {len(gaps) - missed} of {len(gaps)} tokens "
-        f"of {len(rows)} of the run's answers"
+        f"of {len(chosen)} of the run's answers"
     )
 
 

@@ -10,8 +10,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from forkwise.configs.load import read_stored_config
-from forkwise.configs.schema import Config
+from forkwise.configs.schema import Config, Threads
 from forkwise.data.problems import Problem, trace_row
+from forkwise.data.rollout import Rollout
 from forkwise.errors import UserError
 from forkwise.launch.run_folder.metrics_file import MetricsFile
 from forkwise.models.files import model_files
@@ -146,12 +147,12 @@ class RunFolder:
 
     def evaluated(self, *, skip_missing: bool = False) -> list[StageRecord]:
         """The stages that have been evaluated. A file that cannot be read is named."""
-        finished = self.finished()
+        finished, rules = self.finished(), self.stored_config().threads
         metrics = self.metrics_file().rows(complete=[*finished] == self.planned())
         return [
             StageRecord(
                 stage,
-                self._rollouts(name, stage["eval"]["problems"]),
+                self._rollouts(name, stage["eval"]["problems"], rules),
                 [row for row in metrics if row["stage"] == name],
                 self._conflicts(name),
             )
@@ -159,13 +160,14 @@ class RunFolder:
             if stage["eval"] and (self.rollouts(name).exists() or not skip_missing)
         ]
 
-    def _rollouts(self, stage: str, count: int) -> list[dict[str, Any]]:
+    def _rollouts(self, stage: str, count: int, rules: Threads) -> list[Rollout]:
         way_out = "Without that file, the `run` command evaluates its stage again."
         rows = _rows(path := self.rollouts(stage), way_out)
         if len(rows) != count:
             cause = "rows are missing" if len(rows) < count else "it has too many rows"
             raise UserError(f"{path} is damaged: {cause}. {way_out}")
-        return rows
+        with _reading(path, way_out):
+            return [Rollout.from_json(row, rules) for row in rows]
 
     def _conflicts(self, stage: str) -> list[dict[str, Any]]:
         if not (path := self.conflict_report(stage)[0]).exists():

@@ -9,7 +9,7 @@ from typing import Any
 
 from forkwise.configs.schema import Config, SftStage
 from forkwise.console import console
-from forkwise.data.response import Row
+from forkwise.data.rollout import Rollout
 from forkwise.data.trace import Status, Tag
 from forkwise.engine.reasoner import Reasoner
 from forkwise.evals.evaluate import evaluate
@@ -47,7 +47,7 @@ class StepSearch:
         self._config, self._stage, self._inputs = config, stage, inputs
         self._open = load
         self._loaded: dict[Candidate, Reasoner] = {}  # one at most
-        self._answers: dict[tuple[Candidate, str, bool], list[Row]] = {}
+        self._answers: dict[tuple[Candidate, str, bool], list[Rollout]] = {}
         rng, rules = Random(f"{config.seed}/{stage}/validation"), config.threads
         self._traces = []
         if isinstance(settings := config.stages[stage], SftStage):
@@ -98,8 +98,8 @@ class StepSearch:
         kind, _, label = name.partition("/")
         labels = [label] if label else self._inputs.own[self._stage]
         if kind != "loss":
-            rows = [row for each in labels for row in self._rows(model, each, kind == "forks")]
-            value = fmean(map(_OF_A_ROW[kind], rows))
+            rollouts = [r for each in labels for r in self._rollouts(model, each, kind == "forks")]
+            value = fmean(map(_METRICS[kind], rollouts))
         elif isinstance(texts := self._inputs.held_out.get(label), TextSet):
             value = text_loss(self._load(model), texts.validation)
         else:
@@ -108,7 +108,7 @@ class StepSearch:
             console.print(f"{self._stage} at a step of {model:g}: {name} {value:.4g}")
         return value
 
-    def _rows(self, model: Candidate, label: str, sampled: bool) -> list[Row]:
+    def _rollouts(self, model: Candidate, label: str, sampled: bool) -> list[Rollout]:
         held_out = self._inputs.held_out[label]
         assert isinstance(held_out, ProblemSet)
         if (key := (model, label, sampled)) not in self._answers:
@@ -129,10 +129,10 @@ class StepSearch:
         return self._loaded[model]
 
 
-_OF_A_ROW: dict[str, Callable[[Row], float]] = {
-    "accuracy": lambda row: row["correct"],
-    "latency": lambda row: row["latency"],
-    "forks": lambda row: bool(row["widths"]) and row["status"] is Status.COMPLETE,
+_METRICS: dict[str, Callable[[Rollout], float]] = {
+    "accuracy": lambda r: bool(r.correct),
+    "latency": lambda r: r.response.latency,
+    "forks": lambda r: bool(r.response.widths) and r.response.status is Status.COMPLETE,
 }
 
 

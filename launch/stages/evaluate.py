@@ -9,6 +9,7 @@ from typing import Any
 
 from forkwise.console import progress_bar
 from forkwise.data.response import Row
+from forkwise.data.rollout import Rollout
 from forkwise.evals.evaluate import evaluate, write_rollouts
 from forkwise.evals.likelihood import text_loss
 from forkwise.evals.metrics import accuracy, endings, summarize
@@ -31,7 +32,7 @@ def score_stage(run: RunContext, name: str, stage: str) -> None:
     """`name` is the training stage `stage`, or its merge. Only what is missing is measured."""
     finished = run.folder.finished()
     stored, own = finished[name], run.inputs.own[stage]
-    rollouts = run.folder.output(run.folder.rollouts(name))
+    output = run.folder.output(run.folder.rollouts(name))
     known = stored.get("retention", {})
     missing = [label for label in run.inputs.held_out if label not in known]
     fields: dict[str, Any] = {}
@@ -41,17 +42,17 @@ def score_stage(run: RunContext, name: str, stage: str) -> None:
         added = finished[stage]["retention"] if _changed_nothing(stored) else None
         fields = {"retention": added or known | _score(run, name, run.model(name), missing)[0]}
     elif _changed_nothing(stored):
-        with rollouts.file() as draft:
+        with output.file() as draft:
             shutil.copyfile(run.folder.rollouts(stage), draft)
         fields = {key: finished[stage][key] for key in ("eval", "retention", "answer_seconds")}
     else:
-        scores, rows, max_tokens = _score(run, name, run.model(name), run.inputs.held_out)
-        own_rows = [row for label in own for row in rows[label]]
-        with rollouts.file() as draft:
-            write_rollouts(draft, own_rows)
-        figures = summarize(own_rows) | coverage([*own.values()]) | {"max_tokens": max_tokens}
-        seconds = fmean(row["seconds"] for row in own_rows)
-        fields = {"eval": figures, "retention": scores, "answer_seconds": seconds}
+        scores, rollouts, max_tokens = _score(run, name, run.model(name), run.inputs.held_out)
+        own_rollouts = [rollout for label in own for rollout in rollouts[label]]
+        with output.file() as draft:
+            write_rollouts(draft, own_rollouts)
+        metrics = summarize(own_rollouts) | coverage([*own.values()]) | {"max_tokens": max_tokens}
+        seconds = fmean(rollout.response.seconds for rollout in own_rollouts)
+        fields = {"eval": metrics, "retention": scores, "answer_seconds": seconds}
     if "eval" in fields:
         run.tracker.log_evaluation(stage, name, fields["eval"])
         run.tracker.log_model(stage, name, run.model(name), fields["eval"])
@@ -65,10 +66,10 @@ def _changed_nothing(stored: Mapping[str, Any]) -> bool:
 
 def _score(
     run: RunContext, name: str, model: Path, labels: Collection[str]
-) -> tuple[Scores, dict[str, list[Row]], int]:
+) -> tuple[Scores, dict[str, list[Rollout]], int]:
     """A model's score and answers on each set, and the token limit that it answered under."""
     run.begin()
-    reasoner, scores, rows = run.reasoner(model), dict[str, Row](), {}
+    reasoner, scores, rollouts = run.reasoner(model), dict[str, Row](), {}
     for label in labels:
         held_out = run.inputs.held_out[label]
         if not isinstance(held_out, ProblemSet):
@@ -80,13 +81,13 @@ def _score(
             continue
         with progress_bar(f"eval {name}" + f" on {label}" * (len(labels) > 1)) as update:
             size = run.config.eval.batch_size
-            rows[label] = evaluate(
+            rollouts[label] = evaluate(
                 reasoner, held_out.task, held_out.test, batch_size=size, progress=update
             )
         scores[label] = {
-            "accuracy": accuracy(rows[label]),
-            "truncation_rate": endings(rows[label])["truncation_rate"],
+            "accuracy": accuracy(rollouts[label]),
+            "truncation_rate": endings(rollouts[label])["truncation_rate"],
             "problems": len(held_out.test),
             **coverage([held_out]),
         }
-    return scores, rows, reasoner.usage.threads.max_tokens
+    return scores, rollouts, reasoner.usage.threads.max_tokens

@@ -30,12 +30,15 @@ def run_training(run: RunContext, name: str, start: Path, cluster: Cluster | Non
     if isinstance(stage, SftStage):
         synthesis, traces = _traces(run, name, stage, start)
     problems = [] if traces else run.inputs.train[name]
-    alarms = Alarms(run.config, name)
-    raised: list[str] = []
-    resuming = Checkpointing(run.folder.checkpoints(name), run.folder.stop, run.inputs.digest(name))
-    prune(resuming.checkpoints)
-    past = read_progress(resuming.checkpoints).metrics
-    with progress_bar(name) as update, run.folder.output(run.model(name)).folder() as partial:
+    minutes, digest = run.config.run.checkpoint_minutes, run.inputs.digest(name)
+    saving = Checkpointing(run.folder.checkpoints(name), minutes, run.folder.stop, digest)
+    prune(saving.checkpoints)
+    past = read_progress(saving.checkpoints).metrics
+    with progress_bar(name) as update, run.folder.output(run.model(name)).folder() as out:
+        spec = StageSpec.of(
+            run.config, name, start, out, traces=traces, problems=problems, checkpointing=saving
+        )
+        alarms, raised = Alarms(spec), list[str]()
 
         def log(step: int, metrics: dict[str, float]) -> None:
             new = dict(alarms.observe(metrics)) if isinstance(stage, GrpoStage) else {}
@@ -47,11 +50,10 @@ def run_training(run: RunContext, name: str, start: Path, cluster: Cluster | Non
 
         for step, metrics in enumerate(past, 1):
             log(step, metrics)
-        job = StageSpec(run.config, name, problems, start, partial, traces, resuming)
-        held = train_on_ranks(job, log, cluster)
+        sizes = train_on_ranks(spec, log, cluster)
     flush(run.folder.metrics)
     details = {"traces": synthesis.counts()} if synthesis else {"alarms": raised}
-    run.record(name, stage.kind, began, sharding=asdict(held), data=resuming.data, **details)
+    run.record(name, stage.kind, began, sharding=asdict(sizes), data=digest, **details)
 
 
 def _traces(

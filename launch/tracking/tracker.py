@@ -94,9 +94,9 @@ class Tracker:
     def log_pipeline(self, record: RunRecord, page: str) -> None:
         evaluations = {stage.name: _figures(stage.summary["eval"]) for stage in record.stages}
         samples = [
-            {"stage": stage.name} | {key: stage.rollouts[at][key] for key in _SAMPLE_COLUMNS}
+            {"stage": stage.name} | {key: row[key] for key in _SAMPLE_COLUMNS}
             for stage in record.stages
-            for at in varied(stage.rollouts, _SAMPLES)
+            for row in (stage.rollouts[at].to_json() for at in varied(stage.rollouts, _SAMPLES))
         ]
 
         def send(run: Any) -> None:

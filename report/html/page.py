@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from forkwise.configs.load import to_yaml
-from forkwise.data.problems import Turn, stored_turns
-from forkwise.data.response import Row
+from forkwise.data.problems import Turn
+from forkwise.data.rollout import Rollout
 from forkwise.evals.bootstrap import compare
 from forkwise.evals.metrics import accuracy_within, by_difficulty, slowest_right, with_verdicts
 from forkwise.report.html import charts
@@ -53,14 +53,18 @@ def report_page(run: RunRecord) -> str:
     )
 
 
-def varied(rows: Sequence[Row], count: int) -> list[int]:
-    """The indices of rows of every shape and verdict in turn, the right and the widest first."""
+def varied(rollouts: Sequence[Rollout], count: int) -> list[int]:
+    """Pick rollouts of every shape and verdict in turn, by index, the right and widest first."""
     kinds: dict[tuple[bool, int, int], dict[tuple[Turn, ...], int]] = {}
-    for index, row in enumerate(rows):
-        kind = bool(row["correct"]), row["depth"], max(row["widths"], default=0)
-        kinds.setdefault(kind, {}).setdefault(stored_turns(row), index)
+    for index, rollout in enumerate(rollouts):
+        kind = bool(rollout.correct), rollout.response.depth, _widest(rollout)
+        kinds.setdefault(kind, {}).setdefault(rollout.problem.turns(), index)
     queues = [[*kinds[kind].values()] for kind in sorted(kinds, reverse=True)]
     return [queue[at] for at in range(count) for queue in queues if at < len(queue)][:count]
+
+
+def _widest(rollout: Rollout) -> int:
+    return max(rollout.response.widths, default=0)
 
 
 def _curves(stage: StageRecord) -> list[charts.Chart]:
@@ -77,7 +81,7 @@ def _curves(stage: StageRecord) -> list[charts.Chart]:
 
 
 def _budget_chart(stages: dict[str, StageRecord]) -> charts.Chart:
-    slowest = slowest_right(row for stage in stages.values() for row in stage.rollouts)
+    slowest = slowest_right(r for stage in stages.values() for r in stage.rollouts)
     budgets = [slowest * n / _BUDGETS for n in range(_BUDGETS + 1)]
     series = {
         title: [(budget, accuracy_within(stage.rollouts, budget)) for budget in budgets]
@@ -94,7 +98,7 @@ def _width_chart(stages: dict[str, StageRecord]) -> charts.Chart:
     if every != levels:
         axis += f", the first {_LEVELS} of {len(every)}"
     series = {
-        title: [fmean(max(row["widths"], default=0) for row in found[level]) for level in levels]
+        title: [fmean(map(_widest, found[level])) for level in levels]
         for title, found in groups.items()
     }
     return charts.bar_chart("Width by difficulty (0 with no fork)", axis, levels, series)

@@ -12,7 +12,7 @@ from forkwise.data.trace import Status, Trace
 from forkwise.engine.reasoner import Reasoner
 from forkwise.models.context import usable_prompts
 from forkwise.tasks.synthesis.synthesize import Synthesis
-from forkwise.tasks.task import Task, judge_episode
+from forkwise.tasks.task import Task, judge_response
 
 
 def sample_traces(
@@ -51,8 +51,7 @@ def reasons_to_drop(
 ) -> list[str | None]:
     """For each sample of one problem. `sequential` is the greedy answer with forks forbidden."""
     *right, solved_alone = (
-        judge_episode(task, problem, response.status, response.conclusion)
-        for response in [*samples, sequential]
+        bool(judge_response(task, problem, response).correct) for response in [*samples, sequential]
     )
     times = [sample.latency for sample, correct in zip(samples, right, strict=True) if correct]
 

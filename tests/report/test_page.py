@@ -10,7 +10,7 @@ from selenium.webdriver.support.select import Select
 
 from forkwise import Branch, race
 from forkwise.configs.schema import Latency
-from forkwise.data.response import respond, response_row
+from forkwise.data.response import respond
 from forkwise.data.text import parse
 from forkwise.data.trace import Trace
 from forkwise.data.vocabulary import Characters
@@ -69,9 +69,9 @@ def test_a_race_shows_its_cancelled_thread_and_all_text_stays_text(browser, run,
     words = Characters()
     text = race([Branch("a", MARKUP, None, cancelled=True), Branch("b", "y" * 99, "1")]) + "so 1"
     response = respond(MARKUP, Trace(words.encode("q"), parse(text, words)), words, Latency())
-    judged = {"answer": MARKUP, "difficulty": MARKUP, "correct": True}
+    judged = {"answer": MARKUP, "difficulty": MARKUP, "correct": True, "sample": 0}
     for path in run.glob("stages/*/rollouts.jsonl"):
-        write_rows(path, [response_row(response, words) | judged] * 16)
+        write_rows(path, [response.to_json() | judged] * 16)
     conflicts = run / "stages/grpo-merged/conflicts.json"
     conflicts.write_text(conflicts.read_text().replace("up_proj", json.dumps(MARKUP)[1:-1]))
     run = run.rename(run.with_name("<img src=x>"))

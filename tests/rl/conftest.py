@@ -26,13 +26,27 @@ SMALL = [
 ]
 
 
+def config_of(start, *settings):
+    return load_config("smoke", [f"model.name={start}", *SMALL, *settings])
+
+
 def job_in(folder, start, name, *settings):
     """It saves a checkpoint after each step but the last."""
-    config = load_config("smoke", [f"model.name={start}", *SMALL, *settings])
+    config = config_of(start, *settings)
     traces = tokenize(Synthesis(PROBLEMS, 0, Counter()), start, config.threads)[1]
     folder.mkdir(parents=True, exist_ok=True)
-    resuming = Checkpointing(folder / "checkpoints", folder / "stop", "")
-    return StageSpec(config, name, PROBLEMS, start, folder / "model", traces, resuming)
+    saving = Checkpointing(
+        folder / "checkpoints", config.run.checkpoint_minutes, folder / "stop", ""
+    )
+    return StageSpec.of(
+        config,
+        name,
+        start,
+        folder / "model",
+        traces=traces,
+        problems=PROBLEMS,
+        checkpointing=saving,
+    )
 
 
 def rows_of(job):

@@ -20,7 +20,7 @@ def storages(value):
 
 def measured_rank(rank, job):
     """Trains, and notes the most bytes of gradients that a backward pass has left behind."""
-    ranks, folder = job.config.launch.ranks, job.out.parent
+    ranks, folder = job.world_size, job.out.parent
     init_distributed(
         RankInfo(rank, ranks, rank, ranks), Rendezvous(str(folder / "meeting")).store(ranks)
     )
@@ -44,7 +44,5 @@ def measured_rank(rank, job):
 
 
 def on_ranks(job, main=measured_rank):
-    torch.multiprocessing.start_processes(
-        main, (job,), job.config.launch.ranks, start_method="forkserver"
-    )
+    torch.multiprocessing.start_processes(main, (job,), job.world_size, start_method="forkserver")
     return json.loads((job.out.parent / "found").read_text())

@@ -4,11 +4,12 @@ import pytest
 
 from forkwise.configs.load import load_config
 from forkwise.rl.alarms import Alarms
+from forkwise.rl.spec import StageSpec
 
 
 def raised(later, *settings):
     """The step of each alarm, when the metrics change after 10 healthy steps."""
-    alarms = Alarms(load_config("quickstart", settings), "grpo")
+    alarms = Alarms(StageSpec.of(load_config("quickstart", settings), "grpo", None, None))
     steps = [defaultdict(float, {"spawn_rate": 0.5, **row}) for row in [{}] * 10 + [later] * 50]
     return [(name, n) for n, row in enumerate(steps, 1) for name, _ in alarms.observe(row)]
 

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from forkwise.errors import Paused
 from forkwise.launch.planner.memory import Device, plan_stage
 from forkwise.launch.planner.sizes import sizes_of
-from tests.rl.conftest import job_in, rows_of
+from tests.rl.conftest import config_of, job_in, rows_of
 from tests.rl.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def logits(job):
 
 
 def moments(job, step):
-    files = sorted((job.resuming.checkpoints / str(step)).glob("*.safetensors"))
+    files = sorted((job.checkpointing.checkpoints / str(step)).glob("*.safetensors"))
     return {path.stem: load_file(path)["exp_avg"] for path in files}
 
 
@@ -60,21 +60,23 @@ def test_sft_matches_one_process_and_the_plan_and_goes_on_alone(taught, tmp_path
     assert last["loss"] == pytest.approx(expected[-1]["loss"], abs=1e-4)
     torch.testing.assert_close(logits(many), logits(one), atol=1e-3, rtol=0)
 
-    if not many.config.sharding.offload_optimizer:  # a CPU's device is its host
+    if not many.sharding.offload_optimizer:  # a CPU's device is its host
         sizes = sizes_of(AutoConfig.from_pretrained(taught))
-        planned = plan_stage(many.config, many.stage, sizes, Device(2**30, 4)).per_device_bytes
+        planned = plan_stage(
+            config_of(taught, *layout[1]), many.stage, sizes, Device(2**30, 4)
+        ).per_device_bytes
         assert {key: planned[key] for key in measured} == pytest.approx(measured, rel=0.05)
 
 
 def test_grpo_goes_on_from_one_process_with_the_same_gradient(taught, tmp_path, layout):
     one = job_in(tmp_path / "one", taught, "grpo", *layout[0])
     many = job_in(tmp_path / "many", taught, "grpo", *layout[1])
-    one.resuming.stop.touch()
+    one.checkpointing.stop.touch()
     with pytest.raises(Paused):
         rows_of(one)
-    one.resuming.stop.unlink()
+    one.checkpointing.stop.unlink()
     first = moments(one, 1)
-    shutil.copytree(one.resuming.checkpoints, many.resuming.checkpoints)
+    shutil.copytree(one.checkpointing.checkpoints, many.checkpointing.checkpoints)
     expected, rows = rows_of(one), on_ranks(many)[0]
 
     assert 0 < expected[0]["spawn_rate"] < 1

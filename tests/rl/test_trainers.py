@@ -10,21 +10,24 @@ from trl import GRPOTrainer, SFTTrainer
 
 from forkwise.bench.replay import ForcedDecoder, Script
 from forkwise.configs.load import load_config
-from forkwise.configs.schema import Launch, Sharding
+from forkwise.configs.schema import Sharding
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
+from forkwise.data.response import respond
+from forkwise.data.rollout import Rollout
 from forkwise.data.text import parse
 from forkwise.data.trace import Trace, total_tokens
 from forkwise.engine.reasoner import Reasoner
 from forkwise.errors import UserError
 from forkwise.launch.distributed.worker import Rendezvous
+from forkwise.models.logprobs import TokenScores
 from forkwise.models.metadata import ModelMetadata, write_metadata
-from forkwise.rewards.reward import Outcome
 from forkwise.rl.dataset import tokenize
 from forkwise.rl.distributed.rank import RankInfo
 from forkwise.rl.distributed.world import World
 from forkwise.rl.distributed.zero import init_distributed
-from forkwise.rl.rollouts import Rollouts
+from forkwise.rl.grpo import GrpoBatch, grpo_loss
+from forkwise.rl.rollouts import RolloutWorker
 from forkwise.rl.spec import StageSpec
 from forkwise.rl.train import build_trainer, train_stage
 from forkwise.tasks.builtin.powers import Powers
@@ -50,7 +53,7 @@ def job(start, name, problems, **settings):
     config = load_config("smoke", ["threads.max_tokens=200", *overrides])
     written = Synthesis(problems if name == "sft" else [], 0, Counter())
     traces = tokenize(written, start, config.threads)[1]
-    return StageSpec(config, name, problems, start, start.parent / "out", traces)
+    return StageSpec.of(config, name, start, start.parent / "out", traces=traces, problems=problems)
 
 
 def forcing(trees):
@@ -77,7 +80,7 @@ def gradient_of(loss, model):
 @pytest.mark.parametrize("micro_tokens", [4096, 60, 1])
 def test_the_sft_gradient_is_that_of_the_mean_over_sampled_tokens(start, micro_tokens):
     problems = [Problem("q", "3", text=text) for text in TEXTS]
-    trainer = build_trainer(
+    trainer, *_ = build_trainer(
         job(start, "sft", problems, steps=1, batch_size=4, micro_tokens=micro_tokens)
     )
 
@@ -99,7 +102,7 @@ def test_the_grpo_gradient_is_the_policy_gradient_plus_the_exact_kl(start, micro
         "kl": 0.3,
         "micro_tokens": micro_tokens,
     }
-    trainer = build_trainer(job(start, "grpo", [Problem("q", "3")], **settings), forcing(trees))
+    trainer, *_ = build_trainer(job(start, "grpo", [Problem("q", "3")], **settings), forcing(trees))
     model, reference = (AutoModelForCausalLM.from_pretrained(start) for _ in range(2))
     for moved in (model, trainer.model):  # away from the reference, so that the KL has a slope
         moved.model.norm.weight.data *= 1.3
@@ -125,11 +128,21 @@ def test_the_grpo_gradient_is_the_policy_gradient_plus_the_exact_kl(start, micro
 )
 def test_the_reward_prices_the_hardware(settings, forked):
     config = load_config("smoke", [*settings, "stages.grpo.rollouts=2"])
-    work = StageSpec(config, "grpo", [Problem("q", "3")], None, None)
-    rollouts = Rollouts(work, Powers(), WORDS, World())
+    worker = RolloutWorker(StageSpec.of(config, "grpo", None, None), Powers(), WORDS, World())
     traces = [Trace((0,), parse(text, WORDS)) for text in ("x" * 27 + " 3", FORKED)]
     expected = (30 - forked) / (30 + forked)
-    assert rollouts.judge(traces, [0, 0]).advantages == pytest.approx([-expected, expected])
+    own = [Rollout(None, respond("q", trace, WORDS, config.latency), True) for trace in traces]
+    assert [rollout.advantage for rollout in worker.reward(own)] == pytest.approx(
+        [-expected, expected]
+    )
+
+
+def test_a_gap_to_the_sampler_weighs_each_token_up_to_the_cap():
+    logprobs = torch.tensor([0.4, 0.4, 0.4, 0.4]).log().requires_grad_()
+    sampler = torch.tensor([0.4, 0.8, 0.01, torch.nan]).log()
+    batch = GrpoBatch(*[None] * 5, torch.tensor([1.0, 1.0, -1.0, 2.0]), sampler)
+    grpo_loss(batch, TokenScores(logprobs, None, torch.zeros(())), 4, 0.1, 3.0).backward()
+    assert (-4 * logprobs.grad).tolist() == pytest.approx([1, 0.5, -3, 2])
 
 
 def scripted_grpo(rank, work, rendezvous):
@@ -146,8 +159,9 @@ def scripted_grpo(rank, work, rendezvous):
 def test_a_group_split_over_two_zero3_ranks_trains_as_on_one(start):
     """One rank decodes 153 steps in sequence while the other forks and is done after 25."""
     one = job(start, "grpo", [Problem("q", "3")], steps=1, prompts=1, learning_rate=1e-3)
-    sharded = replace(one.config, launch=Launch(ranks=2), sharding=Sharding(zero=3))
-    two = replace(one, config=sharded, out=start.parent / "two")
+    two = replace(
+        one, world_size=2, sharding=Sharding(zero=3), uses_deepspeed=True, out=start.parent / "two"
+    )
     scripted_grpo(0, one, None)
     torch.multiprocessing.spawn(scripted_grpo, (two, start.parent / "rendezvous"), nprocs=2)
 
@@ -165,7 +179,7 @@ def test_a_group_split_over_two_zero3_ranks_trains_as_on_one(start):
 def test_the_sampler_follows_the_weights_as_they_change(start, monkeypatch):
     # A random model is never right, and with no reward its weights would stay as they are.
     monkeypatch.setattr(
-        Rollouts, "_outcome", lambda _, t, p: Outcome(True, total_tokens(t.root), 1)
+        "forkwise.rl.rollouts.judge_response", lambda _, p, response: Rollout(p, response, True)
     )
     rows = []
     settings = {"steps": 3, "learning_rate": 1e-2, "temperature": 0.7}
@@ -192,7 +206,7 @@ def test_one_process_keeps_its_batch_on_a_machine_of_several_gpus(start, stage, 
         TrainingArguments, "__post_init__", lambda self: (set_up(self), setattr(self, "_n_gpu", 8))
     )
     work = job(start, stage, [Problem("q", "3", text="3")])
-    assert build_trainer(work).args.train_batch_size == work.stage.traces_per_step()
+    assert build_trainer(work)[0].args.train_batch_size == work.stage.traces_per_step()
 
 
 def test_a_reasoner_answers_as_before_after_other_calls_and_an_interruption(start):
@@ -221,8 +235,7 @@ def test_a_problem_too_long_for_the_model_is_named(start, stage):
         (SFTTrainer.get_decay_parameter_names, ["model"]),
         (SFTTrainer.compute_loss, ["model", "inputs", "return_outputs", "num_items_in_batch"]),
         (GRPOTrainer.compute_loss, ["model", "inputs", "return_outputs", "num_items_in_batch"]),
-        (GRPOTrainer._generate_and_score_completions, ["inputs"]),
-        (GRPOTrainer._get_per_token_logps_and_entropies, ["model", "input_ids", "attention_mask"]),
+        (GRPOTrainer._prepare_inputs, ["generation_batch"]),
     ],
 )
 def test_the_methods_that_we_override_have_not_moved(method, parameters):

@@ -1,16 +1,16 @@
-"""TRL's own client and weight sync, against a stand-in for vLLM."""
+"""TRL's own client and weight sync, against a mock of vLLM."""
 
 import pytest
 
-from tests.rl import mock_vllm as vllm_stand_in
+from tests.rl import mock_vllm
 from tests.rl.conftest import job_in
 from tests.rl.ranks import measured_rank, on_ranks
 
 pytestmark = pytest.mark.slow
 
 
-def with_stand_in(rank, job):
-    vllm_stand_in.install(job.out.with_name("wire"))
+def with_mock(rank, job):
+    mock_vllm.install(job.out.with_name("wire"))
     measured_rank(rank, job)
 
 
@@ -23,11 +23,11 @@ def with_stand_in(rank, job):
     ],
 )
 def test_the_sampler_follows_the_weights_and_the_trainers_policy(taught, tmp_path, settings):
-    server = vllm_stand_in.serve(taught, tmp_path / "wire")
+    server = mock_vllm.serve(taught, tmp_path / "wire")
     try:
         settings = settings.format(f"http://127.0.0.1:{server.server_port}").split()
         job = job_in(tmp_path, taught, "grpo", *settings, "stages.grpo.temperature=1.2")
-        rows, _ = on_ranks(job, with_stand_in)
+        rows, _ = on_ranks(job, with_mock)
     finally:
         server.shutdown()
         server.server_close()
@@ -35,5 +35,3 @@ def test_the_sampler_follows_the_weights_and_the_trainers_policy(taught, tmp_pat
     assert max(row["spawn_rate"] for row in rows) > 0
     assert rows[-1]["kl"] > 1e-4  # so stale weights would show in the gap
     assert max(row["logprob_gap"] for row in rows) < 1e-4
-    ratios = [row["sampling/importance_sampling_ratio/mean"] for row in rows]
-    assert ratios == pytest.approx([1] * 3, abs=1e-4)

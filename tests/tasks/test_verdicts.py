@@ -6,11 +6,11 @@ import pytest
 
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
-from forkwise.data.trace import Status
 from forkwise.errors import UserError
 from forkwise.tasks.plugins import load_reward
 from forkwise.tasks.registry import load_task
-from forkwise.tasks.task import answer_of, judge_episode
+from forkwise.tasks.task import answer_of, judge_response
+from tests.rollouts import response
 
 PROBLEM = Problem("Why?", "4")
 TASK = """
@@ -69,7 +69,9 @@ def test_an_answer_in_the_thinking_earns_nothing(tmp_path, name, options, proble
         f"<|channel|>final<|message|>{right}<|return|>": True,
     }
     assert {text: task.is_correct(text, problem) for text in verdicts} == verdicts
-    assert {t: judge_episode(task, problem, Status.COMPLETE, t) for t in verdicts} == verdicts
+    assert {
+        t: judge_response(task, problem, response(conclusion=t)).correct for t in verdicts
+    } == verdicts
 
 
 def test_a_vote_counts_the_reply():
@@ -78,7 +80,7 @@ def test_a_vote_counts_the_reply():
 
 def test_a_lenient_checker_is_not_asked_about_unfinished_thinking(tmp_path):
     task = own_task(tmp_path, "def is_correct(self, response, problem): return True")
-    assert not judge_episode(task, PROBLEM, Status.COMPLETE, "<think>So")
+    assert not judge_response(task, PROBLEM, response(conclusion="<think>So")).correct
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from forkwise import Reasoner, UserError
 from forkwise.configs.schema import Config, Engine, InferenceConfig, Threads
-from forkwise.data.response import response_row
+from forkwise.data.problems import Problem
+from forkwise.data.rollout import Rollout
 from forkwise.data.trace import total_tokens
 from forkwise.evals.likelihood import greedy_gaps
 from forkwise.launch.export.check import check_reload
@@ -39,8 +40,8 @@ def test_long_answers_in_bfloat16_pass_until_the_weights_change(tmp_path):
     write_metadata(tmp_path, ModelMetadata(InferenceConfig(threads)))
     reasoner = Reasoner(tmp_path, "engine.dtype=bfloat16")
     responses = reasoner.generate_batch([f"add {number}" for number in range(8)])
-    rows = [response_row(r, reasoner.vocabulary) | {"correct": False} for r in responses]
-    assert {row["total_tokens"] for row in rows} == {1200}
+    rows = [Rollout(Problem(r.question, ""), r, False) for r in responses]
+    assert {response.total_tokens for response in responses} == {1200}
 
     def check(dtype):
         config = Config(threads=threads, engine=Engine(dtype))

@@ -1,0 +1,36 @@
+"""The one record of a judged response, for GRPO, evaluation, reports and W&B alike."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from forkwise.configs.schema import Threads
+from forkwise.data.problems import Problem
+from forkwise.data.response import Response, Row
+
+
+@dataclass(frozen=True)
+class Rollout:
+    problem: Problem
+    response: Response
+    correct: bool | None  # None where the problem has no gold answer
+    sample: int = 0  # its number among the evaluation's samples of this problem
+    reward: float = 0.0  # GRPO sets this and the advantage
+    advantage: float = 0.0
+
+    def to_json(self) -> Row:
+        """A row of `rollouts.jsonl`."""
+        return self.response.to_json() | {
+            "sample": self.sample,
+            "answer": self.problem.answer,
+            "difficulty": self.problem.difficulty,
+            "correct": self.correct,
+        }
+
+    @classmethod
+    def from_json(cls, row: Row, rules: Threads) -> Self:
+        """Read a row of `rollouts.jsonl` that was sampled under `rules`."""
+        response = Response.from_json(row, rules)
+        problem = Problem(
+            response.question, row["answer"], history=response.history, difficulty=row["difficulty"]
+        )
+        return cls(problem, response, row["correct"], row["sample"])

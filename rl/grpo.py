@@ -1,0 +1,179 @@
+"""GRPO on traces that fork.
+
+Each step samples a group of rollouts for every problem, rewards them (`rewards/reward.py`), and
+makes one on-policy update, so no ratio needs clipping. It departs from textbook GRPO in three ways:
+
+- Advantages are not divided by the group's standard deviation, which would cancel the reward's
+  weights in a group that is all correct.
+- The KL to the stage's first weights is exact, not estimated from the sampled token. It is what
+  keeps the one spawn decision of an episode exploring.
+- The loss is a mean over all sampled tokens of a step, however they are split into micro-batches.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+from trl import GRPOConfig
+from trl.models import prepare_deepspeed
+
+from forkwise.configs.schema import GrpoStage
+from forkwise.data.rollout import Rollout
+from forkwise.data.trace import sampled_spans
+from forkwise.engine.decoder import Decoder
+from forkwise.engine.remote.decoder import RemoteDecoder
+from forkwise.models.context import context_length
+from forkwise.models.logprobs import PackedBatch, TokenScores, score, token_scores
+from forkwise.models.precision import compute_dtype
+from forkwise.rl.arguments import trainer_arguments
+from forkwise.rl.distributed.gather import InferenceModel
+from forkwise.rl.lora import lora_disabled
+from forkwise.rl.microbatches import accumulate_loss
+from forkwise.rl.rollouts import RolloutWorker
+from forkwise.rl.spec import StageSpec
+from forkwise.rl.trl_patches import RolloutTrainer, keep_to_one_device
+from forkwise.rl.vllm import VllmSampler, trl_arguments
+
+
+@dataclass(frozen=True)
+class GrpoBatch(PackedBatch):
+    advantages: Tensor  # [T], each token's is that of its rollout
+    sampler_logprobs: Tensor  # [T]
+
+
+def grpo_loss(
+    batch: GrpoBatch, scores: TokenScores, tokens: float, kl_weight: float, max_weight: float | None
+) -> Tensor:
+    """One micro-batch's part of the mean loss over a step's `tokens`.
+
+    vLLM samples from slightly other probabilities than the trainer's. With `max_weight`, each token
+    is corrected for that by an importance weight, truncated as TRL truncates it.
+    """
+    old_logprobs = scores.logprobs.detach()
+    losses = -torch.exp(scores.logprobs - old_logprobs) * batch.advantages
+    if max_weight is not None:
+        gaps = (old_logprobs - batch.sampler_logprobs).nan_to_num(0.0)
+        losses = losses * gaps.exp().clamp(max=max_weight)
+    return losses.sum() / tokens + kl_weight * scores.kl / tokens
+
+
+class TreeGRPOTrainer(RolloutTrainer):
+    """Each rank samples equally many rollouts, and then trains on a share of all, by tokens."""
+
+    def __init__(
+        self,
+        model: Any,
+        reference: Any | None,
+        inference_model: InferenceModel,
+        worker: RolloutWorker,
+        new_decoder: Callable[..., Decoder],
+        steps: Dataset,
+        **kwargs: Any,
+    ) -> None:
+        self.worker, self.world, self.inference_model = worker, worker.world, inference_model
+        self._new_decoder, self._context_length = new_decoder, context_length(model.config)
+        spec, vocabulary = worker.spec, worker.vocabulary
+        args = grpo_config(spec, **trl_arguments(spec.vllm, self._context_length))
+        # TRL wants reward functions, though `collect_rollouts` has done their work.
+        super().__init__(model, list, args, steps, processing_class=vocabulary.tokenizer, **kwargs)
+        if reference is not None and self.is_deepspeed_enabled:
+            reference = prepare_deepspeed(reference, self.accelerator)
+        elif reference is not None:
+            reference = reference.to(self.accelerator.device).eval()
+        self._reference = reference
+        if self.use_vllm:
+            never = vocabulary.never_sampled(model.config.get_text_config().vocab_size)
+            self._vllm = VllmSampler(self.vllm_generation, never)
+
+    def collect_rollouts(self, indices: Sequence[int]) -> list[Rollout]:
+        """Sample and reward one step's problems. Every rank gets the rollouts of all ranks."""
+        with self._decoder() as decoder:
+            own = self.worker.sample(decoder, indices, self.state.global_step)
+        rollouts = self.worker.reward(own)
+        self.record_metrics(self.worker.metrics(rollouts))
+        return rollouts
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+        rollouts: list[Rollout] = inputs["rollouts"]
+        stage, vocabulary = self.worker.stage, self.worker.vocabulary
+        # Gradients are averaged over the data-parallel groups, so each divides by its share.
+        tokens = sum(rollout.response.total_tokens for rollout in rollouts) / self.world.groups
+        max_weight = self.vllm_importance_sampling_clip_max if self.use_vllm else None
+        statistics: dict[int, Tensor] = {}  # by first rollout, as a micro-batch may be repeated
+
+        def loss_of(indices: list[int], packed: PackedBatch) -> Tensor:
+            batch = _with_advantages(packed, [rollouts[index] for index in indices])
+            reference = self._reference_policy(model, batch) if stage.kl else None
+            scores = token_scores(model, batch, vocabulary, stage.temperature, reference)
+            gap = (scores.logprobs - batch.sampler_logprobs).abs().max()
+            statistics[indices[0]] = torch.stack([gap, scores.kl, scores.entropy.sum()]).detach()
+            return grpo_loss(batch, scores, tokens, stage.kl, max_weight)
+
+        traces = [rollout.response.trace for rollout in rollouts]
+        loss = accumulate_loss(loss_of, traces, self.worker.spec, self.world, self.accelerator)
+        self._record_statistics(torch.stack([*statistics.values()]), tokens * self.world.size)
+        return loss
+
+    @contextmanager
+    def _decoder(self) -> Iterator[Decoder]:
+        """A decoder that has the policy's current weights."""
+        worker, engine = self.worker, self.worker.spec.engine
+        if self.use_vllm:
+            self.sync_vllm(partial(self.inference_model.weights, compute_dtype(engine)))
+            self.world.wait()  # for the first rank to have sent them
+            with self._vllm.backend() as backend:
+                yield RemoteDecoder(backend, self._context_length)
+            return
+        with self.inference_model.filled(compute_dtype(engine), self.accelerator.device) as model:
+            yield self._new_decoder(model, worker.vocabulary, worker.stage.temperature, engine)
+
+    @torch.no_grad()
+    def _reference_policy(self, model: Any, batch: PackedBatch) -> Tensor:
+        """The log-probabilities under the stage's first weights. LoRA needs no second model."""
+        vocabulary, temperature = self.worker.vocabulary, self.worker.stage.temperature
+        if self._reference is not None:
+            return score(self._reference, batch, vocabulary, temperature)
+        with lora_disabled(model):
+            return score(model, batch, vocabulary, temperature)
+
+    def _record_statistics(self, statistics: Tensor, tokens: float) -> None:
+        """Log the gap, KL and entropy of every rank's micro-batches. This is a collective."""
+        gap, kl, entropy = torch.cat(self.world.gather(statistics.cpu())).unbind(1)
+        metrics = {"logprob_gap": gap.max().item(), "entropy": entropy.sum().item() / tokens}
+        self.record_metrics(
+            metrics | ({"kl": kl.sum().item() / tokens} if self.worker.stage.kl else {})
+        )
+
+
+def grpo_config(spec: StageSpec, **changes: Any) -> GRPOConfig:
+    """TRL's settings for a stage. Those of the loss make TRL's own agree with `grpo_loss`."""
+    assert isinstance(spec.stage, GrpoStage)
+    arguments = GRPOConfig(
+        **trainer_arguments(spec) | changes,
+        num_generations=spec.stage.rollouts,
+        temperature=spec.stage.temperature,
+        shuffle_dataset=False,
+        scale_rewards="none",
+        loss_type="dapo",
+        beta=0.0,
+        router_aux_loss_coef=0.0,
+        disable_dropout=True,
+    )
+    keep_to_one_device(arguments)
+    return arguments
+
+
+def _with_advantages(batch: PackedBatch, rollouts: Sequence[Rollout]) -> GrpoBatch:
+    by_token = [
+        (rollout.advantage, logprob)
+        for rollout in rollouts
+        for span in sampled_spans(rollout.response.trace.root)
+        for logprob in span.logprobs
+    ]
+    advantages, logprobs = torch.tensor(by_token, device=batch.ids.device).unbind(1)
+    return GrpoBatch(**vars(batch), advantages=advantages, sampler_logprobs=logprobs)

@@ -1,0 +1,53 @@
+"""Supervised fine-tuning on traces that fork.
+
+The loss is the mean negative log-likelihood of the tokens that the model would sample. Prompts,
+headers and joins carry none. TRL's own forward pass would let sibling threads see each other, so
+the traces are packed and scored under tree attention.
+"""
+
+from typing import Any
+
+from datasets import Dataset
+from torch import Tensor
+from trl import SFTConfig, SFTTrainer
+
+from forkwise.data.trace import total_tokens
+from forkwise.data.vocabulary import ModelVocabulary
+from forkwise.models.logprobs import PackedBatch, score
+from forkwise.rl.arguments import trainer_arguments
+from forkwise.rl.distributed.world import World
+from forkwise.rl.microbatches import accumulate_loss
+from forkwise.rl.spec import StageSpec
+from forkwise.rl.trl_patches import StepwiseTrainer, keep_to_one_device
+
+
+def sft_loss(logprobs: Tensor, tokens: float) -> Tensor:
+    """One micro-batch's part of the mean loss over a step's `tokens`."""
+    return -logprobs.sum() / tokens
+
+
+class TreeSFTTrainer(StepwiseTrainer, SFTTrainer):
+    def __init__(
+        self,
+        model: Any,
+        spec: StageSpec,
+        vocabulary: ModelVocabulary,
+        world: World,
+        steps: Dataset,
+        **kwargs: Any,
+    ) -> None:
+        self.spec, self.vocabulary, self.world = spec, vocabulary, world
+        args = SFTConfig(**trainer_arguments(spec), dataset_kwargs={"skip_prepare_dataset": True})
+        keep_to_one_device(args)
+        tokenizer = vocabulary.tokenizer
+        super().__init__(model, args, dict, steps, processing_class=tokenizer, **kwargs)
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+        traces = [self.spec.traces[index] for index in inputs["indices"]]
+        # Gradients are averaged over the data-parallel groups, so each divides by its share.
+        tokens = sum(total_tokens(trace.root) for trace in traces) / self.world.groups
+
+        def loss_of(_: list[int], batch: PackedBatch) -> Tensor:
+            return sft_loss(batch.chosen(score(model, batch, self.vocabulary)), tokens)
+
+        return accumulate_loss(loss_of, traces, self.spec, self.world, self.accelerator)
