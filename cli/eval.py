@@ -18,7 +18,7 @@ from forkwise.cli.options import (
     TaskName,
     TaskSettings,
     _Settings,
-    model_settings,
+    server_settings,
     split_settings,
 )
 from forkwise.configs.load import override
@@ -63,8 +63,8 @@ def evaluate_model(
     for name in [model, *(other.model for other in baselines.values() if other.model)]:
         check_model_name(name)
     others, subset = split_subset(overrides or ())
-    usage, given = split_settings(others)
-    settings = model_settings(usage, server)
+    settings, given = split_settings(others)
+    remote = server_settings(settings, server)
     chosen = choose_problems(model, problems, task, given, limit, seed, subset)
     if rollouts and rollouts.resolve() == Path(problems).resolve():
         raise UserError(f"--rollouts would overwrite the problems in {problems}")
@@ -72,7 +72,9 @@ def evaluate_model(
 
     quiet_libraries()
     measurement = Measurement(chosen, seed, temperature, samples, batch_size)
-    result = measurement.run(model, settings, baselines, Output(rollouts) if rollouts else None)
+    result = measurement.run(
+        model, settings, remote, baselines, Output(rollouts) if rollouts else None
+    )
     if as_json:
         print(json.dumps(result), file=result_stream())
     else:

@@ -14,7 +14,7 @@ from forkwise.cli.options import (
     Seed,
     ServerUrl,
     Temperature,
-    model_settings,
+    server_settings,
 )
 from forkwise.console import console, quiet_libraries
 from forkwise.data.problems import Problem
@@ -43,11 +43,11 @@ def generate(
         raise UserError("the question is empty")
     if question != question.encode(errors="replace").decode():
         raise UserError("the question is not UTF-8 text")
-    settings = model_settings(overrides, server)
+    remote = server_settings(overrides, server)
     from forkwise.engine.reasoner import Reasoner
 
     quiet_libraries()
-    reasoner = Reasoner(model, *settings, seed=seed)
+    reasoner = Reasoner(model, *(overrides or ()), server=remote, seed=seed)
     reasoner.check_prompts([Problem(question, "", source="the question")])
     if as_json or not result_stream().isatty():
         response = reasoner.generate(question, temperature=temperature)

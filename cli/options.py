@@ -1,6 +1,5 @@
 """The arguments that several commands take."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from forkwise.configs.load import override
-from forkwise.configs.schema import Columns, InferenceConfig
+from forkwise.configs.schema import Columns, InferenceConfig, Server
 from forkwise.engine.remote.client import Connection
 
 Recipe = Annotated[str, Argument(help="A packaged recipe's name, or a YAML file.")]
@@ -36,12 +35,13 @@ class _Settings(InferenceConfig):
     task: TaskSettings = field(default_factory=TaskSettings)
 
 
-def model_settings(settings: Sequence[str] | None, server: str | None) -> list[str]:
-    """Each `key=value`, checked, and `--server` as one more."""
-    given = [*(settings or ()), *([f"server.url={json.dumps(server)}"] if server else [])]
-    if (usage := override(InferenceConfig(), given)).server.url is not None or server is not None:
-        Connection(usage.server, "server").read_key()
-    return given
+def server_settings(settings: Sequence[str] | None, url: str | None) -> Server:
+    """Check each `key=value`, and return the `server` section with `--server` as its address."""
+    server = override(InferenceConfig(), settings or ()).server
+    server.url = url or server.url
+    if server.url is not None or url is not None:
+        Connection(server, "server").read_key()
+    return server
 
 
 def split_settings(settings: Sequence[str]) -> tuple[list[str], TaskSettings]:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from forkwise.cli.options import Model, Overrides, ServerUrl, model_settings
+from forkwise.cli.options import Model, Overrides, ServerUrl, server_settings
 from forkwise.configs.schema import Eval
 from forkwise.console import console, quiet_libraries
 from forkwise.errors import UserError
@@ -32,7 +32,7 @@ def serve(
 ) -> None:
     """Answer OpenAI's chat completions, with threads."""
     check_model_name(model)
-    settings = model_settings(overrides, server)
+    remote = server_settings(overrides, server)
     if api_key is not None and not api_key.strip():
         raise UserError("--api-key is empty")
     with _bound(host, port) as listener:
@@ -47,7 +47,7 @@ def serve(
         from forkwise.engine.server.service import Service
 
         quiet_libraries()
-        service = Service(Reasoner(model, *settings), batch_size, max_queue)
+        service = Service(Reasoner(model, *(overrides or ()), server=remote), batch_size, max_queue)
         config = server_config(chat_app(service, model, api_key, max_bytes))
         listener.listen(config.backlog)
         shown = f"[{address}]" if ":" in address else address

@@ -73,8 +73,9 @@ def given_keys(recipe: str, overrides: Sequence[str] = ()) -> set[str]:
 
 def read_stored_config(path: Path) -> Config:
     """Read the settings of a run folder. One with no `eval.subset` scored the first rows."""
-    subset = OmegaConf.select(_read(path), "eval.subset", default="first")
-    return read_config(str(path), [f"eval.subset={subset}"])
+    config = read_config(str(path))
+    config.eval.subset = OmegaConf.select(_read(path), "eval.subset", default="first")
+    return config
 
 
 def override(settings: Section, overrides: Sequence[str]) -> Section:

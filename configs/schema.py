@@ -112,9 +112,6 @@ class Engine:
     cache_tokens: int = _within(65536, 1, 2**24)
     compile: bool = True  # on a GPU: CUDA graphs for decoding, flex_attention for training
 
-    def as_settings(self) -> list[str]:
-        return [f"engine.{key}={value}" for key, value in vars(self).items()]
-
 
 @dataclass
 class Server:

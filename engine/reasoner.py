@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
 from copy import copy, deepcopy
+from dataclasses import replace
 from pathlib import Path
 from random import Random
+from typing import Any
 
 from transformers import PreTrainedModel
 
@@ -35,21 +37,22 @@ Watch = Callable[[Callable[[], Thread]], None]  # after each step; it may ask fo
 class Reasoner:
     """A model folder or Hub id, loaded with the settings that it carries, and then `settings`.
 
-    With `server.url`, no weight is read.
+    Each of `settings` is a `key=value`, and each of `sections` replaces a whole section of
+    `InferenceConfig`. With `server.url`, no weight is read.
     """
 
-    def __init__(self, model: str | Path, *settings: str, seed: int = 0) -> None:
+    def __init__(self, model: str | Path, *settings: str, seed: int = 0, **sections: Any) -> None:
         self.name = str(model)
-        self.usage = _overridden(read_metadata(model).usage, settings)
+        self.usage = _overridden(read_metadata(model).usage, settings, sections)
         self.weights: PreTrainedModel | None = None
         self.served_model: str | None = None  # its name on the server, if there is one
         self._rng = Random(seed)
         self._load()
 
-    def using(self, *settings: str) -> Reasoner:
-        """The same weights under other settings, each as `key=value`."""
+    def using(self, *settings: str, **sections: Any) -> Reasoner:
+        """The same weights under other settings, given as to the constructor."""
         other = copy(self)
-        other.usage = _overridden(self.usage, settings)
+        other.usage = _overridden(self.usage, settings, sections)
         if any(getattr(other.usage, key) != getattr(self.usage, key) for key in _LOADED):
             other._load()
         return other
@@ -165,9 +168,11 @@ class Reasoner:
         return RemoteDecoder(backend, context_length(self.config))
 
 
-def _overridden(usage: InferenceConfig, settings: Sequence[str]) -> InferenceConfig:
-    if not settings:
-        return usage
-    from forkwise.configs.load import override
+def _overridden(
+    usage: InferenceConfig, settings: Sequence[str], sections: dict[str, Any]
+) -> InferenceConfig:
+    if settings:
+        from forkwise.configs.load import override  # the engine itself runs without OmegaConf
 
-    return override(usage, settings)
+        usage = override(usage, settings)
+    return replace(usage, **sections)

@@ -1,10 +1,11 @@
 """What a model is compared with: itself under other rules, or another checkpoint."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 from forkwise.configs.schema import MAX_WIDTH, Latency
 from forkwise.data.latency import latency
@@ -14,21 +15,21 @@ from forkwise.engine.episode import FixedFork
 from forkwise.errors import UserError
 from forkwise.tasks.task import Task, answer_of, same_answer
 
-_NO_FORKS = ("threads.max_depth=0",)
+_NO_FORKS = {"max_depth": 0}
 _FIXED = {"width": Tag.SPAWN, "race": Tag.RACE}
 
 
 @dataclass(frozen=True)
 class Baseline:
     model: str | None = None  # with none, the one that is evaluated
-    settings: tuple[str, ...] = ()
+    limits: Mapping[str, Any] = field(default_factory=dict)  # changes to the `threads` settings
     fixed: FixedFork | None = None
     votes: int = 0
 
 
 def read_baseline(name: str) -> Baseline:
     if name == "sequential":
-        return Baseline(settings=_NO_FORKS)
+        return Baseline(limits=_NO_FORKS)
     if not (found := re.fullmatch(r"(width|race|vote)(?:=(.*))?", name)):
         near = get_close_matches(
             name.partition("=")[0], ["sequential", "vote", *_FIXED], cutoff=0.7
@@ -40,9 +41,9 @@ def read_baseline(name: str) -> Baseline:
     if not re.fullmatch(r"\d{1,3}", number) or not 2 <= (count := int(number)) <= MAX_WIDTH:
         raise UserError(f"--baseline {kind}=N takes an N from 2 to {MAX_WIDTH}")
     if kind == "vote":
-        return Baseline(settings=_NO_FORKS, votes=count)
-    limits = f"threads.max_width={count}", "threads.max_depth=1"
-    return Baseline(settings=limits, fixed=FixedFork(_FIXED[kind], count))
+        return Baseline(limits=_NO_FORKS, votes=count)
+    limits = {"max_width": count, "max_depth": 1}
+    return Baseline(limits=limits, fixed=FixedFork(_FIXED[kind], count))
 
 
 def vote(samples: Sequence[Rollout], task: Task, hardware: Latency) -> Rollout:

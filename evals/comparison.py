@@ -3,9 +3,10 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 
+from forkwise.configs.schema import Server
 from forkwise.console import progress_bar
 from forkwise.data.response import Row
 from forkwise.data.rollout import Rollout
@@ -48,6 +49,7 @@ class Measurement:
         self,
         model: str,
         settings: Sequence[str],
+        server: Server,
         baselines: Mapping[str, Baseline],
         output: Output | None,
     ) -> Row:
@@ -57,21 +59,21 @@ class Measurement:
         our_settings, *their_settings = matched_settings(models, settings, self.problems.test)
         if output:
             output.check()
-        reasoner = Reasoner(model, *our_settings, seed=self.seed)
+        reasoner = Reasoner(model, seed=self.seed, **vars(replace(our_settings, server=server)))
         numbers = {name: number for number, name in enumerate(baselines, 1)}
         with answer_cache(
             self._key(reasoner, settings, models, baselines), reasoner.usage.threads
         ) as cache:
             ours = self._measure("eval", reasoner, Baseline(), cache, 0, output)
             theirs = {
-                name: self._measure(name, reasoner.using(*how.settings), how, cache, numbers[name])
+                name: self._measure(name, reasoner, how, cache, numbers[name])
                 for name, how in baselines.items()
                 if name not in others
             }
             for (name, other), matched in zip(others.items(), their_settings, strict=True):
                 del reasoner
                 release_device()
-                reasoner = Reasoner(other, *matched, seed=self.seed)
+                reasoner = Reasoner(other, seed=self.seed, **vars(matched))
                 theirs[name] = self._measure(name, reasoner, Baseline(), cache, numbers[name])
             return self._result(ours, {name: theirs[name] for name in baselines})
 
@@ -101,6 +103,7 @@ class Measurement:
         side: int,
         output: Output | None = None,
     ) -> _Side:
+        reasoner = reasoner.using(threads=replace(reasoner.usage.threads, **how.limits))
         task, problems, samples = self.problems.task, self.problems.test, how.votes or self.samples
         heat = float(self.samples > 1) if self.temperature is None else self.temperature
         answers, began = cache.answers[side], time.perf_counter() - cache.seconds[side]

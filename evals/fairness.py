@@ -1,13 +1,11 @@
 """The settings under which two models can be compared: one token limit, machine and template."""
 
-import json
 import logging
-import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from forkwise.configs.load import override
-from forkwise.configs.schema import InferenceConfig
+from forkwise.configs.schema import InferenceConfig, Server
 from forkwise.data.problems import Problem
 from forkwise.data.template_arguments import known_arguments
 from forkwise.models.context import check_prompts, context_length
@@ -30,7 +28,7 @@ class _Fit:
 
 def matched_settings(
     models: Sequence[str], settings: Sequence[str], problems: Sequence[Problem]
-) -> list[list[str]]:
+) -> list[InferenceConfig]:
     """The settings of each model, so that all answer on the terms of the first.
 
     A problem that is too long for any of them is refused now, and not after the first has answered.
@@ -41,8 +39,6 @@ def matched_settings(
     if contexts_differ and room < cap and not any("max_tokens" in given for given in settings):
         _log.warning("The smallest context has room for %d tokens, so that is the limit.", room)
         cap = room
-    shared = [*settings, f"threads.max_tokens={cap}"]
-    matched = [shared]
     for model, fit in zip(models[1:], theirs, strict=True):
         if fit.question_tokens != ours.question_tokens:
             _log.warning(
@@ -50,10 +46,11 @@ def matched_settings(
                 *(model, fit.question_tokens / max(ours.question_tokens, 1)),
             )
         lent = {name: value for name, value in ours.usage.template.items() if name in fit.arguments}
-        template = lent | fit.usage.template
-        terms = [_setting("latency", asdict(ours.usage.latency)), _setting("template", template)]
-        matched.append([*shared, *terms, "server.url=null"])  # a server has the first model only
-    return matched
+        fit.usage.template, fit.usage.latency = lent | fit.usage.template, ours.usage.latency
+        fit.usage.server = Server()  # a server has the first model only
+    for fit in fits:
+        fit.usage.threads.max_tokens = cap
+    return [fit.usage for fit in fits]
 
 
 def _fit(model: str, settings: Sequence[str], problems: Sequence[Problem]) -> _Fit:
@@ -67,8 +64,3 @@ def _fit(model: str, settings: Sequence[str], problems: Sequence[Problem]) -> _F
         context - min(len(vocabulary.conversation(problem.turns())) for problem in problems),
         sum(len(vocabulary.encode(problem.question)) for problem in problems),
     )
-
-
-def _setting(key: str, value: object) -> str:
-    """A `key=value` in which stored text stays text, and is not read as an interpolation."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\\\${", f"{key}={json.dumps(value, ensure_ascii=False)}")

@@ -37,7 +37,7 @@ def check_reload(model: Path, record: RunRecord) -> None:
 
     distinct = {rollout.problem.turns(): rollout.response for rollout in record.stages[-1].rollouts}
     chosen = sorted(distinct.items(), key=lambda entry: not entry[1].widths)[:_ANSWERS]
-    reasoner = Reasoner(model, *record.config.engine.as_settings())
+    reasoner = Reasoner(model, engine=record.config.engine)
     vocabulary, rules = reasoner.vocabulary, record.config.threads
     traces = [
         Trace(vocabulary.conversation(turns), response.trace.root) for turns, response in chosen

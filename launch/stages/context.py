@@ -24,7 +24,7 @@ class RunContext:
         return self.folder.stage_model(name)
 
     def reasoner(self, model: Path) -> Reasoner:
-        return Reasoner(model, *self.config.engine.as_settings(), seed=self.config.seed)
+        return Reasoner(model, seed=self.config.seed, engine=self.config.engine)
 
     def begin(self) -> float:
         """The time at which a piece of work starts, unless the run was asked to stop."""

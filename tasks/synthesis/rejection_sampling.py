@@ -29,9 +29,8 @@ def sample_traces(
     kept: list[tuple[Problem, Response]] = []
     dropped: Counter[str] = Counter()
     questions = [problem.turns() for problem in problems]
-    sequential = reasoner.using("threads.max_depth=0").generate_batch(
-        questions, batch_size=batch_size
-    )
+    no_forks = replace(reasoner.usage.threads, max_depth=0)
+    sequential = reasoner.using(threads=no_forks).generate_batch(questions, batch_size=batch_size)
     repeated = [question for question in questions for _ in range(stage.samples)]
     samples = reasoner.generate_batch(
         repeated, temperature=stage.temperature, batch_size=batch_size, progress=progress
