@@ -23,9 +23,9 @@ from forkwise.bench.train import gradient
 from forkwise.bench.workload import GROUP, PROMPT_TOKENS
 from forkwise.configs.schema import Config, GrpoStage, Reward, TaskConfig, Threads
 from forkwise.data.problems import Problem
-from forkwise.rl.dataset import step_indices
 from forkwise.rl.distributed.zero import name_accelerator
 from forkwise.rl.grpo import grpo_config
+from forkwise.rl.order import step_indices
 from forkwise.rl.spec import StageSpec
 from forkwise.rl.train import build_trainer
 

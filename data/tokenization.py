@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from forkwise.configs.schema import Threads
 from forkwise.data.chat_template import END_THINK, THINK, ReplyFormat
@@ -14,6 +15,11 @@ from forkwise.errors import UserError
 
 _THINK_TAG = re.compile(f"{THINK}|{END_THINK}", re.IGNORECASE)
 _CHARACTERS = Characters()
+
+
+class SftExample(NamedTuple):
+    problem: Problem  # with its trace in `text`
+    trace: Trace  # the same in tokens
 
 
 def training_trace(problem: Problem, vocabulary: ModelVocabulary, rules: Threads) -> Trace:

@@ -20,13 +20,13 @@ from forkwise.models.metadata import read_metadata
 from forkwise.rl.callbacks import CheckpointCallback
 from forkwise.rl.checkpoint import latest
 from forkwise.rl.checkpoint_tensors import check_finite, load_weights
-from forkwise.rl.dataset import step_indices
 from forkwise.rl.distributed.gather import InferenceModel
 from forkwise.rl.distributed.world import World
 from forkwise.rl.distributed.zero import ShardSizes, partition, shard_sizes
 from forkwise.rl.grpo import TreeGRPOTrainer
 from forkwise.rl.lora import add_lora
 from forkwise.rl.muon import Muon
+from forkwise.rl.order import step_indices
 from forkwise.rl.rollouts import RolloutWorker
 from forkwise.rl.sft import TreeSFTTrainer
 from forkwise.rl.spec import Log, StageSpec

@@ -1,18 +1,24 @@
 """Fitting a run's join and limits to its traces, or refusing those that cannot fit them."""
 
+from __future__ import annotations
+
 import logging
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from forkwise.configs.schema import Config, Threads
-from forkwise.console import console, quiet_libraries
+from forkwise.configs.schema import Threads
+from forkwise.console import console
 from forkwise.data.left_out import list_places
-from forkwise.data.problems import Problem, texts_of
+from forkwise.data.problems import Problem
 from forkwise.data.trace import End, Thread, critical_path, depth, forks, widths
 from forkwise.errors import UserError
 from forkwise.tasks.synthesis.synthesize import read_trace
+
+if TYPE_CHECKING:
+    from forkwise.rl.dataset import TraceTokenizer
 
 _OUTLIERS = 0.05  # up to this share of the traces is left out, and changes no setting
 _HEADROOM = 1.25  # of `max_tokens` over the longest critical path
@@ -73,32 +79,23 @@ def mark_misfits(
 
 
 def fit_max_tokens(
-    config: Config, traces: Mapping[str, Sequence[Problem]], unset: Collection[str]
+    rules: Threads,
+    traces: Mapping[str, Sequence[Problem]],
+    tokenizer: Callable[[], TraceTokenizer],
+    unset: Collection[str],
 ) -> None:
     """Measure each stage's traces in the model's tokens, and make `max_tokens` hold them.
 
     A limit that the recipe sets is checked against the rows of files alone.
     """
     drawn = _MEASURED if "threads.max_tokens" in unset else 0
-    measured = {
-        stage: [p for number, p in enumerate(problems) if p.source or number < drawn]
-        for stage, problems in traces.items()
-    }
-    if not (everything := [p for problems in measured.values() for p in problems]):
-        return
-    from forkwise.models.context import context_length
-    from forkwise.models.init import starting_vocabulary
-    from forkwise.rl.dataset import tokenize_for
-
-    quiet_libraries()
-    model, vocabulary = starting_vocabulary(config, texts_of(everything))
-    rules, room = config.threads, context_length(model)
-    for stage, problems in measured.items():
-        trees = tokenize_for(problems, vocabulary, room, rules, f"stages.{stage}")[0]
-        paths = [critical_path(trace.root) for trace in trees.values()]
+    for stage, problems in traces.items():
+        measured = [p for number, p in enumerate(problems) if p.source or number < drawn]
+        examples = tokenizer().examples(measured, f"stages.{stage}")[0] if measured else []
+        paths = [critical_path(example.trace.root) for example in examples]
         if not (long := [path for path in paths if path > rules.max_tokens]):
             continue
-        enough = min(math.ceil(_HEADROOM * max(long)), room)
+        enough = min(math.ceil(_HEADROOM * max(long)), tokenizer().context_length)
         finding = f"{len(long)} of {len(paths)} traces have a critical path of over"
         finding += f" threads.max_tokens={rules.max_tokens} tokens"
         if "threads.max_tokens" in unset:

@@ -1,13 +1,17 @@
 """Everything that a run reads, gathered and checked before any model loads."""
 
+from __future__ import annotations
+
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from random import Random
+from typing import TYPE_CHECKING
 
 from forkwise.configs.schema import Config, GrpoStage, SftStage
-from forkwise.console import console, progress_bar
+from forkwise.console import console, progress_bar, quiet_libraries
 from forkwise.data.left_out import LeftOut
 from forkwise.data.loaders.problems import read_problems
 from forkwise.data.problems import Problem, texts_of
@@ -15,10 +19,14 @@ from forkwise.errors import UserError
 from forkwise.launch.inputs.fit import Misfit, fit_forks, fit_max_tokens, mark_misfits
 from forkwise.launch.inputs.inherit import inherit_from_model
 from forkwise.launch.inputs.sources import check_inputs
+from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.tasks.held_out import HeldOut, ProblemSet, digest_of
 from forkwise.tasks.synthesis.synthesize import Synthesis, synthesize, thin
 from forkwise.tasks.synthesis.teacher import rewrite
 from forkwise.tasks.task import Task
+
+if TYPE_CHECKING:
+    from forkwise.rl.dataset import TraceTokenizer
 
 _SAMPLE = 500
 
@@ -29,6 +37,7 @@ class Inputs:
     own: dict[str, dict[str, ProblemSet]]  # by stage: those of the tasks that it trains on
     train: dict[str, list[Problem]]  # by stage; with traces for an SFT stage, but for self-training
     syntheses: dict[str, Synthesis]  # of the stages that have their traces
+    tokenizer: Callable[[], TraceTokenizer]  # loaded on first use, since it needs torch
 
     def digest(self, stage: str) -> str:
         """Of what a stage is trained and tested on."""
@@ -74,6 +83,7 @@ def gather_inputs(config: Config, begun: Mapping[str, Path], unset: Collection[s
         else:
             count = -(-stage.steps * stage.batch_size // len(used))
             pools[name] = [(s.held_out.task, s.problems.train(count, seed)) for s in used]
+    tokenizer = cache(lambda: _load_tokenizer(config, [p for s in config.stages for p in train[s]]))
     fit_forks(config.threads, [pool for parts in pools.values() for _, pool in parts], unset)
     try:
         for name, parts in pools.items():
@@ -82,7 +92,8 @@ def gather_inputs(config: Config, begun: Mapping[str, Path], unset: Collection[s
                 marked = mark_misfits(name, pool, config.threads, begun=name in begun)
                 syntheses[name] += _write_traces(config, name, task, marked, rng)
             train[name] = accept(name, syntheses[name])
-        fit_max_tokens(config, {name: train[name] for name in pools if name not in begun}, unset)
+        new = {name: train[name] for name in pools if name not in begun}
+        fit_max_tokens(config.threads, new, tokenizer, unset)
     except Misfit as error:
         if not begun:
             raise
@@ -90,7 +101,23 @@ def gather_inputs(config: Config, begun: Mapping[str, Path], unset: Collection[s
             f"{error}. The run in {config.run.dir} has begun, and keeps its settings: do so in a "
             "new run.dir, with model.name set to this run's last model"
         ) from None
-    return Inputs(held_out, own, {name: train[name] for name in config.stages}, syntheses)
+    return Inputs(
+        held_out, own, {name: train[name] for name in config.stages}, syntheses, tokenizer
+    )
+
+
+def _load_tokenizer(config: Config, problems: list[Problem]) -> TraceTokenizer:
+    """Load the tokenizer of the run's first model, or make it, if the run has not begun."""
+    from forkwise.models.context import context_length
+    from forkwise.models.init import starting_vocabulary, tagged_vocabulary
+    from forkwise.rl.dataset import TraceTokenizer
+
+    quiet_libraries()
+    if (folder := RunFolder(Path(config.run.dir))).begun() and folder.initial_model.is_dir():
+        model, vocabulary = tagged_vocabulary(str(folder.initial_model), {})
+    else:
+        model, vocabulary = starting_vocabulary(config, texts_of(problems))
+    return TraceTokenizer(context_length(model), vocabulary, config.threads)
 
 
 def _with_gold(stage: str, problems: list[Problem]) -> list[Problem]:

@@ -5,10 +5,9 @@ from pathlib import Path
 import torch
 
 from forkwise.configs.schema import Config, InferenceConfig
-from forkwise.data.problems import texts_of
 from forkwise.launch.inputs.gather import Inputs
 from forkwise.models.context import check_prompts, usable_prompts
-from forkwise.models.init import add_tags, new_model, starting_vocabulary
+from forkwise.models.init import add_tags, new_model
 from forkwise.models.load import load_model, save_model
 from forkwise.models.metadata import ModelMetadata, read_metadata
 from forkwise.models.support import enable_trees
@@ -18,8 +17,7 @@ from forkwise.tasks.held_out import ProblemSet
 def write_initial_model(config: Config, inputs: Inputs, target: Path) -> None:
     """Fill the empty folder `target` with the model that the first stage trains."""
     torch.manual_seed(config.seed)
-    problems = [problem for stage in inputs.train.values() for problem in stage]
-    _, vocabulary = starting_vocabulary(config, texts_of(problems))
+    vocabulary = inputs.tokenizer().vocabulary
     if config.model.name is None:
         model, earlier = new_model(config.model.scratch, vocabulary.tokenizer), ModelMetadata()
     else:

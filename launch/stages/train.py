@@ -6,7 +6,8 @@ from pathlib import Path
 
 from forkwise.configs.schema import GrpoStage, SftStage
 from forkwise.console import progress_bar
-from forkwise.data.trace import Trace
+from forkwise.data.tokenization import SftExample
+from forkwise.data.trace import Trace, forks
 from forkwise.errors import UserError
 from forkwise.launch.distributed.cluster import Cluster
 from forkwise.launch.distributed.supervisor import train_on_ranks
@@ -14,7 +15,6 @@ from forkwise.launch.inputs.gather import accept
 from forkwise.launch.stages.context import RunContext
 from forkwise.rl.alarms import Alarms
 from forkwise.rl.checkpoint import latest, prune, read_progress
-from forkwise.rl.dataset import tokenize
 from forkwise.rl.spec import Checkpointing, StageSpec
 from forkwise.storage.files import flush
 from forkwise.tasks.synthesis.rejection_sampling import sample_traces
@@ -61,15 +61,16 @@ def _traces(
 ) -> tuple[Synthesis, list[Trace]]:
     inputs, folder = run.inputs, run.folder
     if stage.traces != "self":
-        # A teacher's are read back from their file, once the stage has a checkpoint.
-        written = inputs.syntheses.get(name, Synthesis(inputs.train[name], 0, Counter()))
-        synthesis, traces = tokenize(written, start, run.config.threads)
-        if synthesis.dropped != written.dropped:
+        examples, left_out = inputs.tokenizer().examples(inputs.train[name], "the traces")
+        # A teacher's traces are read back from their file once the stage has a checkpoint.
+        earlier = inputs.syntheses[name].dropped if name in inputs.syntheses else Counter[str]()
+        synthesis = _summarized(examples, earlier + left_out.report())
+        if synthesis.dropped != earlier:
             accept(name, synthesis)
-        return synthesis, traces
+        return synthesis, [example.trace for example in examples]
     (own,) = inputs.own[name].values()
     with progress_bar(f"{name} samples") as update:
-        synthesis, sampled = sample_traces(
+        examples, dropped = sample_traces(
             run.reasoner(start),
             own.task,
             inputs.train[name],
@@ -77,6 +78,7 @@ def _traces(
             batch_size=run.config.eval.batch_size,
             progress=update,
         )
+    synthesis = _summarized(examples, dropped)
     if not latest(checkpoints := folder.checkpoints(name)):
         folder.write_traces(name, accept(name, synthesis))
     elif [p.text for p in synthesis.traces] != folder.trace_texts(name):
@@ -84,4 +86,9 @@ def _traces(
             f"stages.{name}: the model's samples are not those of the checkpoint, as other "
             f"engine settings or hardware can cause. Go back to those, or delete {checkpoints}"
         )
-    return synthesis, sampled
+    return synthesis, [example.trace for example in examples]
+
+
+def _summarized(examples: list[SftExample], dropped: Counter[str]) -> Synthesis:
+    forked = sum(bool(forks(example.trace.root)) for example in examples)
+    return Synthesis([example.problem for example in examples], forked, dropped)

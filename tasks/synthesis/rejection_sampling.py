@@ -8,10 +8,10 @@ from statistics import fmean
 from forkwise.configs.schema import SftStage
 from forkwise.data.problems import Problem
 from forkwise.data.response import Response
-from forkwise.data.trace import Status, Trace
+from forkwise.data.tokenization import SftExample
+from forkwise.data.trace import Status
 from forkwise.engine.reasoner import Reasoner
 from forkwise.models.context import usable_prompts
-from forkwise.tasks.synthesis.synthesize import Synthesis
 from forkwise.tasks.task import Task, judge_response
 
 
@@ -23,8 +23,8 @@ def sample_traces(
     *,
     batch_size: int,
     progress: Callable[[int, int], None],
-) -> tuple[Synthesis, list[Trace]]:
-    """What was kept as text, and the same as the ids that were sampled, to train on."""
+) -> tuple[list[SftExample], Counter[str]]:
+    """Sample traces to train on, with the very ids that were sampled, and count those dropped."""
     problems, _ = usable_prompts(problems, reasoner.config, reasoner.vocabulary, "self-training")
     kept: list[tuple[Problem, Response]] = []
     dropped: Counter[str] = Counter()
@@ -40,9 +40,7 @@ def sample_traces(
         reasons = reasons_to_drop(task, problem, group, sequential[index])
         dropped.update(filter(None, reasons))
         kept += [(problem, s) for s, reason in zip(group, reasons, strict=True) if not reason]
-    traces = [replace(problem, text=sample.text) for problem, sample in kept]
-    forked = sum(bool(sample.widths) for _, sample in kept)
-    return Synthesis(traces, forked, dropped), [sample.trace for _, sample in kept]
+    return [SftExample(replace(p, text=s.text), s.trace) for p, s in kept], dropped
 
 
 def reasons_to_drop(

@@ -1,15 +1,12 @@
-from collections import Counter
-
 import pytest
 
 from forkwise.configs.load import load_config
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
 from forkwise.models.metadata import ModelMetadata, write_metadata
-from forkwise.rl.dataset import tokenize
+from forkwise.rl.dataset import TraceTokenizer
 from forkwise.rl.spec import Checkpointing, StageSpec
 from forkwise.rl.train import train_stage
-from forkwise.tasks.synthesis.synthesize import Synthesis
 from tests.support import plain_model, vocabulary
 
 FORKED = spawn([Branch(" a", "work", "1"), Branch(" b", "more work", "2")]) + "so 3"
@@ -30,10 +27,15 @@ def config_of(start, *settings):
     return load_config("smoke", [f"model.name={start}", *SMALL, *settings])
 
 
+def tokenized(problems, config):
+    examples, _ = TraceTokenizer(512, vocabulary(), config.threads).examples(problems, "stages.sft")
+    return [example.trace for example in examples]
+
+
 def job_in(folder, start, name, *settings):
     """It saves a checkpoint after each step but the last."""
     config = config_of(start, *settings)
-    traces = tokenize(Synthesis(PROBLEMS, 0, Counter()), start, config.threads)[1]
+    traces = tokenized(PROBLEMS, config)
     folder.mkdir(parents=True, exist_ok=True)
     saving = Checkpointing(
         folder / "checkpoints", config.run.checkpoint_minutes, folder / "stop", ""

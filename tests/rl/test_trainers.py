@@ -1,6 +1,5 @@
 import inspect
 import json
-from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -22,7 +21,6 @@ from forkwise.errors import UserError
 from forkwise.launch.distributed.worker import Rendezvous
 from forkwise.models.logprobs import TokenScores
 from forkwise.models.metadata import ModelMetadata, write_metadata
-from forkwise.rl.dataset import tokenize
 from forkwise.rl.distributed.rank import RankInfo
 from forkwise.rl.distributed.world import World
 from forkwise.rl.distributed.zero import init_distributed
@@ -31,7 +29,7 @@ from forkwise.rl.rollouts import RolloutWorker
 from forkwise.rl.spec import StageSpec
 from forkwise.rl.train import build_trainer, train_stage
 from forkwise.tasks.builtin.powers import Powers
-from forkwise.tasks.synthesis.synthesize import Synthesis
+from tests.rl.conftest import tokenized
 from tests.support import plain_model, plain_policy, vocabulary
 
 WORDS = vocabulary()
@@ -51,8 +49,7 @@ def start(tmp_path):
 def job(start, name, problems, **settings):
     overrides = [f"stages.{name}.{key}={value}" for key, value in settings.items()]
     config = load_config("smoke", ["threads.max_tokens=200", *overrides])
-    written = Synthesis(problems if name == "sft" else [], 0, Counter())
-    traces = tokenize(written, start, config.threads)[1]
+    traces = tokenized(problems if name == "sft" else [], config)
     return StageSpec.of(config, name, start, start.parent / "out", traces=traces, problems=problems)
 
 

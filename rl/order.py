@@ -1,0 +1,45 @@
+"""The order in which a stage goes through its data."""
+
+from collections.abc import Sequence
+from random import Random
+
+from forkwise.configs.schema import GrpoStage
+from forkwise.data.trace import length
+from forkwise.rl.spec import StageSpec
+
+_BATCHES_A_WINDOW = 16
+
+
+def step_indices(spec: StageSpec) -> list[list[int]]:
+    """List each step's traces or problems by index. No world size can change this order."""
+    stage, rng = spec.stage, Random(f"{spec.seed}/{spec.name}/order")
+    if isinstance(stage, GrpoStage):
+        size = stage.prompts
+        order = _epochs(len(spec.problems), stage.steps * size, rng)
+    else:
+        size = stage.traces_per_step()
+        lengths = [len(trace.prompt) + length(trace.root) for trace in spec.traces]
+        order = _by_length(_epochs(len(lengths), stage.steps * size, rng), lengths, size, rng)
+    return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+def _epochs(size: int, count: int, rng: Random) -> list[int]:
+    """`count` indices below `size`: all of them, shuffled, as often as it takes."""
+    order: list[int] = []
+    while len(order) < count:
+        order += rng.sample(range(size), size)
+    return order[:count]
+
+
+def _by_length(
+    order: Sequence[int], lengths: Sequence[int], batch_size: int, rng: Random
+) -> list[int]:
+    """Regroup neighbours into batches of similar length, which are easy to share out evenly."""
+    regrouped: list[int] = []
+    window = batch_size * _BATCHES_A_WINDOW
+    for start in range(0, len(order), window):
+        near = sorted(order[start : start + window], key=lengths.__getitem__)
+        batches = [near[i : i + batch_size] for i in range(0, len(near), batch_size)]
+        rng.shuffle(batches)
+        regrouped += [index for batch in batches for index in batch]
+    return regrouped
