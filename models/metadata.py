@@ -1,6 +1,5 @@
 """The one file of forkwise's own in a model folder. Reading it needs no torch."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -9,9 +8,9 @@ from typing import Any
 from forkwise.configs.schema import InferenceConfig, Latency, TaskConfig, Threads
 from forkwise.configs.validate import check_values
 from forkwise.errors import UserError
+from forkwise.storage.files import read_versioned, versioned_json
 
 METADATA_FILE = "forkwise.json"
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -32,31 +31,21 @@ def read_metadata(name: str | Path) -> ModelMetadata:
     path = Path(name, METADATA_FILE) if Path(name).is_dir() else _download(str(name))
     if path is None or not path.exists():
         return ModelMetadata()
-    try:
-        stored = json.loads(path.read_text(encoding="utf-8"))
-        if stored["format_version"] <= FORMAT_VERSION:
-            usage = InferenceConfig(
-                Threads(**stored["threads"]),
-                Latency(**stored.get("latency", {})),
-                template=dict(stored.get("template", {})),
-            )
-            check_values(usage)
-            tasks = {task: dict(options) for task, options in stored["tasks"].items()}
-            return ModelMetadata(usage, tasks)
-    except (UserError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path}: damaged settings ({error!r})") from error
-    raise UserError(f"{path} was written by a newer forkwise; upgrade to read it")
+    with read_versioned(path, lambda e: UserError(f"{path}: damaged settings ({e!r})")) as stored:
+        threads, latency = Threads(**stored["threads"]), Latency(**stored.get("latency", {}))
+        usage = InferenceConfig(threads, latency, template=dict(stored.get("template", {})))
+        check_values(usage)
+        return ModelMetadata(usage, {task: dict(given) for task, given in stored["tasks"].items()})
 
 
 def write_metadata(folder: Path, settings: ModelMetadata) -> None:
     stored = {
-        "format_version": FORMAT_VERSION,
         "threads": asdict(settings.usage.threads),
         "latency": asdict(settings.usage.latency),
         "template": settings.usage.template,
         "tasks": settings.tasks,
     }
-    (folder / METADATA_FILE).write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
+    (folder / METADATA_FILE).write_text(versioned_json(stored, indent=2) + "\n", encoding="utf-8")
 
 
 def _download(repository: str) -> Path | None:

@@ -4,12 +4,13 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
 from forkwise.errors import UserError
+from forkwise.storage.files import read_versioned, versioned_json
 from forkwise.storage.ownership import Output
 
-FORMAT_VERSION = 1
 _FILE = "progress.json"
 _RECORD = ".checkpoint-{}.forkwise"
 
@@ -20,8 +21,7 @@ class StageProgress:
     metrics: list[dict[str, float]] = field(default_factory=list)  # of each step so far
 
     def write(self, folder: Path) -> None:
-        stored = {"format_version": FORMAT_VERSION, **asdict(self)}
-        (folder / _FILE).write_text(json.dumps(stored), encoding="utf-8")
+        (folder / _FILE).write_text(versioned_json(asdict(self)), encoding="utf-8")
 
 
 def checkpoint_output(checkpoints: Path, step: int) -> Output:
@@ -60,13 +60,8 @@ def check_latest(checkpoints: Path) -> None:
 def read_progress(checkpoints: Path) -> StageProgress:
     if (folder := latest(checkpoints)) is None:
         return StageProgress()
-    try:
-        stored = json.loads((folder / _FILE).read_text(encoding="utf-8"))
-        if stored["format_version"] <= FORMAT_VERSION:
-            return StageProgress(stored["data"], stored["metrics"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise damaged(folder, error) from error
-    raise UserError(f"{folder} was written by a newer forkwise; upgrade to go on from it")
+    with read_versioned(folder / _FILE, partial(damaged, folder)) as stored:
+        return StageProgress(stored["data"], stored["metrics"])
 
 
 def damaged(folder: Path, cause: Exception | str) -> UserError:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -31,6 +31,22 @@ def flush(*paths: Path) -> None:
 def versioned_json(values: Mapping[str, Any], indent: int | None = None) -> str:
     """The JSON text of something to store, with the `format_version` of this release."""
     return json.dumps({"format_version": FORMAT_VERSION, **values}, indent=indent)
+
+
+@contextmanager
+def read_versioned(path: Path, damaged: Callable[[Exception], UserError]) -> Iterator[Any]:
+    """Yield a JSON file that forkwise stored, unless its format is newer than this release's.
+
+    If the file cannot be parsed, or the block cannot use it, the error is that of `damaged`.
+    """
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format_version"] <= FORMAT_VERSION:
+            yield stored
+            return
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise damaged(error) from error
+    raise UserError(f"{path} was written by a newer forkwise; upgrade to read it")
 
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:

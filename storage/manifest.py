@@ -4,17 +4,15 @@ It has relative names, digests, sizes and times, and so says nothing of the mach
 """
 
 import hashlib
-import json
 import re
 import stat
 from dataclasses import asdict, dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path, PurePosixPath
 
 from forkwise.errors import UserError
-from forkwise.storage.files import flush
+from forkwise.storage.files import flush, read_versioned, versioned_json
 
-FORMAT_VERSION = 1
 ITSELF = "."  # the name of the one file of an output that is no folder
 LARGE_BYTES = 16 * 2**20  # a smaller file is read each time, since times are coarse
 
@@ -49,25 +47,15 @@ class Manifest:
     def load(cls, path: Path) -> "Manifest":
         if not path.exists():
             return cls()
-        try:
-            stored = json.loads(path.read_bytes())
-            version, draft = stored["format_version"], stored["draft"]
-            if version <= FORMAT_VERSION:
-                if draft is not None and not _DRAFT.fullmatch(draft):
-                    raise ValueError(f"{draft} is no scratch folder")
-                return cls(_entries(stored["files"]), _entries(stored["previous"]), draft)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UserError(
-                f"{path}, a record of what forkwise wrote, is damaged ({error}). "
-                "Delete it, and the files that it listed count as yours."
-            ) from error
-        raise UserError(f"{path} was written by a newer forkwise; upgrade to go on from it")
+        with read_versioned(path, partial(_damaged, path)) as stored:
+            if (draft := stored["draft"]) is not None and not _DRAFT.fullmatch(draft):
+                raise ValueError(f"{draft} is no scratch folder")
+            return cls(_entries(stored["files"]), _entries(stored["previous"]), draft)
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         new = path.with_name(f"{path.name}-forkwise-new")
-        stored = {"format_version": FORMAT_VERSION, **asdict(self)}
-        new.write_text(json.dumps(stored) + "\n", encoding="utf-8")
+        new.write_text(versioned_json(asdict(self)) + "\n", encoding="utf-8")
         flush(new)
         new.replace(path)
         flush(path.parent)
@@ -97,6 +85,13 @@ def _remembered(path: Path, stamp: Stamp) -> str:
 def _read(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _damaged(path: Path, error: Exception) -> UserError:
+    return UserError(
+        f"{path}, a record of what forkwise wrote, is damaged ({error}). "
+        "Delete it, and the files that it listed count as yours."
+    )
 
 
 def _entries(stored: dict[str, dict[str, str]]) -> dict[str, Entry]:

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,10 @@ from forkwise.launch.run_folder.metrics_file import MetricsFile
 from forkwise.models.files import model_files
 from forkwise.report.record import RunRecord, StageRecord
 from forkwise.rl.checkpoint import latest, read_progress
-from forkwise.storage.files import write_rows
+from forkwise.storage.files import FORMAT_VERSION, read_versioned, write_rows
 from forkwise.storage.manifest import digest
 from forkwise.storage.ownership import Output
 
-FORMAT_VERSION = 1
 PUT_BACK = "Put it back from a copy, or start again in another run.dir."
 
 
@@ -193,18 +193,15 @@ class RunFolder:
         initial: dict[str, Any] = {"retention": {}, "data": {}}
         if not self.summary.exists():
             return initial, {}
-        with _reading(self.summary, PUT_BACK):
-            summary = json.loads(self.summary.read_bytes())
-            if summary["format_version"] <= FORMAT_VERSION:
-                stored = summary.get("initial", initial)
-                _require(stored, *initial)
-                for stage in summary["stages"]:
-                    _require(stage, "name", "kind", "eval")
-                    _require(stage, "merge" if stage["kind"] == "merge" else "data")
-                    if stage["eval"] is not None:
-                        _require(stage["eval"], "problems")
-                return stored, {stage["name"]: stage for stage in summary["stages"]}
-        raise UserError(f"{self.root} was written by a newer forkwise; upgrade to open it")
+        with read_versioned(self.summary, partial(_damaged, self.summary, PUT_BACK)) as summary:
+            stored = summary.get("initial", initial)
+            _require(stored, *initial)
+            for stage in summary["stages"]:
+                _require(stage, "name", "kind", "eval")
+                _require(stage, "merge" if stage["kind"] == "merge" else "data")
+                if stage["eval"] is not None:
+                    _require(stage["eval"], "problems")
+            return stored, {stage["name"]: stage for stage in summary["stages"]}
 
     def _write(self, initial: Mapping[str, Any], stages: Mapping[str, Any]) -> None:
         summary = json.loads(self.summary.read_bytes()) if self.summary.exists() else {}
@@ -251,5 +248,8 @@ def _reading(path: Path, way_out: str) -> Iterator[None]:
     except FileNotFoundError:
         raise UserError(f"{path} is missing. {way_out}") from None
     except (ValueError, KeyError, TypeError) as error:
-        cause = str(error).rstrip(".")
-        raise UserError(f"{path} is damaged: {cause}. {way_out}") from error
+        raise _damaged(path, way_out, error) from error
+
+
+def _damaged(path: Path, way_out: str, error: Exception) -> UserError:
+    return UserError(f"{path} is damaged: {str(error).rstrip('.')}. {way_out}")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from forkwise.errors import UserError
-from forkwise.storage.files import FORMAT_VERSION
+from forkwise.storage.files import versioned_json
 from forkwise.storage.ownership import Output
 
 _OPENING = b'{"'
@@ -16,9 +16,8 @@ class MetricsFile:
         self._output, self._path = output, output.path
 
     def append(self, stage: str, step: int, metrics: Mapping[str, float]) -> None:
-        row = {"format_version": FORMAT_VERSION, "stage": stage, "step": step, **metrics}
         with self._path.open("a", encoding="utf-8") as file:
-            print(json.dumps(row), file=file)
+            print(versioned_json({"stage": stage, "step": step, **metrics}), file=file)
 
     def rows(self, *, complete: bool) -> list[dict[str, Any]]:
         """Every step's row. Unless the run is `complete`, a last line may be half written."""

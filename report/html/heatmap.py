@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from forkwise.merge.conflicts import Conflict
-from forkwise.storage.files import FORMAT_VERSION
+from forkwise.storage.files import versioned_json
 
 if TYPE_CHECKING:
     from forkwise.merge.methods.continual import Method
@@ -103,7 +102,7 @@ def _text(x: int, y: int, text: str, attributes: str = "") -> str:
 
 def write_report(folder: Path, method: Method, step: float, conflicts: Sequence[Conflict]) -> None:
     rows = [asdict(conflict) for conflict in conflicts]
-    head = {"format_version": FORMAT_VERSION, "method": method.name, "memory": method.memory}
-    report = json.dumps(head | {"step": step, "rows": rows}, indent=1)
+    values = {"method": method.name, "memory": method.memory, "step": step, "rows": rows}
+    report = versioned_json(values, indent=1)
     (folder / "conflicts.json").write_text(report + "\n", encoding="utf-8")
     (folder / "conflicts.svg").write_text(heat_map(rows), encoding="utf-8")

@@ -11,8 +11,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from forkwise.errors import UserError
-
-FORMAT_VERSION = 1
+from forkwise.storage.files import FORMAT_VERSION, versioned_json
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class ReplyCache:
         """Nothing is replaced: beside an entry that cannot be read, the reply gets a new name."""
         partial = self.folder / f"{uuid4().hex}.partial"  # runs may share the cache
         try:
-            partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **vars(reply)}))
+            partial.write_text(versioned_json(vars(reply)))
             partial.rename(next(filterfalse(os.path.lexists, self._entries(key))))
         except OSError as error:
             raise self._unwritable(error) from None
