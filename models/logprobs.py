@@ -10,7 +10,7 @@ from forkwise.configs.schema import Engine
 from forkwise.data.packing import Layout
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.models.attention.interface import Attention, tree_logits
-from forkwise.models.attention.sdpa import TiledAttention, tiled
+from forkwise.models.attention.sdpa import tiled
 from forkwise.models.attention.tiles import TokenRange, padded, positions
 
 # The logit of a token that cannot be sampled. Finite, so that an entropy or a KL has no 0 * inf.
@@ -53,12 +53,13 @@ def collate(layout: Layout, device: torch.device, engine: Engine | None = None) 
     spare = -len(layout.ids) % height
     whole = [TokenRange(segment, 0, len(segment.slots)) for segment in layout.segments.values()]
     runs = padded(whole, len(layout.ids) + spare)
-    pattern: TiledAttention = tiled(runs, height, device)
-    attention: Attention = pattern
+    attention: Attention
     if engine and engine.compile and device.type == "cuda":
         from forkwise.models.attention.flex import FlexAttention
 
-        attention = FlexAttention(layout, pattern, device)
+        attention = FlexAttention(layout, lambda: tiled(runs, height, device), device)
+    else:
+        attention = tiled(runs, height, device)
     ids, places, sources, targets = (
         torch.tensor(values, device=device)
         for values in (

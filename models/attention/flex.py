@@ -26,8 +26,10 @@ _KERNELS = 256  # past its limit, torch.compile would fall back to a dense mask
 class FlexAttention:
     """A layer that the kernel cannot run goes to `otherwise`."""
 
-    def __init__(self, layout: Layout, otherwise: TiledAttention, device: torch.device) -> None:
-        self._otherwise = otherwise
+    def __init__(
+        self, layout: Layout, otherwise: Callable[[], TiledAttention], device: torch.device
+    ) -> None:
+        self._otherwise = cache(otherwise)
         self._masks: dict[int | None, BlockMask] = {}
         numbers = {segment: number for number, segment in enumerate(layout.segments.values())}
         self._length = power_of_two(len(layout.ids), _LEAST)
@@ -68,7 +70,7 @@ class FlexAttention:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         if variant.sinks is not None or min(key.shape[3], value.shape[3]) < _NARROWEST_HEAD:
-            return self._otherwise.attend(query, key, value, variant)
+            return self._otherwise().attend(query, key, value, variant)
         tokens = query.shape[2]
         padded = [
             pad(x, (0, 0, 0, self._length - tokens)).contiguous() for x in (query, key, value)

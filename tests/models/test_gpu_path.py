@@ -74,7 +74,7 @@ def test_flex_attention_scores_as_the_sampler_did(family, context, join, monkeyp
     monkeypatch.setattr(flex, "_kernel", lambda: flex_attention)
     model = as_tree_model(plain_model(family, head_dim=16))
     done = decode(model, EPISODES, Threads(max_depth=3, context=context, join=join))
-    blocks = flex.FlexAttention(layout := pack(*done), None, CPU)
+    blocks = flex.FlexAttention(layout := pack(*done), pytest.fail, CPU)
     batch = replace(collate(layout, CPU), attention=blocks)
     actual = batch.chosen(score(model, batch, WORDS))
     torch.testing.assert_close(actual, logprobs(done), atol=1e-4, rtol=0)
