@@ -55,7 +55,7 @@ class Response:
     def from_json(cls, row: Row, rules: Threads) -> Response:
         """Read the stored form, whose trace has no prompt tokens and no log-probabilities."""
         status, tree = Status(row["status"]), row["ids"]
-        values = {name: row[name] for name in _STORED} | {"status": status}
+        values: Row = {name: row[name] for name in _STORED} | {"status": status}
         trace = Trace((), thread_of(tree, rules), status)
         return cls(**values, trace=trace, tree=tree, history=stored_turns(row)[:-1])
 

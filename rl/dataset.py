@@ -25,7 +25,7 @@ class TraceTokenizer:
     def examples(self, problems: Sequence[Problem], name: str) -> tuple[list[SftExample], LeftOut]:
         """Tokenize the problems' traces, leaving out those that do not fit. Nothing is cut.
 
-        If most rows of the user's files do not fit, the model does not suit them, which is an error.
+        It is an error if most rows of the user's files do not fit.
         """
         examples, left_out = [], LeftOut()
         for problem in problems:

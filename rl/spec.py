@@ -10,6 +10,7 @@ from forkwise.data.problems import Problem
 from forkwise.data.trace import Trace
 
 Log = Callable[[int, dict[str, float]], None]  # takes a step and its metrics
+_SHARED = ("seed", "threads", "latency", "reward", "engine", "lora", "vllm", "sharding")
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,13 @@ class StageSpec:
     def of(cls, config: schema.Config, name: str, start: Path, out: Path, **data: Any) -> Self:
         """Pick the settings of the stage `name` out of a run's. `data` are the last fields."""
         return cls(
-            *(name, config.stages[name], [*config.tasks_of(name).values()], config.seed),
-            *(config.threads, config.latency, config.reward, config.engine, config.lora),
-            *(config.vllm, config.sharding, config.launch.ranks, config.uses_deepspeed()),
-            *(start, out),
+            name=name,
+            stage=config.stages[name],
+            tasks=[*config.tasks_of(name).values()],
+            world_size=config.launch.ranks,
+            uses_deepspeed=config.uses_deepspeed(),
+            start=start,
+            out=out,
+            **{key: getattr(config, key) for key in _SHARED},
             **data,
         )

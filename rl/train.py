@@ -43,6 +43,7 @@ def train_stage(
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(CheckpointCallback(spec, world, log))
     trainer.train()
+    assert trainer.model is not None
     sizes = shard_sizes(trainer.model, trainer.optimizer, world.size)
     device = torch.device("cpu") if world.rank == 0 else None
     with inference_model.filled(torch.float32, device) as model:

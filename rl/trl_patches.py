@@ -23,8 +23,10 @@ class StepwiseTrainer(Trainer):
     No sampler or world size can then change the order of the data.
     """
 
+    train_dataset: Any
+
     def get_train_dataloader(self) -> Any:
-        return list(self.train_dataset or ())
+        return list(self.train_dataset)
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         """Keep one parameter group, since ZeRO 1 and 2 do not give out a second one's state."""
@@ -51,8 +53,9 @@ class RolloutTrainer(StepwiseTrainer, GRPOTrainer):
 
     def sync_vllm(self, weights: Weights) -> None:
         """Have TRL send `weights` to vLLM. It cannot itself gather split or LoRA-trained ones."""
-        self.vllm_generation.model = _NamedWeights(weights)
-        self.vllm_generation.sync_weights()
+        generation: Any = self.vllm_generation
+        generation.model = _NamedWeights(weights)
+        generation.sync_weights()
 
 
 class _NamedWeights(nn.Module):

@@ -79,7 +79,7 @@ def test_a_baseline_takes_the_models_machine_and_the_template_arguments_that_it_
         file = folder / "chat_template.jinja"
         file.write_text(file.read_text() + "".join(f"{{% set _ = {n} %}}" for n in names.split()))
     _, settings = matched_settings([str(ours), str(other)], [], [Problem("1", "1")])
-    usage = Reasoner(other, *settings).usage
+    usage = Reasoner(other, **vars(settings)).usage
     assert (usage.latency.workers, usage.latency.spawn_cost) == (2, 0)
     assert usage.template == {"note": template["note"], "tone": "warm"}
 
