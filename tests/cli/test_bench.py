@@ -12,6 +12,7 @@ from tests.commands import needs_llama
 TINY = ("--model", "tiny", "--repeats", 1)
 
 
+@pytest.mark.slow
 def test_every_entry_agrees_with_its_baseline_and_a_ratio_favours_the_better_side(forkwise):
     (results,) = forkwise("bench", "--json", *TINY).rows()
     assert list(results) == [name for name in ENTRIES if name != "llama"]
@@ -41,6 +42,7 @@ def test_a_wrong_merge_gets_no_figure_and_earlier_entries_are_kept(forkwise, mon
     assert "merge" not in result.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("goal", "verdict"), [(1e-9, "met"), (9999, "missed")])
 def test_a_ratio_is_shown_against_its_goal(forkwise, monkeypatch, goal, verdict):
     assert verdict not in forkwise("bench", "merge", *TINY).out  # no goal is set for this shape
@@ -49,6 +51,7 @@ def test_a_ratio_is_shown_against_its_goal(forkwise, monkeypatch, goal, verdict)
     assert verdict in forkwise("bench", "merge", "engine.dtype=float32", *TINY).out
 
 
+@pytest.mark.slow
 @needs_llama
 def test_llama_cpp_computes_the_same_from_the_converted_weights(forkwise):
     (results,) = forkwise("bench", "llama", "--json", *TINY).rows()

@@ -76,6 +76,7 @@ def test_inspect_shows_the_ids_that_were_sampled_and_names_long_rows(smoke, tmp_
     assert "<spawn>│<task>" in forkwise("inspect", file, "--model", smoke / "model").out
 
 
+@pytest.mark.slow
 def test_generate_draws_threads_in_a_terminal(smoke):
     row = next(r for r in read_rows(smoke / "stages/grpo-merged/rollouts.jsonl") if r["widths"])
     ours, theirs = pty.openpty()

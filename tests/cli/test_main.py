@@ -162,6 +162,7 @@ def test_a_question_too_long_for_the_model_is_named_and_old_rollouts_stay(
     assert (result.code, old.read_text()) == (2, "old")
 
 
+@pytest.mark.slow
 def test_json_output_is_alone_on_standard_output(smoke):
     program = "from forkwise.launch.cli import main; main()"
     command = [sys.executable, "-c", program, "generate", smoke / "model", "Sum A 2^2", "--json"]

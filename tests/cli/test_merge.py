@@ -73,6 +73,7 @@ def test_retention_is_scored_before_and_after_every_merge(further):
         assert 0 <= model["retention"]["sums"]["accuracy"] <= 1
 
 
+@pytest.mark.slow
 def test_auto_takes_the_step_that_retains_most_and_keeps_the_gain(further, tmp_path):
     auto = ["merge.step=auto", "merge.auto={problems: 6, keep: 0.7, accuracy_drop: 1}"]
     assert further(*auto).code == 0
@@ -104,6 +105,7 @@ def test_auto_takes_the_step_that_retains_most_and_keeps_the_gain(further, tmp_p
     assert other["retention"] != read_stages(further.folder)[1]["retention"]
 
 
+@pytest.mark.slow
 def test_a_retention_set_that_is_added_later_is_scored_on_the_finished_stages(further):
     assert further().code == 0
     before = read_stages(further.folder)
@@ -115,6 +117,7 @@ def test_a_retention_set_that_is_added_later_is_scored_on_the_finished_stages(fu
     assert "other settings: merge.method" in changed.err
 
 
+@pytest.mark.slow
 def test_a_set_that_could_not_be_scored_can_be_taken_back(further, tmp_path):
     (tmp_path / "long.jsonl").write_text(
         "\n".join(json.dumps({"question": f"{n} " * 500, "answer": n}) for n in range(2))
@@ -133,6 +136,7 @@ def test_no_test_problem_of_one_set_is_validation_data_of_another(tmp_path):
     assert [problem.answer for problem in held_out["same"].validation] == ["6", "8"]
 
 
+@pytest.mark.slow
 def test_every_task_is_scored_after_every_stage(tmp_path, forkwise):
     stages = [f"stages.{name}.steps=3" for name in ("first", "second", "third")]
     small = ["model.scratch={layers: 1, width: 32, heads: 2, mlp: 64}", "threads.max_tokens=80"]

@@ -42,11 +42,13 @@ def command(*arguments):
     return done
 
 
+@pytest.mark.slow
 def test_a_benchmark_that_starts_the_trainers_prints_json_alone():
     done = command("bench", "step", "--json", "--model", "tiny", "--repeats", 1)
     assert list(json.loads(done.stdout)) == ["step"]
 
 
+@pytest.mark.slow
 def test_whatever_a_task_prints_goes_to_standard_error(smoke, tmp_path):
     task = noisy_task(tmp_path, LATE)
     done = command("eval", smoke / "model", task, "--limit", 2, "--json")

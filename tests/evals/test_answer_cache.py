@@ -68,6 +68,7 @@ def timeless(figures):
     return {key: timeless(value) for key, value in figures.items() if "seconds" not in key}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lives", [5, 2 * PROBLEMS, 5 * PROBLEMS + 1])
 def test_the_same_command_goes_on_from_the_answers_before_a_server_died(
     evaluate, server, tmp_path, lives

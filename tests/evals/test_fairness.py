@@ -98,6 +98,7 @@ def test_a_limit_is_a_seeded_sample_of_a_sorted_file(tmp_path, forkwise):
     assert "64 of 500" in forkwise(*command).out
 
 
+@pytest.mark.slow
 def test_a_run_shows_its_counts_and_how_its_answers_ended(tmp_path, forkwise):
     test, aime = by_level(tmp_path / "test.jsonl", 500), by_level(tmp_path / "aime.jsonl", 30, "A")
     files = [f"task.test={test}", f"retention.aime24.problems={aime}", "eval.problems=64"]
@@ -135,6 +136,7 @@ def test_a_summary_without_counts_and_shares_still_reports(smoke, tmp_path, fork
     assert all(text in page for text in ("to 16 test problems", "48 tokens", "<td>50.0%<td>7.00"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "trained_on"), [(3, True), (100, False)])
 def test_a_run_with_no_gold_trains_and_claims_no_accuracy(tmp_path, forkwise, count, trained_on):
     def chat(n):

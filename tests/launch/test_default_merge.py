@@ -36,6 +36,7 @@ def test_a_run_from_random_weights_keeps_every_stage(smoke):
     assert_every_stage_is_kept(smoke)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_run_from_a_trained_model_keeps_every_stage(smoke, tmp_path, forkwise, rank):
     settings = [f"run.dir={tmp_path}", f"model.name={smoke / 'model'}", f"lora.rank={rank}"]

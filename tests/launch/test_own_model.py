@@ -127,6 +127,7 @@ def test_a_trained_models_settings_hold_unless_the_recipe_sets_others(job, tmp_p
     assert after.vocabulary.decode(after.vocabulary.prompt("?")).endswith("</think>\n\n")
 
 
+@pytest.mark.slow
 def test_imported_traces_get_their_join_and_limits_and_the_run_resumes(job, tmp_path):
     responses = [imported(width=10, work="z" * 600)] * 2 + [imported()] * 2
     ran = job("run", responses, max_position_embeddings=16384)

@@ -101,6 +101,7 @@ def test_a_finished_run_refuses_other_settings(smoke, forkwise):
     assert "other settings: seed, stages.grpo.kl" in result.err
 
 
+@pytest.mark.slow
 def test_a_run_takes_new_stages_and_refuses_changed_problems(smoke, tmp_path, forkwise):
     train = shutil.copy(smoke / "traces" / "sft.jsonl", tmp_path / "train.jsonl")
     command = ["run", "smoke", f"run.dir={tmp_path / 'run'}", f"task.train={train}", *SHORT]

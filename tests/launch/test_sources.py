@@ -14,6 +14,7 @@ QUICK = ["stages.sft.steps=2", "stages.grpo.steps=1", "eval.problems=2", "wandb.
 ROOMY = [*QUICK, "model.scratch.context=4096", "threads.max_tokens=8", "task.options={}"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "settings"),
     [
@@ -103,6 +104,7 @@ def test_a_teacher_marks_the_traces_of_a_run(tmp_path, forkwise, monkeypatch):
     assert "other settings: seed" in forkwise("run", *command, "seed=1").err
 
 
+@pytest.mark.slow
 def test_real_parallel_traces_are_inspected_and_trained_on(real_problems, tmp_path, forkwise):
     file = real_problems / "verl_parallel_sft_first100.parquet"
     rows = forkwise("inspect", file, "--json").rows()

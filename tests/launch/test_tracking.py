@@ -25,6 +25,7 @@ def test_online_without_a_login_stays_offline_and_a_resumed_run_keeps_its_id(
     assert len(folder.metrics.read_text().splitlines()) == 1  # the unfinished stage began again
 
 
+@pytest.mark.slow
 def test_a_wandb_that_cannot_be_reached_leaves_the_run_offline(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("forkwise.launch.tracking.wandb._PATIENCE", 2)
     with socket.socket() as closed:
@@ -82,6 +83,7 @@ def test_a_finished_run_sends_nothing_twice(smoke, tmp_path, forkwise):
     assert len(list(folder.glob("wandb/offline-run-*"))) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("online", [False, True])
 def test_models_become_artifacts_that_name_their_parents(tmp_path, forkwise, monkeypatch, online):
     used = []

@@ -43,6 +43,7 @@ def recorded(monkeypatch):
     return graphs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "mode", "budget"),
     [("llama", MODES[0], 4096), ("qwen3", MODES[1], 4096), ("gemma2", MODES[5], 200)],
@@ -66,6 +67,7 @@ def test_cuda_graphs_replace_the_models_own_calls():
     assert_invariant("llama", done, rules)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 @pytest.mark.parametrize(("context", "join"), MODES[::2])

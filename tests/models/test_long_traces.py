@@ -20,6 +20,7 @@ def gradient(loss, model):
     return torch.cat([g.flatten().cpu() for g in torch.autograd.grad(loss, model.parameters())])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_sampler_trainer_and_gradient_equal_plain_passes(family, device):
@@ -40,6 +41,7 @@ def test_sampler_trainer_and_gradient_equal_plain_passes(family, device):
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_ten_times_the_tokens_take_about_ten_times_the_memory():
     """A dense mask in float32 would add 64 kB a token to the long trace's 16."""
     tiny = Subject("tiny", Engine(dtype="float32"))

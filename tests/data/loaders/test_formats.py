@@ -128,6 +128,7 @@ def test_an_ambiguous_table_is_refused_with_its_cause(tmp_path, text, cause):
         read(tmp_path, text, "a.csv")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["csv", "json", "jsonl"])
 def test_ten_times_the_rows_take_about_ten_times_the_time(tmp_path, kind):
     def seconds(count):

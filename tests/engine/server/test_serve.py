@@ -198,6 +198,7 @@ def test_tags_in_messages_stay_text(client, smoke):
     assert reply.usage.prompt_tokens == len(ids)
 
 
+@pytest.mark.slow
 def test_the_command_binds_loopback_takes_a_key_and_stops_cleanly(smoke, rows, forkwise):
     command = [sys.executable, "-m", "forkwise", "serve", smoke / "model", "--port", "0"]
     environment = os.environ | {"FORKWISE_API_KEY": "secret"}

@@ -29,6 +29,7 @@ def scale(model, factor):
     save_file(weights, model / "model.safetensors", {"format": "pt"})
 
 
+@pytest.mark.slow
 def test_long_answers_in_bfloat16_pass_until_the_weights_change(tmp_path):
     threads, tokenizer = Threads(max_tokens=1200), new_tokenizer(["12 add"])
     model = plain_model("llama", max_position_embeddings=2048)

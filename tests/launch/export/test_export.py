@@ -51,6 +51,7 @@ def snippets(card):
     return re.findall("```python\n(.*?)```", card, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_an_upload_is_private_can_be_tried_again_and_its_snippets_spawn(run, hub, python):
     hub.refuses_commits = True
     failed = python("-m", "forkwise", "export", run, "--repo", "me/sums", "--license", "mit")
@@ -102,6 +103,7 @@ def test_a_run_that_cannot_push_does_not_start(hub, python, tmp_path, repo, toke
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_a_run_from_the_hubs_model_and_dataset_goes_back_to_it(smoke, hub, python, tmp_path):
     files = {path.name: path.read_bytes() for path in (smoke / "model").iterdir()}
     licence = b"---\nlicense: other\nlicense_name: own-terms\nlicense_link: LICENSE\n---\n"
@@ -159,6 +161,7 @@ def test_an_unfinished_run_is_not_exported(run, forkwise):
     assert "no final model yet" in forkwise("export", run).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rules", [{}, {"context": "isolated"}, {"join": "full"}], ids=str)
 def test_the_cards_own_runtime_writes_what_the_engine_does(tmp_path, forkwise, monkeypatch, rules):
     settings = [f"threads.{key}={value}" for key, value in rules.items()]

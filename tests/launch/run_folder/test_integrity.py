@@ -146,6 +146,7 @@ def test_a_new_stage_leaves_the_users_files_around_the_new_model(done, forkwise)
     assert now["stages/grpo-merged/model/model.safetensors"] == old
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -158,6 +159,7 @@ def test_a_file_in_the_way_of_a_later_step_refuses_the_run_at_once(paused, forkw
     assert str(paused / name.removesuffix("/notes")) in refusal(forkwise, paused, *command(paused))
 
 
+@pytest.mark.slow
 def test_copies_of_a_checkpoint_stay(originals, paused, forkwise):
     checkpoints = paused / "stages/sft/checkpoints"
     for name in ("keep", "1.old", "1.partial", "01", "2024"):
@@ -175,6 +177,7 @@ def test_a_checkpoint_with_one_wrong_bit_is_named(paused, forkwise):
     assert "checkpoints/1 is damaged" in refusal(forkwise, paused, *command(paused))
 
 
+@pytest.mark.slow
 def test_a_kill_between_a_model_and_its_entry_loses_only_time(
     originals, paused, forkwise, monkeypatch
 ):

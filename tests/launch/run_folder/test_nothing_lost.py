@@ -123,9 +123,8 @@ class Meddler:
         return code
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 15))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(15))
 def test_no_file_of_the_users_and_no_finished_model_is_ever_lost(start, tmp_path, seed):
     if seed % 2:
         source, settings = RELEASED / "finished", ["wandb.mode=disabled"]

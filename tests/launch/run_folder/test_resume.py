@@ -93,6 +93,7 @@ def test_a_paused_run_goes_on_from_that_step(
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["stages.sft.optimizer=muon", "lora.rank=2"])
 def test_other_kinds_of_state_are_saved_too(command, tmp_path, forkwise, monkeypatch, setting):
     assert forkwise(*command(tmp_path / "whole"), setting).code == 0
@@ -136,6 +137,7 @@ def disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "kept"), [(5, "4"), (12, "11")])  # in a save, and in the export
 def test_a_full_disk_is_named_and_loses_nothing(
     command, unbroken, disk, forkwise, monkeypatch, step, kept
@@ -159,6 +161,7 @@ def test_a_full_disk_is_named_and_loses_nothing(
     assert_same_run(disk / "run", unbroken)
 
 
+@pytest.mark.slow
 def test_self_training_goes_on_only_from_the_same_samples(command, tmp_path, forkwise, monkeypatch):
     own = [*command(tmp_path), "stages.sft={traces: self, samples: 20}"]
     stop_at(monkeypatch, tmp_path, "sft", 3)

@@ -72,6 +72,7 @@ def test_each_gold_accepts_its_spellings(real_problems, name):
     assert refused == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["minerva_math_test.jsonl", "math500_test.jsonl"])
 def test_each_number_refuses_the_other_rows_numbers(real_problems, name):
     values = {gold: value_of(gold) for gold in maths_golds(real_problems, name)}
