@@ -27,12 +27,12 @@ class ReplyFormat:
     without_thinking: str = ""  # before a reply that has no thinking
     before_thinking: str | None = f"{THINK}\n"  # none if the prompt has closed the thinking
     after_thinking: str = f"\n{END_THINK}\n\n"
-    after_reply: str = ""  # up to the next turn, and so with the end token
+    after_reply: str = ""  # up to the next turn, including the end token
     verbatim: bool = True  # whether think tags and the white space around them are left alone
     trims: bool = False  # whether white space around the whole is removed
 
     def marks(self) -> tuple[str, str]:
-        """What opens the thinking, and what ends it: `<think>` tags, or channel headers."""
+        """The texts that open and close the thinking: `<think>` tags, or channel headers."""
         if END_THINK in self.after_thinking or not self.before_thinking:
             return THINK, END_THINK
         header = self.without_thinking
@@ -47,32 +47,31 @@ class ChatTemplate:
         self._shows: dict[tuple[str, ...], bool] = {}  # by roles
 
     def render(self, turns: Sequence[Turn], reply: dict[str, str] | None = None) -> str:
-        """The generation prompt, or with a `reply` message the whole conversation."""
+        """Render the generation prompt, or the whole conversation if a `reply` is given."""
         messages = [{"role": role, "content": text} for role, text in turns]
         messages += [{"role": "assistant", **reply}] if reply else []
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=not reply
-                )
+            rendered = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=not reply
             )
+            return str(rendered)
         except TemplateError as error:
             raise UserError(f"the chat template refuses the conversation: {error}") from None
 
     def fitted(self, turns: Sequence[Turn]) -> Sequence[Turn]:
-        """The turns in a form of which the template shows every one.
+        """Rewrite the turns, if need be, so that the template renders every one of them.
 
         Where it refuses or ignores a system turn, that text opens the next user turn.
         """
         for form in (turns, _without_system_turns(turns)):
             if self._shows_all(tuple(role for role, _ in form)):
                 return form
-        self.render(turns)  # its own complaint says most
+        self.render(turns)  # raises the template's own error, if it has one
         roles = ", ".join(role for role, _ in turns)
         raise UserError(f"the chat template leaves out one of these turns: {roles}")
 
     def reply_format(self, turns: Sequence[Turn] = ()) -> ReplyFormat:
-        """How a reply to the turns is written. Some system prompts switch the thinking off."""
+        """The format of a reply to these turns. Some system prompts switch the thinking off."""
         system = tuple(turn for turn in turns if turn[0] == "system")
         if system not in self._formats:
             self._formats[system] = self._probe(self.fitted([*system, ("user", "?")]))
@@ -89,22 +88,22 @@ class ChatTemplate:
         return self._shows[roles]
 
     def _probe(self, turns: Sequence[Turn]) -> ReplyFormat:
-        prompt, usual = self.render(turns), ReplyFormat()
+        prompt, default = self.render(turns), ReplyFormat()
 
-        def whole(content: str, **fields: str) -> str:
+        def with_reply(content: str, **fields: str) -> str:
             return self.render(turns, {"content": content, **fields})
 
         def continuation(text: str) -> str:
-            """What stands between the prompt and the reply, if the text begins with the prompt."""
+            """The text between the prompt and the reply, if `text` begins with the prompt."""
             return text.removeprefix(prompt).partition(_REPLY)[0] if text.startswith(prompt) else ""
 
-        plain, verbatim = continuation(whole(_REPLY)), False
-        thought = whole(_REPLY, **dict.fromkeys(_THINKING_FIELDS, _THINKING))
+        plain, verbatim = continuation(with_reply(_REPLY)), False
+        thought = with_reply(_REPLY, **dict.fromkeys(_THINKING_FIELDS, _THINKING))
+        before, after = default.before_thinking, default.after_thinking
         if not (has_field := _THINKING in thought):
-            thought = whole(f"{usual.before_thinking}{_THINKING}{usual.after_thinking}{_REPLY}")
+            thought = with_reply(f"{before}{_THINKING}{after}{_REPLY}")
             block = f"{THINK}{_THINKING}{END_THINK}"
-            verbatim = continuation(whole(block + _REPLY)) == block
-        before, after = usual.before_thinking, usual.after_thinking
+            verbatim = continuation(with_reply(block + _REPLY)) == block
         if shown := _THINKING in continuation(thought):
             before, _, after = continuation(thought).partition(_THINKING)
         if prompt.rstrip().endswith(THINK):
@@ -115,9 +114,9 @@ class ChatTemplate:
             without_thinking=plain,
             before_thinking=before,
             after_thinking=after,
-            after_reply=whole(_REPLY).partition(_REPLY)[2],
+            after_reply=with_reply(_REPLY).partition(_REPLY)[2],
             verbatim=verbatim and bool(before),
-            trims=f"\n{_REPLY}\n" not in whole(f"\n{_REPLY}\n"),
+            trims=f"\n{_REPLY}\n" not in with_reply(f"\n{_REPLY}\n"),
         )
 
 

@@ -1,4 +1,4 @@
-"""Threads that add nothing, which a policy may drift toward unnoticed."""
+"""Detecting empty and duplicate threads, which a policy may drift toward unnoticed."""
 
 from forkwise.data.trace import End, Fork, Ids, Thread, sampled_spans
 from forkwise.data.vocabulary import Vocabulary
@@ -11,13 +11,13 @@ def has_empty_thread(fork: Fork, vocabulary: Vocabulary) -> bool:
 
 
 def has_duplicate_threads(fork: Fork) -> bool:
-    """Whether two children wrote the very same."""
+    """Whether two children of a fork sampled exactly the same tokens."""
     texts = [_sampled(child) for child in _ended(fork)]
     return len(set(texts)) < len(texts)
 
 
 def _ended(fork: Fork) -> list[Thread]:
-    """A child that was stopped is short through no fault of its own."""
+    """The children that ended by themselves. One that was stopped is short for another reason."""
     return [child for child in fork.children if child.end in (End.RETURNED, End.GAVE_UP)]
 
 

@@ -23,13 +23,13 @@ class Next(Enum):
 class Violation(Exception):
     """A token that breaks the grammar or a limit."""
 
-    def __init__(self, status: Status, message: str) -> None:
+    def __init__(self, message: str, status: Status = Status.MALFORMED) -> None:
         super().__init__(message)
         self.status = status
 
 
 class ThreadBuilder:
-    """A thread while it is being written."""
+    """Builds one thread from sampled tokens, and enforces the grammar and the limits on forks."""
 
     def __init__(
         self, vocabulary: Vocabulary, rules: Threads, depth: int = 0, header: Ids = ()
@@ -40,9 +40,9 @@ class ThreadBuilder:
         self._parts: list[Span | Fork] = []
         self._opening = Tag.SPAWN  # of the latest block
         self._tasks: list[list[int]] | None = None  # of the open block
-        self._result: list[int] | None = None  # since <return>
+        self._result: list[int] | None = None  # the tokens since <return>
         self.children: list[ThreadBuilder] = []  # between a fork and its join
-        self.inserted = header  # what the model must read before it samples again
+        self.inserted = header  # tokens to prefill before the model samples again
         self.end: End | None = None
 
     def past_limits(self) -> list[Tag]:
@@ -52,7 +52,7 @@ class ThreadBuilder:
         return [Tag.TASK] if len(self._tasks) >= self._rules.max_width else []
 
     def open_tasks(self) -> int | None:
-        """How many tasks the block that is being written has, if there is one."""
+        """The number of tasks in the block that is being written, or None outside a block."""
         return None if self._tasks is None else len(self._tasks)
 
     def extend(self, ids: Ids, logprobs: Sequence[float] = ()) -> Next:
@@ -62,22 +62,24 @@ class ThreadBuilder:
         """
         if not ids:
             return Next.MORE
-        self._keep(Span(ids, sampled=True, logprobs=tuple(logprobs)))
+        self._append_span(Span(ids, sampled=True, logprobs=tuple(logprobs)))
         tag = self._vocabulary.tags.get(ids[-1])
         ended = ids[-1] in self._vocabulary.ends
         self._read_text(ids[:-1] if tag or ended else ids)
         if ended:
-            self._require(self._depth == 0, "the response ends inside a thread")
-            self._require(self._tasks is None, f"the response ends inside a {self._opening} block")
+            if self._depth > 0:
+                raise Violation("the response ends inside a thread")
+            if self._tasks is not None:
+                raise Violation(f"the response ends inside a {self._opening} block")
             return Next.END
         return self._read_tag(tag) if tag else Next.MORE
 
     def races(self) -> bool:
-        """Whether its latest fork is a race."""
+        """Whether the thread's latest fork is a race."""
         return self._opening is Tag.RACE
 
     def winner(self) -> ThreadBuilder | None:
-        """Of the open fork, if it is a race. Among children that return at once, the first."""
+        """The child that won the open race, if any. Of several that return at once, the first."""
         returned = (child for child in self.children if child.end is End.RETURNED)
         return next(returned, None) if self.races() else None
 
@@ -88,7 +90,7 @@ class ThreadBuilder:
                 if child is not winner and child.end is not End.GAVE_UP:
                     child.cancel()
         ids, fork = self._vocabulary.ids, self._fork()
-        body = [token for index in fork.joined() for token in self.children[index]._in_a_join()]
+        body = [token for index in fork.joined() for token in self.children[index]._join_tokens()]
         self._parts.append(fork)
         self.children = []
         self.inserted = (ids[Tag.JOIN], *body, ids[Tag.END_JOIN])
@@ -103,7 +105,7 @@ class ThreadBuilder:
                 child.cancel()
 
     def thread(self) -> Thread:
-        """All that has been written so far."""
+        """A snapshot of all that has been written so far, as an immutable tree."""
         parts = (*self._parts, self._fork()) if self.children else tuple(self._parts)
         return Thread(parts, self.end)
 
@@ -111,15 +113,15 @@ class ThreadBuilder:
         children = tuple(child.thread() for child in self.children)
         return Fork(children, self.races(), self._rules.context, self._rules.join)
 
-    def _in_a_join(self) -> Sequence[int]:
-        """What the parent reads of this thread."""
+    def _join_tokens(self) -> Sequence[int]:
+        """The tokens of this thread that its parent reads in the join."""
         if self._rules.join == "results":
             return (self._vocabulary.ids[Tag.RESULT], *(self._result or ()))
         if self._rules.join == "full":
             return [token for part in self._parts if isinstance(part, Span) for token in part.ids]
         return ()
 
-    def _keep(self, span: Span) -> None:
+    def _append_span(self, span: Span) -> None:
         if self.inserted:
             self._parts.append(Span(self.inserted, sampled=False))
             self.inserted = ()
@@ -132,18 +134,19 @@ class ThreadBuilder:
         if self._result is not None:
             self._result.extend(ids)
         elif self._tasks is not None and ids:
-            self._require(bool(self._tasks), f"text stands between {self._opening} and {Tag.TASK}")
+            if not self._tasks:
+                raise Violation(f"text stands between {self._opening} and {Tag.TASK}")
             self._tasks[-1].extend(ids)
 
     def _read_tag(self, tag: Tag) -> Next:
         in_body = self._tasks is None and self._result is None
         if tag in _CLOSING and in_body:
             if tag in self.past_limits():
-                raise Violation(Status.TOO_DEEP, f"forks nest over {self._rules.max_depth} deep")
+                raise Violation(f"forks nest over {self._rules.max_depth} deep", Status.TOO_DEEP)
             self._opening, self._tasks = tag, []
         elif tag is Tag.TASK and self._tasks is not None:
             if tag in self.past_limits():
-                raise Violation(Status.TOO_WIDE, f"a fork has over {self._rules.max_width} tasks")
+                raise Violation(f"a fork has over {self._rules.max_width} tasks", Status.TOO_WIDE)
             self._tasks.append([])
         elif tag is _CLOSING[self._opening] and self._tasks:
             self.children = [self._child(*entry) for entry in enumerate(self._tasks, 1)]
@@ -155,18 +158,12 @@ class ThreadBuilder:
             self.end = End.GAVE_UP if self._result is None else End.RETURNED
             return Next.END
         else:
-            raise Violation(Status.MALFORMED, f"{tag} is out of place")
+            raise Violation(f"{tag} is out of place")
         return Next.MORE
 
     def _child(self, number: int, task: Sequence[int]) -> ThreadBuilder:
         ids = self._vocabulary.ids
-        # With no task and no number, siblings would see the same, and greedily write the same.
-        header = (ids[Tag.THREAD], *(task or self._vocabulary.encode(str(number))))
-        return ThreadBuilder(
-            self._vocabulary, self._rules, self._depth + 1, (*header, ids[Tag.END_TASK])
-        )
-
-    @staticmethod
-    def _require(condition: bool, otherwise: str) -> None:
-        if not condition:
-            raise Violation(Status.MALFORMED, otherwise)
+        # An empty task becomes the child's number, or greedy siblings would all write the same.
+        task = task or self._vocabulary.encode(str(number))
+        header = (ids[Tag.THREAD], *task, ids[Tag.END_TASK])
+        return ThreadBuilder(self._vocabulary, self._rules, self._depth + 1, header)

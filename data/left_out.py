@@ -1,4 +1,4 @@
-"""Problems that training cannot use, which are named, counted and left out."""
+"""Counting and reporting the problems that training cannot use, and so leaves out."""
 
 import logging
 from collections import Counter, defaultdict
@@ -8,15 +8,17 @@ from itertools import pairwise
 from forkwise.data.problems import Problem
 from forkwise.errors import UserError
 
+MAX_LISTED = 10  # rows in one message, and messages of one kind
+
 _log = logging.getLogger(__name__)
 
 
 class LeftOut:
     def __init__(self) -> None:
-        self._sources: dict[str, list[str]] = defaultdict(list)  # by reason; empty for a draw
+        self._sources: dict[str, list[str]] = defaultdict(list)  # by reason; "" if not from a file
 
     def add(self, problem: Problem, reason: str) -> None:
-        """Note one problem. The reason completes the words "dropped 3 ..."."""
+        """Record one dropped problem. The reason completes the words "dropped 3 ..."."""
         self._sources[reason].append(problem.source)
 
     def report(self) -> Counter[str]:
@@ -41,13 +43,11 @@ class LeftOut:
         ]
 
 
-_NAMED = 10  # rows in one message, and messages of one kind
-
-
 def list_places(places: Sequence[str]) -> str:
     """Name a few rows, and each file once: `a.csv, line 3, line 8, b.csv, line 2 and 20 more`."""
     named = places[:1]
-    for before, place in pairwise(places[:_NAMED]):
+    for before, place in pairwise(places[:MAX_LISTED]):
         file, _, row = place.rpartition(", ")
         named = [*named, row if file == before.rpartition(", ")[0] else place]
-    return ", ".join(named) + (f" and {len(places) - _NAMED} more" if places[_NAMED:] else "")
+    more = len(places) - MAX_LISTED
+    return ", ".join(named) + (f" and {more} more" if more > 0 else "")

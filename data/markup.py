@@ -31,7 +31,7 @@ class Branch:
 
 
 def escape(text: str) -> str:
-    """Plain text as it is written in a trace."""
+    """Escape any literal tags in plain text, so that it can be written into a trace."""
     return _TO_ESCAPE.sub(r"<\\", text)
 
 

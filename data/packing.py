@@ -1,4 +1,4 @@
-"""Traces as one packed row, in which each token sees exactly what it saw when it was sampled."""
+"""Packing traces into one row, in which each token attends to what it saw when it was sampled."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from forkwise.data.trace import Fork, Ids, Thread, Trace, length, total_tokens
 class Segment:
     """Tokens at successive positions. Each attends to the earlier ones, and to all of `sees`."""
 
-    position: int  # of the first
+    position: int  # of the first token
     sees: tuple[Segment, ...]
-    slots: Sequence[int]  # where their keys are: in a packed row, or in a decoder's cache
+    slots: Sequence[int]  # their indices in a packed row, or in a decoder's KV cache
 
 
 Seen = tuple[Segment, ...]
@@ -24,12 +24,12 @@ _Origin = tuple[Seen, int] | None
 
 @dataclass
 class Layout:
-    """What several traces have in common is placed once: above all, the prompt of a group."""
+    """A packed row of traces. What they share, above all a group's prompt, is placed only once."""
 
     ids: list[int] = field(default_factory=list)
-    # In the order of their slots, by their thread, what they see and what they hold.
+    # Keyed by their thread, their context and their tokens, and kept in the order of their slots.
     segments: dict[tuple[_Origin, Seen, Ids], Segment] = field(default_factory=dict)
-    # For each sampled token, trace by trace in reading order: the slot that predicts it, and it.
+    # For each sampled token, in reading order: the slot that predicts it, and its token id.
     sources: list[int] = field(default_factory=list)
     targets: list[int] = field(default_factory=list)
 
@@ -38,11 +38,11 @@ class Layout:
         self._place_thread(trace.root, None, question, question)
 
     def extent(self) -> int:
-        """How many positions the longest context takes."""
+        """The number of positions that the longest context takes."""
         return _end(tuple(self.segments.values()))
 
     def size_with(self, trace: Trace) -> int:
-        """The most slots after `add`, or rows of logits, which equal traces do not share."""
+        """An upper bound on the slots after `add`, or on the logit rows, which are never shared."""
         prompt = 0 if (None, (), trace.prompt) in self.segments else len(trace.prompt)
         slots = len(self.ids) + prompt + length(trace.root)
         return max(slots, len(self.targets) + total_tokens(trace.root))
@@ -55,7 +55,7 @@ class Layout:
         return (*context, self.segments[key])
 
     def _place_thread(self, thread: Thread, origin: _Origin, context: Seen, question: Seen) -> Seen:
-        """Returns what the thread sees at its end."""
+        """Pack a thread and its descendants, and return the segments that it sees at its end."""
         for part in thread.parts:
             if isinstance(part, Fork):
                 start = question if part.context == "isolated" else context
@@ -81,7 +81,7 @@ def pack(*traces: Trace) -> Layout:
 
 
 def pack_within(traces: Sequence[Trace], budget: int) -> list[tuple[list[int], Layout]]:
-    """Rows of at most `budget` slots, each with the indices of its traces.
+    """Pack traces into rows of at most `budget` slots, each with the indices of its traces.
 
     Traces of one prompt stay together as far as they fit. One that is over the budget goes alone.
     """

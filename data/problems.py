@@ -1,4 +1,4 @@
-"""A problem, which tasks draw and files hold."""
+"""The `Problem` record, which tasks generate and files hold."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -20,7 +20,7 @@ class Problem:
     choices: tuple[str, ...] = ()  # the texts of choices A, B, ...; the gold is then a letter
     difficulty: str = field(default="", compare=False)  # a label that evaluations group by
     source: str = field(default="", compare=False)  # the file and line, if any
-    bare_reply: str = field(default="", compare=False)  # of a row whose reply is just its answer
+    bare_reply: str = field(default="", compare=False)  # the row's reply, if only an answer
     fault: str = ""  # why the row's trace could not be imported, if it could not
 
     def turns(self) -> tuple[Turn, ...]:
@@ -28,11 +28,11 @@ class Problem:
         return (*self.history, ("user", self.question))
 
     def has_gold(self) -> bool:
-        """Whether a response can be judged. A task may judge its own draws with no answer text."""
+        """Whether a response can be judged. A task's own problems may need no answer text."""
         return bool(self.answer) or not (self.source and (self.text or self.fault))
 
     def place(self) -> str:
-        """For messages."""
+        """Name the problem in a message: by its file and line, or else by its question."""
         return self.source or f"the problem {self.question[:60]!r}"
 
 

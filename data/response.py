@@ -1,10 +1,8 @@
 """A model's finished response to one prompt, with its metrics and its JSON form."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Self
 
 from forkwise.configs.schema import Latency, Threads
 from forkwise.data.latency import latency
@@ -38,7 +36,7 @@ class Response:
     critical_path: int
     latency: float
     total_tokens: int
-    peak_context: int  # positions, the prompt's too, of the thread that needed most
+    peak_context: int  # the longest context of any thread, including the prompt
     widths: list[int]
     depth: int
     trace: Trace
@@ -47,22 +45,21 @@ class Response:
     history: tuple[Turn, ...] = ()  # the turns before the question
 
     def to_json(self) -> Row:
-        """The stored form. It has no time in it, so the same samples give the same file."""
+        """The stored form. It leaves out the timing, so the same samples give the same file."""
         values = {name: getattr(self, name) for name in _STORED}
         return history_fields(self.history) | values | {"ids": self.tree}
 
     @classmethod
-    def from_json(cls, row: Row, rules: Threads) -> Response:
-        """Read the stored form, whose trace has no prompt tokens and no log-probabilities."""
+    def from_json(cls, row: Row, rules: Threads) -> Self:
+        """Read the stored form, whose trace has no prompt tokens and no logprobs."""
         status, tree = Status(row["status"]), row["ids"]
         values: Row = {name: row[name] for name in _STORED} | {"status": status}
         trace = Trace((), thread_of(tree, rules), status)
         return cls(**values, trace=trace, tree=tree, history=stored_turns(row)[:-1])
 
 
-_STORED = [
-    f.name for f in fields(Response) if f.name not in ("trace", "tree", "seconds", "history")
-]
+_NOT_COPIED = ("trace", "tree", "seconds", "history")
+_STORED = [f.name for f in fields(Response) if f.name not in _NOT_COPIED]
 
 
 def turns_of(prompt: Prompt) -> Sequence[Turn]:
@@ -72,6 +69,7 @@ def turns_of(prompt: Prompt) -> Sequence[Turn]:
 def respond(
     prompt: Prompt, trace: Trace, vocabulary: Vocabulary, hardware: Latency, seconds: float = 0.0
 ) -> Response:
+    """Decode and measure a finished trace, to make the `Response` to its prompt."""
     *history, (_, question) = turns_of(prompt)
     return Response(
         question=question,
@@ -92,7 +90,7 @@ def respond(
 
 
 def stored_tree(thread: Thread, vocabulary: Vocabulary) -> list[Row]:
-    """The tree as it was sampled: text alone would not give the same ids back."""
+    """A thread as JSON, with its sampled ids: text alone would not give the same ids back."""
 
     def stored(part: Span | Fork) -> Row:
         if isinstance(part, Fork):
@@ -107,13 +105,13 @@ def stored_tree(thread: Thread, vocabulary: Vocabulary) -> list[Row]:
 
 
 def children_of(fork: Row) -> list[tuple[list[Row], End | None]]:
-    """Of a stored fork: each child's tree, and how it ended."""
+    """The stored tree of each child of a stored fork, with how that child ended."""
     ends = (End(end) if end else None for end in fork["ends"])
     return list(zip(fork.get("race") or fork["spawn"], ends, strict=True))
 
 
 def thread_of(tree: list[Row], rules: Threads, end: End | None = None) -> Thread:
-    """The inverse of `stored_tree`."""
+    """Rebuild a thread from the JSON that `stored_tree` made of it."""
 
     def part_of(stored: Row) -> Span | Fork:
         if "ends" not in stored:

@@ -21,7 +21,7 @@ _CODE = re.compile(r"\{[{%](.*?)[%}]\}", re.DOTALL)
 
 
 def set_template_arguments(tokenizer: Any, arguments: Mapping[str, Any]) -> None:
-    """Change the tokenizer's chat template, or the default one of several, as `with_arguments`."""
+    """Apply `with_arguments` to a tokenizer's chat template, or to its default one of several."""
     if isinstance(templates := tokenizer.chat_template, dict):
         templates["default"] = with_arguments(tokenizer.get_chat_template(), arguments)
     else:
@@ -67,7 +67,7 @@ def _date(value: Any) -> date:
 
 
 def _literal(value: Any) -> str:
-    """A value in Jinja's notation, which is JSON's but for `none`."""
+    """Write a value as a Jinja literal, which is JSON except for `none`."""
     if isinstance(value, Mapping):
         pairs = (f"{_literal(key)}: {_literal(item)}" for key, item in value.items())
         return f"{{{', '.join(pairs)}}}"

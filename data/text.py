@@ -16,7 +16,7 @@ from itertools import groupby, takewhile
 from forkwise.configs.schema import MAX_DEPTH, MAX_WIDTH, Threads
 from forkwise.data.grammar import Next, ThreadBuilder, Violation
 from forkwise.data.markup import CANCELLED, MARK, escape, unescape
-from forkwise.data.trace import End, Fork, Ids, Span, Status, Tag, Thread
+from forkwise.data.trace import End, Fork, Ids, Span, Tag, Thread
 from forkwise.data.vocabulary import Vocabulary
 from forkwise.errors import UserError
 
@@ -26,14 +26,14 @@ _OPENING_TOKENS = 16  # enough to spell a think tag and the white space after it
 
 ANY_SHAPE = Threads(max_width=MAX_WIDTH, max_depth=MAX_DEPTH)
 
-# Half of a character, or the start of what may turn out to need an escape.
+# A streamed text may end in half of a character, or in the start of a tag to escape.
 _UNSETTLED = re.compile(r"(?:<\\*/?[a-z]{0,9}|\ufffd{1,4})\Z")
 
 _Pieces = Iterator[tuple[str, str | None]]
 
 
 def parse(text: str, vocabulary: Vocabulary, rules: Threads = ANY_SHAPE) -> Thread:
-    """The tree of a complete response, as the scheduler would have built it."""
+    """Parse the text of a complete response into the tree that the scheduler would have built."""
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"the trace is longer than {MAX_CHARACTERS:,} characters")
     if text.count(Tag.TASK) > MAX_THREADS:
@@ -42,7 +42,7 @@ def parse(text: str, vocabulary: Vocabulary, rules: Threads = ANY_SHAPE) -> Thre
     try:
         _read_thread(root, _pieces(text), vocabulary)
         if root.end is End.CANCELLED:
-            raise _malformed(f"{CANCELLED} stands outside any thread")
+            raise Violation(f"{CANCELLED} stands outside any thread")
     except Violation as violation:
         raise UserError(f"bad trace: {violation}") from None
     return root.thread()
@@ -68,7 +68,7 @@ def render_span(span: Span, vocabulary: Vocabulary) -> str:
 
 
 def render_settled(thread: Thread, vocabulary: Vocabulary) -> str:
-    """Of a thread that is being written: the start of its text form that can no longer change."""
+    """The prefix of an unfinished thread's text form that later tokens can no longer change."""
     return _UNSETTLED.sub("", render(_up_to_first_open(thread), vocabulary))
 
 
@@ -112,7 +112,7 @@ def _decode(span: Span, vocabulary: Vocabulary) -> _Pieces:
 
 
 def _pieces(text: str) -> _Pieces:
-    """Each stretch of plain text with the mark after it. The last has none."""
+    """Split a trace into stretches of plain text, each with the tag after it, or None if last."""
     start = 0
     for match in MARK.finditer(text):
         yield unescape(text[start : match.start()]), match[0]
@@ -120,36 +120,34 @@ def _pieces(text: str) -> _Pieces:
     yield unescape(text[start:]), None
 
 
-def _read_thread(draft: ThreadBuilder, pieces: _Pieces, vocabulary: Vocabulary) -> None:
+def _read_thread(builder: ThreadBuilder, pieces: _Pieces, vocabulary: Vocabulary) -> None:
     for plain, mark in pieces:
-        if draft.children:
-            if mark == CANCELLED and not plain:  # while it waited for them
-                draft.cancel()
+        if builder.children:
+            if mark == CANCELLED and not plain:  # cancelled while it waited for its children
+                builder.cancel()
                 return
-            if not draft.winner() and any(child.end is End.CANCELLED for child in draft.children):
-                raise _malformed("a thread is cancelled, but no race above it has been won")
-            draft.join()
+            if not builder.winner() and any(
+                child.end is End.CANCELLED for child in builder.children
+            ):
+                raise Violation("a thread is cancelled, but no race above it has been won")
+            builder.join()
         if mark == CANCELLED:
-            draft.extend(vocabulary.encode(plain))
-            draft.cancel()
+            builder.extend(vocabulary.encode(plain))
+            builder.cancel()
             return
         last = vocabulary.ids[Tag(mark)] if mark else vocabulary.end
-        needs = draft.extend((*vocabulary.encode(plain), last))
+        needs = builder.extend((*vocabulary.encode(plain), last))
         if needs is Next.END:
             return
         if needs is Next.FORK:
-            _read_children(draft, pieces, vocabulary)
+            _read_children(builder, pieces, vocabulary)
 
 
 def _read_children(parent: ThreadBuilder, pieces: _Pieces, vocabulary: Vocabulary) -> None:
     for child in parent.children:
         gap, opening = next(pieces)
         if gap.strip() or opening != Tag.THREAD:
-            raise _malformed(f"each {Tag.TASK} needs a {Tag.THREAD} of its own")
+            raise Violation(f"each {Tag.TASK} needs a {Tag.THREAD} of its own")
         _read_thread(child, pieces, vocabulary)
     if parent.winner() and sum(child.end is End.RETURNED for child in parent.children) > 1:
-        raise _malformed(f"a race has one winner: end the other threads in {CANCELLED}")
-
-
-def _malformed(message: str) -> Violation:
-    return Violation(Status.MALFORMED, message)
+        raise Violation(f"a race has one winner: end the other threads in {CANCELLED}")

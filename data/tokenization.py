@@ -1,4 +1,4 @@
-"""A problem's trace as the tokens that a model's chat template gives it."""
+"""Tokenizing a problem's trace for SFT, exactly as the model's chat template would."""
 
 import re
 import secrets
@@ -10,31 +10,31 @@ from forkwise.data.chat_template import END_THINK, THINK, ReplyFormat
 from forkwise.data.problems import Problem
 from forkwise.data.text import parse
 from forkwise.data.trace import Ids, Tag, Trace
-from forkwise.data.vocabulary import Characters, ModelVocabulary
+from forkwise.data.vocabulary import CHARACTERS, ModelVocabulary
 from forkwise.errors import UserError
 
 _THINK_TAG = re.compile(f"{THINK}|{END_THINK}", re.IGNORECASE)
-_CHARACTERS = Characters()
 
 
 class SftExample(NamedTuple):
     problem: Problem  # with its trace in `text`
-    trace: Trace  # the same in tokens
+    trace: Trace  # the tokenized prompt and response
 
 
 def training_trace(problem: Problem, vocabulary: ModelVocabulary, rules: Threads) -> Trace:
-    """The prompt and response that SFT trains on. A `UserError` says why there are none."""
+    """Tokenize the prompt and response that SFT trains on, or raise a `UserError` with why not."""
     turns = problem.turns()
     prompt, form = vocabulary.conversation(turns), vocabulary.reply_format(turns)
-    words = _WithTemplateTokens(vocabulary)
+    encoder = _WithTemplateTokens(vocabulary)
     before, thinking, after, reply = _pieces(problem.text, form)
     ending = form.after_reply.partition(vocabulary.decode([vocabulary.end]))
-    text = words.marked(before) + thinking + words.marked(after) + reply
-    return Trace(prompt, parse(text + (words.marked(ending[0]) if ending[1] else ""), words, rules))
+    text = encoder.marked(before) + thinking + encoder.marked(after) + reply
+    text += encoder.marked(ending[0]) if ending[1] else ""
+    return Trace(prompt, parse(text, encoder, rules))
 
 
 def split_thinking(text: str) -> tuple[str, str] | None:
-    """The thinking and the reply of a trace with a think block, whose opening may be missing."""
+    """Split a trace into thinking and reply, or return None. The opening tag may be missing."""
     tags = [tag.lower() for tag in _THINK_TAG.findall(text)]
     if not tags:
         return None
@@ -46,7 +46,7 @@ def split_thinking(text: str) -> tuple[str, str] | None:
     thinking = "".join(thoughts)
     try:
         if Tag.TASK in thinking:
-            parse(thinking, _CHARACTERS)
+            parse(thinking, CHARACTERS)
     except UserError:
         raise UserError("the think block ends inside a thread") from None
     if not reply.strip():
@@ -55,7 +55,7 @@ def split_thinking(text: str) -> tuple[str, str] | None:
 
 
 def _pieces(text: str, form: ReplyFormat) -> tuple[str, str, str, str]:
-    """The template's text before the thinking, the thinking, its text after that, and the reply."""
+    """Split a response into the template's opening, the thinking, its closing, and the reply."""
     if form.before_thinking and END_THINK not in form.after_thinking:  # it may be the model's own
         text = text.replace(form.before_thinking, THINK).replace(form.after_thinking, END_THINK)
         text = text.removeprefix(form.without_thinking)
@@ -72,14 +72,14 @@ def _pieces(text: str, form: ReplyFormat) -> tuple[str, str, str, str]:
 
 
 class _WithTemplateTokens:
-    """A vocabulary in which the template's special tokens count, while a trace's stay text.
+    """A vocabulary that encodes the template's special tokens as such, and a trace's as text.
 
     The text between them is encoded in one piece, as it is when the template's output is.
     """
 
     def __init__(self, vocabulary: ModelVocabulary) -> None:
         self._vocabulary = vocabulary
-        self._mark = secrets.token_hex()  # which no trace can hold
+        self._mark = secrets.token_hex()  # a delimiter that no trace can contain
         self.ids, self.tags = vocabulary.ids, vocabulary.tags
         self.end, self.ends = vocabulary.end, vocabulary.ends
         self.thinking_marks = vocabulary.thinking_marks
@@ -88,12 +88,10 @@ class _WithTemplateTokens:
         return self._vocabulary.special.sub(rf"{self._mark}\g<0>{self._mark}", template_text)
 
     def encode(self, text: str) -> Ids:
-        words = self._vocabulary
-        return tuple(
-            token
-            for at, piece in enumerate(text.split(self._mark))
-            for token in (words.encode_template(piece) if at % 2 else words.encode(piece))
-        )
+        vocabulary, ids = self._vocabulary, list[int]()
+        for index, piece in enumerate(text.split(self._mark)):
+            ids += vocabulary.encode_template(piece) if index % 2 else vocabulary.encode(piece)
+        return tuple(ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._vocabulary.decode(ids)

@@ -64,7 +64,7 @@ class Span:
 
     ids: Ids
     sampled: bool
-    logprobs: tuple[float, ...] = ()  # the sampler's, where a sampler wrote the span
+    logprobs: tuple[float, ...] = ()  # from the sampler; empty for a span parsed from text
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,11 +75,11 @@ class Fork:
     join: Join = "results"
 
     def joined(self) -> list[int]:
-        """The children that the parent sees afterwards: of a race, the winner alone."""
+        """The indices of the children that the parent sees afterwards: in a race, the winner."""
         return [i for i, c in enumerate(self.children) if not self.race or c.end is End.RETURNED]
 
     def awaited(self) -> list[int]:
-        """The children that the parent waits for. With no winner, that is all of them."""
+        """The indices of the children that the parent waits for: all, if a race has no winner."""
         return self.joined() or list(range(len(self.children)))
 
 
@@ -114,17 +114,17 @@ def forks(thread: Thread) -> list[Fork]:
 
 
 def total_tokens(thread: Thread) -> int:
-    """The work done: every sampled token, those of cancelled threads too."""
+    """The number of tokens sampled in a tree, including those of cancelled threads."""
     return sum(len(span.ids) for span in sampled_spans(thread))
 
 
 def length(thread: Thread) -> int:
-    """Every token, the inserted ones too."""
+    """The number of tokens in a tree, both sampled and inserted."""
     return sum(len(part.ids) for part in walk(thread) if isinstance(part, Span))
 
 
 def critical_path(thread: Thread) -> int:
-    """The time taken: a thread's own sampled tokens, plus the slowest child that it waits for."""
+    """The tokens on the longest path: a thread's own, plus each fork's slowest awaited child."""
     length = 0
     for part in thread.parts:
         if isinstance(part, Fork):
@@ -140,6 +140,6 @@ def widths(thread: Thread) -> list[int]:
 
 
 def depth(thread: Thread) -> int:
-    """0 with no fork, 1 when no child forks, and so on."""
+    """How deeply forks nest: 0 with no fork, 1 when no child forks, and so on."""
     own = [part for part in thread.parts if isinstance(part, Fork)]
     return max((1 + depth(child) for fork in own for child in fork.children), default=0)

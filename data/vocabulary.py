@@ -25,13 +25,13 @@ class Vocabulary(Protocol):
     thinking_marks: tuple[str, str]  # the texts that open and close a think block
 
     def encode(self, text: str) -> Ids:
-        """Plain text. Whatever looks like a tag stays text."""
+        """Encode plain text, in which anything that looks like a tag stays text."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
 
 class Characters:
-    """One token a character, for reading traces when there is no model at hand."""
+    """A vocabulary of one token per character, for reading traces without a model."""
 
     def __init__(self) -> None:
         self.end = sys.maxunicode + 1
@@ -45,6 +45,9 @@ class Characters:
 
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(map(chr, ids))
+
+
+CHARACTERS = Characters()
 
 
 class ModelVocabulary:
@@ -64,15 +67,13 @@ class ModelVocabulary:
         self.thinking_marks = self.reply_format().marks()
 
     def encode(self, text: str) -> Ids:
-        return tuple(
-            self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-        )
+        ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+        return tuple(ids)
 
     def encode_template(self, text: str) -> Ids:
-        """Encode the chat template's own text, in which special tokens count."""
-        return tuple(
-            self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False)
-        )
+        """Encode the chat template's own text, in which special tokens are recognised."""
+        ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False)
+        return tuple(ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
@@ -81,7 +82,7 @@ class ModelVocabulary:
         return self.conversation([("user", question)])
 
     def conversation(self, turns: Sequence[Turn]) -> Ids:
-        """In the model's chat template, or each turn on a line of its own."""
+        """Encode a prompt in the model's chat template, or if it has none, one turn per line."""
         if not self.tokenizer.chat_template:
             start = self.tokenizer.bos_token_id
             lines = "".join(f"{text}\n" for _, text in turns)
@@ -89,31 +90,28 @@ class ModelVocabulary:
         turns = self._template.fitted(turns)
         if not any(self.special.search(text) for _, text in turns):
             return self.encode_template(self._template.render(turns))
-        # In pieces, so that the template's special tokens count and the turns' do not.
+        # Encode in pieces, so that special tokens spelled out inside a turn stay plain text.
         marked = [(role, f"\0{number}\0") for number, (role, _) in enumerate(turns)]
-        return tuple(
-            token
-            for at, piece in enumerate(self._template.render(marked).split("\0"))
-            for token in (
-                self.encode(turns[int(piece)][1]) if at % 2 else self.encode_template(piece)
-            )
-        )
+        ids: list[int] = []
+        for index, piece in enumerate(self._template.render(marked).split("\0")):
+            ids += self.encode(turns[int(piece)][1]) if index % 2 else self.encode_template(piece)
+        return tuple(ids)
 
     def reply_format(self, turns: Sequence[Turn] = ()) -> ReplyFormat:
-        """What the chat template writes around a reply to the turns."""
+        """The text that the chat template writes around a reply to these turns."""
         return self._template.reply_format(turns) if self.tokenizer.chat_template else ReplyFormat()
 
     def text_start(self) -> Ids:
-        """What the tokenizer puts before plain text."""
+        """The BOS token, if the tokenizer puts one before plain text."""
         start = self.tokenizer.bos_token_id
         return (start,) if self.tokenizer.encode("")[:1] == [start] else ()
 
     def never_sampled(self, rows: int) -> list[int]:
-        """The runtime's own tags, and output rows that no token stands for."""
+        """The ids that the sampler masks: runtime tags, and LM head rows that have no token."""
         runtime = [token for tag, token in self.ids.items() if tag in RUNTIME_TAGS]
         return [*runtime, *range(len(self.tokenizer), rows)]
 
     def _end_of_turn(self) -> str:
-        """Some chat templates close a reply with a token other than the tokenizer's EOS."""
+        """The token that closes a reply, which in some chat templates is not the EOS token."""
         closing = self.special.search(self.reply_format().after_reply)
         return closing[0] if closing else str(self.tokenizer.eos_token)

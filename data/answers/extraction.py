@@ -95,7 +95,7 @@ def statements(reply: str) -> list[Statement]:
 
 
 def standing(reply: str, found: list[Statement]) -> Statement:
-    """The last of a reply's statements that counts, listed with any that are offered beside it."""
+    """The statement that stands as a reply's answer, listed with any alternatives it offers."""
     counted: list[Statement] = []
     for statement in found:
         is_boxed = bool(counted) and counted[-1].kind in ("box", "tag")
@@ -114,7 +114,7 @@ def standing(reply: str, found: list[Statement]) -> Statement:
 
 
 def offered_together(reply: str, found: list[Statement]) -> list[Statement]:
-    """The last statement, and those before it that the text in between leaves standing."""
+    """The last statement, with the earlier ones that are offered alongside it and not replaced."""
     first = len(found) - 1
     while first and _stand_together(reply, found[first - 1], found[first]):
         first -= 1
@@ -160,12 +160,12 @@ def _tagged(reply: str, mark: re.Match[str]) -> Statement:
         return Statement("tag", "", "", mark.start(), mark.end())
     content = reply[mark.end() : close.start()].strip()
     if inner := statements(content):
-        said = standing(content, inner)
+        statement = standing(content, inner)
     elif _SENTENCE.fullmatch(content[:MAX_ANSWER_CHARS].rstrip(".")):
-        said = _sentence("tag", content, 0, 0)
+        statement = _sentence("tag", content, 0, 0)
     else:
-        said = replace(_unmarked(content), wording=content[:MAX_ANSWER_CHARS])
-    return replace(said, kind="tag", start=mark.start(), end=close.end())
+        statement = replace(_unmarked(content), wording=content[:MAX_ANSWER_CHARS])
+    return replace(statement, kind="tag", start=mark.start(), end=close.end())
 
 
 def _announced(
@@ -207,23 +207,23 @@ def _overrules(reply: str, later: Statement) -> bool:
     return bool(opens_with_value or ((mark["firm"] or mark["colon"]) and ", " not in later.value))
 
 
-def _alternatives(reply: str, said: Statement) -> list[str]:
+def _alternatives(reply: str, statement: Statement) -> list[str]:
     r"""The number that is offered just after a statement, as in "\boxed{8} or maybe 9"."""
-    found = _ALTERNATIVE_AFTER.match(reply, said.end)
+    found = _ALTERNATIVE_AFTER.match(reply, statement.end)
     if not found:
         return []
     if not (hedge := HEDGE.search(found["between"])):
-        is_listed = _LISTED_NUMBER.match(reply, said.end)
+        is_listed = _LISTED_NUMBER.match(reply, statement.end)
         return [found["number"]] if is_listed else []
     unit, words = found["between"][: hedge.start()], found["between"][hedge.end() :]
     is_offer = not _WORD.search(HEDGE.sub("", re.sub(r"\b(?:it|is|even)\b", "", words)))
-    if not is_offer or "\\frac" in words or restates(said.value + unit, found["unit"]):
+    if not is_offer or "\\frac" in words or restates(statement.value + unit, found["unit"]):
         return []
     return [found["number"]]
 
 
 def _unmarked(reply: str) -> Statement:
-    """A reply that announces no answer ends in it, or is nothing but the answer."""
+    """Find the answer of a reply that marks none: its last stated value, or its whole text."""
     start = max(0, len(reply) - MAX_ANSWER_CHARS)
     tail = reply[start:].strip()
     if start:  # The cut may fall inside an expression, of which no part is the answer.

@@ -1,4 +1,4 @@
-"""A gold answer, from a cell that holds it or a worked solution that ends in it."""
+"""Reading a gold answer from a cell that holds it, or from a worked solution that ends in it."""
 
 import math
 import re
@@ -15,12 +15,12 @@ _MISSING = re.compile(r"NA|N/A|NULL|NaN|nan|null|<NA>|#N/A|#[A-Z/0]+[!?]")
 
 
 def is_missing_mark(text: str) -> bool:
-    """What R, pandas, SQL or a spreadsheet writes for a value that it does not have."""
+    """Whether a text is what R, pandas, SQL or a spreadsheet writes for a missing value."""
     return bool(_MISSING.fullmatch(text))
 
 
 def as_text(value: Any) -> str:
-    """A list of several is an answer in several parts. A missing value is empty."""
+    """Write a cell as an answer. A list becomes its parts, and a missing value is empty."""
     match value:
         case None:
             return ""
@@ -36,7 +36,7 @@ def as_text(value: Any) -> str:
 
 
 def stated_answer(text: str) -> tuple[str, str] | None:
-    """The answer that a worked solution states, as the checker reads it, and the working."""
+    """Split a worked solution into its stated answer, as the checker reads it, and its steps."""
     reply = reply_of(text)
     found = [each for each in statements(reply) if _is_gold(reply, each)]
     if not found:
@@ -55,7 +55,7 @@ def stated_answer(text: str) -> tuple[str, str] | None:
 
 
 def _is_gold(reply: str, said: Statement) -> bool:
-    """Prose and unit tests use the word "answer" too, so it marks only a closing value."""
+    """Whether a statement gives the gold. Prose and tests say "answer" too, so it must be last."""
     if said.kind != "marker":
         return True
     before = re.split(r"\n|\. ", reply[max(0, said.start - MAX_ANSWER_CHARS) : said.start])[-1]

@@ -55,7 +55,7 @@ _UNIT_WORD = re.compile(r"(?: +|/|(?<=\d))(?P<word>[^\W\d_]++)(?:\^\{?-?\d\}?|[Â
 _ENDS_UNIT = re.compile(
     r"a[st]?|an|and|or|but|so|is|are|was|were|has|have|had|will|would|in|on|of|to|for|from|with"
     r"|by|the|that|which|after|before|because|since|when|where|if|than|out|over|it|I|each|every"
-    r"|total|left|altogether|remain\w*|now|then|later|ago|not|maybe|perhaps",
+    r"|total|left|altogether|remain\w*|now|then|later|ago|not|maybe|perhaps"
 )
 _CIRCUMSTANCE = re.compile(
     r"\b(?:after|before|in|within|for|over|during|out of|per|each|every|at|on|with|from|by|if|step"
@@ -100,40 +100,38 @@ def stated_value(sentence: str, *, is_announced: bool) -> str:
     # In "yes, because 3 > 2" the answer is the word.
     if not mentions or (is_announced and _JUSTIFIED.match(mentions[0].before)):
         return ""
-    runs = _runs([each for each in mentions if not _VARIABLE.fullmatch(each.text)] or mentions)
-    opening = runs[0] if is_announced and not runs[0][0].before.strip(" *") else []
-    sums = [index for index, run in enumerate(runs) if _CALCULATION.search(run[-1].text)]
+    groups = _grouped([each for each in mentions if not _VARIABLE.fullmatch(each.text)] or mentions)
+    opening = groups[0] if is_announced and not groups[0][0].before.strip(" *") else []
+    sums = [index for index, group in enumerate(groups) if _CALCULATION.search(group[-1].text)]
     if sums and len(opening) != 1:
-        result, *later = runs[sums[-1] :]
-        runs = [result, *(run for run in later if _VERB.search(run[0].before))]
+        result, *later = groups[sums[-1] :]
+        groups = [result, *(group for group in later if _VERB.search(group[0].before))]
     for is_dropped in (_is_aside, _is_denied, _is_circumstance):
-        runs = [run for run in runs if not is_dropped(run)] or runs
-    predicates = [
-        run for run in runs if run is opening or "=" in run[-1].text or _VERB.search(run[0].before)
-    ]
-    runs = predicates or runs
-    chosen = [mention for run in (runs if is_announced else runs[-1:]) for mention in run]
+        groups = [group for group in groups if not is_dropped(group)] or groups
+    stated = [g for g in groups if g is opening or "=" in g[-1].text or _VERB.search(g[0].before)]
+    groups = stated or groups
+    chosen = [mention for group in (groups if is_announced else groups[-1:]) for mention in group]
     return ", ".join(dict.fromkeys(map(_spelled, chosen)))
 
 
-def _runs(mentions: list[_Mention]) -> list[list[_Mention]]:
-    """Groups the mentions that are listed together or offered in each other's place."""
-    runs: list[list[_Mention]] = []
+def _grouped(mentions: list[_Mention]) -> list[list[_Mention]]:
+    """Group the mentions that are listed together or offered in each other's place."""
+    groups: list[list[_Mention]] = []
     for mention in mentions:
-        if runs and (HEDGE.search(mention.before) or mention.after.startswith(" otherwise")):
-            if not restates(runs[-1][-1].text, mention.text):
-                runs[-1].append(mention)
-        elif runs and _continues(runs[-1], mention):
-            runs[-1].append(mention)
+        if groups and (HEDGE.search(mention.before) or mention.after.startswith(" otherwise")):
+            if not restates(groups[-1][-1].text, mention.text):
+                groups[-1].append(mention)
+        elif groups and _continues(groups[-1], mention):
+            groups[-1].append(mention)
         else:
-            runs.append([mention])
-    return runs
+            groups.append([mention])
+    return groups
 
 
-def _continues(run: list[_Mention], mention: _Mention) -> bool:
-    if mention.is_aside and not run[-1].is_aside and mention.text[-1] != run[-1].text[-1]:
+def _continues(group: list[_Mention], mention: _Mention) -> bool:
+    if mention.is_aside and not group[-1].is_aside and mention.text[-1] != group[-1].text[-1]:
         return False
-    if mention.before.strip() == "," and _is_circumstance(run):
+    if mention.before.strip() == "," and _is_circumstance(group):
         return False
     if _CALCULATION.search(mention.text):
         return False
@@ -153,22 +151,23 @@ def _measures(word: str) -> bool:
     return word == "%" or (word != "in" and is_measure(word))
 
 
-def _is_aside(run: list[_Mention]) -> bool:
-    return run[0].is_aside
+def _is_aside(group: list[_Mention]) -> bool:
+    return group[0].is_aside
 
 
-def _is_denied(run: list[_Mention]) -> bool:
-    clause = re.split(r"[,;]|\b(?:but|so)\b", run[0].before)[-1]
+def _is_denied(group: list[_Mention]) -> bool:
+    clause = re.split(r"[,;]|\b(?:but|so)\b", group[0].before)[-1]
     clause = re.sub(r"\b(?:who|that|which) .* (?=(?:is|are) )", "", clause)
     return bool(NEGATION.search(clause) or re.search(r"(?:instead of|rather than)\W*$", clause))
 
 
-def _is_circumstance(run: list[_Mention]) -> bool:
-    return bool(_CIRCUMSTANCE.search(run[0].before) or re.match(r" (?:later|ago)\b", run[-1].after))
+def _is_circumstance(group: list[_Mention]) -> bool:
+    before, after = group[0].before, group[-1].after
+    return bool(_CIRCUMSTANCE.search(before) or re.match(r" (?:later|ago)\b", after))
 
 
 def _spelled(mention: _Mention) -> str:
-    """A mention keeps the words that change its value, so that it does not equal its number."""
+    """Write a mention with any words that change its value, so that it differs from its number."""
     if _is_denied([mention]):
         return rf"\text{{not}} {mention.text}"
     if altered := _ALTERED.search(mention.before):
@@ -204,9 +203,8 @@ def _mentions(sentence: str) -> list[_Mention]:
         is_aside = in_brackets or bool(mentions and maths[0] == "(" and before.isspace())
         # A reason that opens the sentence ends at a comma, where the statement begins.
         reason = REASON.search(sentence, 2, start)
-        is_aside |= bool(
-            reason and not re.search(r"\b(?:so|thus)\b", sentence[reason.end() : start])
-        )
+        if reason and not re.search(r"\b(?:so|thus)\b", sentence[reason.end() : start]):
+            is_aside = True
         if maths.startswith("+ "):  # the second term of "radius + 5"
             maths = rf"\text{{{''.join(before.split()[-1:])}}} {maths}"
         mentions.append(_Mention(before, maths + unit, sentence[end:], is_aside))
@@ -226,9 +224,8 @@ def _is_gap(match: re.Match[str]) -> bool:
     if word == "x" and re.fullmatch(r"[\d)] x [\d(]", before + word + after):
         return False
     before, after = before.replace("**", ""), after.replace("**", "")
-    return not (
-        re.search(rf"(?:{_OPERATOR} ?|\))$", before) or re.match(rf" ?{_OPERATOR}|\(", after)
-    )
+    follows_maths = re.search(rf"(?:{_OPERATOR} ?|\))$", before)
+    return not (follows_maths or re.match(rf" ?{_OPERATOR}|\(", after))
 
 
 def _unit_after(sentence: str, start: int) -> tuple[str, int]:

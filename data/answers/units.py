@@ -1,4 +1,4 @@
-"""The words beside a number: those that scale it, those that measure it, and those it counts."""
+"""Reading the words beside a number: scales, units of measurement, and the things counted."""
 
 import re
 from collections import Counter
@@ -96,12 +96,12 @@ def is_measure(word: str) -> bool:
 
 
 def changes_value(words: str) -> bool:
-    """Whether a number would mean another if these words were dropped from behind it."""
+    """Whether these words change the value of the number before them, as "million" does."""
     return bool(_CHANGES_VALUE.search(words))
 
 
 def read_unit(words: str) -> Unit:
-    """The unit in plain text such as `m/s^2`, `square feet` or `red apples`."""
+    """Parse a unit in plain text such as `m/s^2`, `square feet` or `red apples`."""
     words = re.sub(r"[A-Za-z]+", lambda word: _ABBREVIATIONS.get(word[0].lower(), word[0]), words)
     powers: Counter[str] = Counter()
     nouns = set()

@@ -16,8 +16,8 @@ _ITEM_END = re.compile(
 _UNSPACED = re.compile(r"[\u0e00-\u0eff\u3000-\u9fff\uff00-\uff65]{8}")  # Thai, Chinese, Japanese
 
 Row = Mapping[str, Any]
-Cells = Iterable[tuple[str, Any]] | UserError  # under their titles, or why they cannot be read
-Note = Callable[[str], None]  # takes what the user should know of a row
+Cells = Iterable[tuple[str, Any]] | UserError  # (title, value) pairs, or why a row is unreadable
+Note = Callable[[str], None]  # records a warning about the current row
 
 
 def column_name(title: str) -> str:
@@ -29,12 +29,12 @@ def is_blank(value: Any) -> bool:
 
 
 def is_prose(text: str) -> bool:
-    """Whether it runs to several words, and so is neither a name nor a bare answer."""
+    """Whether a text runs to several words, and so is neither a name nor a bare answer."""
     return len(text.split(maxsplit=3)) > 3 or bool(_UNSPACED.search(text))
 
 
 def is_empty(value: Any) -> bool:
-    """Whether a cell that may hold a list or an object has nothing, also as a table writes that."""
+    """Whether a cell is blank, an empty list or object, or a table's spelling of one, as `[]`."""
     if isinstance(value, str):
         return value.strip() in ("", "[]", "{}", "null", "None", "nan", "NaN", "NA", "N/A")
     if isinstance(value, Mapping | list):
@@ -43,7 +43,7 @@ def is_empty(value: Any) -> bool:
 
 
 def find(row: Row, names: Sequence[str]) -> dict[str, Any]:
-    """Those that the row has, in their order. A dot leads into a nested column."""
+    """The row's cells under these names, in their order. A dot leads into a nested column."""
     found = {}
     for name in names:
         if name in row:
@@ -58,24 +58,24 @@ def find(row: Row, names: Sequence[str]) -> dict[str, Any]:
 
 
 def filled(row: Row, names: Sequence[str]) -> dict[str, Any]:
-    """Sets that were joined have every column in every row, and most of them blank."""
+    """The named cells that are not blank. Concatenated datasets leave most columns blank."""
     return {name: value for name, value in find(row, names).items() if not is_blank(value)}
 
 
 def present(row: Row, names: Sequence[str]) -> dict[str, Any]:
-    """Those of some optional columns that hold something."""
+    """The named cells that hold something: not blank, and no empty list or object."""
     found = find(row, names)
     return found and {name: value for name, value in found.items() if not is_empty(value)}
 
 
 def unpacked(value: Any, kind: type) -> Any:
-    """A table holds a list or an object as text: as JSON, or from pandas as Python."""
+    """Parse a `kind` of container that a table stores as JSON or Python text, or keep the cell."""
     nested = isinstance(value, str) and _NESTED.match(value)
-    return found if nested and isinstance(found := structure(value), kind) else value
+    return found if nested and isinstance(found := parse_nested(value), kind) else value
 
 
-def structure(value: Any) -> Any:
-    """The list or object that a cell spells, or else the cell as it is."""
+def parse_nested(value: Any) -> Any:
+    """Parse the list or object that a cell spells out, or else return the cell as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, _python_literal):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -84,7 +84,7 @@ def structure(value: Any) -> Any:
 
 
 def _python_literal(text: str) -> Any:
-    """NumPy prints an array with no commas, and Python would read `['a' 'b']` as `['ab']`."""
+    """Parse a literal, adding the commas that NumPy omits: `['a' 'b']` would read as `['ab']`."""
     with_commas = _ITEM_END.sub(lambda end: f"{end[1]}," if end[2] else end[0], text.strip())
     return ast.literal_eval(with_commas)
 

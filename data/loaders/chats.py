@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from forkwise.data.loaders.cells import Note, is_empty, structure, unpacked
+from forkwise.data.loaders.cells import Note, is_empty, parse_nested, unpacked
 from forkwise.data.problems import Turn
 from forkwise.errors import UserError
 
@@ -46,21 +46,21 @@ def chat_in(cell: Any, note: Note) -> Chat | None:
         if isinstance(cell, str) and _SPELLED.match(cell):
             raise UserError("a list of messages must be valid JSON")
         return None
-    read = [message for each in messages for message in _messages(each)]
-    last = max((i for i, message in enumerate(read) if message.role == "user"), default=-1)
-    system = [message for message in read[last + 1 :] if message.role == "system"]
-    replies = [message for message in read[last + 1 :] if message.role == "assistant"]
+    parsed = [message for each in messages for message in _messages(each)]
+    last = max((i for i, message in enumerate(parsed) if message.role == "user"), default=-1)
+    system = [message for message in parsed[last + 1 :] if message.role == "system"]
+    replies = [message for message in parsed[last + 1 :] if message.role == "assistant"]
     return Chat(
-        _turns([*read[: max(last, 0)], *system], note),
-        read[last].text if last >= 0 else "",
+        _turns([*parsed[: max(last, 0)], *system], note),
+        parsed[last].text if last >= 0 else "",
         paragraphs(*(message.thinking for message in replies)),
         paragraphs(*(message.text for message in replies)),
     )
 
 
 def read_history(cell: Any, note: Note) -> tuple[Turn, ...] | None:
-    """Earlier turns, as messages or as Alpaca's pairs. None if the cell holds no list."""
-    if not isinstance(items := structure(cell), list):
+    """Read earlier turns, as messages or as Alpaca's pairs. None if the cell holds no list."""
+    if not isinstance(items := parse_nested(cell), list):
         return None
     if _is_chat(items := _listed(items)):
         return _turns([message for item in items for message in _messages(item)], note)
@@ -84,7 +84,7 @@ def paragraphs(*texts: str) -> str:
 
 
 def _listed(cell: Any) -> Any:
-    """`datasets` stores messages whose fields differ as a JSON text each."""
+    """Parse a cell's list of messages. `datasets` stores each as JSON if their fields differ."""
     items = unpacked(cell, list)
     return [unpacked(item, dict) for item in items] if isinstance(items, list) else items
 
@@ -105,7 +105,7 @@ def _turns(messages: Sequence[_Message], note: Note) -> tuple[Turn, ...]:
 
 
 def _messages(message: Any) -> list[_Message]:
-    """One message, or those of a whole exchange such as `{"human": ..., "assistant": ...}`."""
+    """Read one message, or a whole exchange such as `{"human": ..., "assistant": ...}`."""
     if not isinstance(message, Mapping):
         raise UserError("each message must have a role and a content")
     fields = {str(key).lower(): value for key, value in message.items()}
@@ -113,17 +113,15 @@ def _messages(message: Any) -> list[_Message]:
     if not name and (said := {_ROLES[key]: fields[key] for key in fields if key in _ROLES}):
         order = ("system", "user", "assistant")
         return [_Message(role, *_content(said[role])) for role in order if said.get(role)]
-    if name in _TOOL_ROLES or not all(
-        is_empty(fields.get(k)) for k in ("tool_calls", *_TOOL_ROLES)
-    ):
+    uses_tools = not all(is_empty(fields.get(key)) for key in ("tool_calls", *_TOOL_ROLES))
+    if name in _TOOL_ROLES or uses_tools:
         raise UserError(_TOOLS)
     if name not in _ROLES:
         raise UserError(f"a message's role must be system, user or assistant, not {name[:20]!r}")
     if not all(is_empty(fields.get(key)) for key in _NOT_TEXT):
         raise UserError("a message must hold text alone")
-    text, thinking = _content(
-        next((fields[k] for k in _CONTENT if fields.get(k) or fields.get(k) == 0), "")
-    )
+    content = next((fields[k] for k in _CONTENT if fields.get(k) or fields.get(k) == 0), "")
+    text, thinking = _content(content)
     if fields.get("channel") == "analysis":  # gpt-oss thinks in a message of its own
         text, thinking = "", text
     thoughts = [_content(fields[key])[0] for key in THINKING if fields.get(key)]

@@ -10,7 +10,15 @@ from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from forkwise.data.answers.golds import as_text
-from forkwise.data.loaders.cells import Note, Row, column_name, find, is_blank, present, structure
+from forkwise.data.loaders.cells import (
+    Note,
+    Row,
+    column_name,
+    find,
+    is_blank,
+    parse_nested,
+    present,
+)
 from forkwise.errors import UserError
 
 LISTS = ("choices", "options", "answer_choices", "endings", "question.choices")
@@ -41,7 +49,7 @@ class Naming(Enum):
 class Choices:
     texts: tuple[str, ...]
     labels: tuple[str, ...] = ()  # the row's own, in upper case
-    columns: tuple[str, ...] = ()  # that they were read from
+    columns: tuple[str, ...] = ()  # the columns that they were read from
 
     def after(self, question: str) -> str:
         """The question with its choices spelled out, unless it lists them already."""
@@ -53,7 +61,7 @@ class Choices:
         return "\n".join([question.rstrip(), *(f"{k}. {text}" for k, text in lettered)])
 
     def readings(self, gold: str) -> dict[Naming, int]:
-        """The index of the choice that each way of naming would make of this gold."""
+        """The index of the choice that this gold means, under each naming convention that fits."""
         found = {}
         same = [index for index, text in enumerate(self.texts) if text == gold] or [
             index for index, text in enumerate(self.texts) if _plain(text) == _plain(gold)
@@ -64,10 +72,10 @@ class Choices:
             return found
         label, text = named[1].upper(), named[2]
         labels = self.labels if label in self.labels else tuple(LETTERS[: len(self.texts)])
-        if label in labels and (
-            not text or _plain(text) == _plain(self.texts[labels.index(label)])
-        ):
-            found[Naming.LABEL] = labels.index(label)
+        if label in labels:
+            index = labels.index(label)
+            if not text or _plain(text) == _plain(self.texts[index]):
+                found[Naming.LABEL] = index
         for naming, first in ((Naming.FROM_ZERO, 0), (Naming.FROM_ONE, 1)):
             if label.isdigit() and not text and 0 <= int(label) - first < len(self.texts):
                 found[naming] = int(label) - first
@@ -78,16 +86,14 @@ class AnswerKey:
     """How the golds of one file name their choices. A 2 alone may mean B, C or the choice "2"."""
 
     def __init__(self, golds: Iterable[tuple[Choices, str]]) -> None:
-        self._fits = Counter[Naming]()
+        self._fits = fits = Counter[Naming]()
         numbers: list[KeysView[Naming]] = []
         for choices, gold in golds:
-            self._fits.update(namings := choices.readings(gold).keys())
+            fits.update(namings := choices.readings(gold).keys())
             numbers += [namings] if _NUMBER.fullmatch(gold) else []
         rows = {way: {i for i, ways in enumerate(numbers) if way in ways} for way in Naming}
-        best, *rest = sorted(Naming, key=lambda way: (-len(rows[way]), *self._rank(way)))
-        tied = [
-            way for way in rest if rows[way] == rows[best] and self._fits[way] == self._fits[best]
-        ]
+        best, *rest = sorted(Naming, key=lambda way: (-len(rows[way]), -fits[way], way.value))
+        tied = [way for way in rest if rows[way] == rows[best] and fits[way] == fits[best]]
         self._assumed = best is Naming.FROM_ZERO and Naming.FROM_ONE in tied
         # A few rows that fit only another way are slips. Many are a second convention.
         rivals = [
@@ -99,7 +105,7 @@ class AnswerKey:
         self._for_numbers = [best, *rivals]
 
     def letter(self, choices: Choices, gold: str, note: Note) -> str:
-        """The letter of the choice that a gold names. An error says that it names none, or two."""
+        """The letter of the choice that a gold names. Raises if it names none, or several."""
         found = choices.readings(gold)
         number = _NUMBER.fullmatch(gold)
         most = max((self._fits[way] for way in found), default=0)
@@ -118,23 +124,17 @@ class AnswerKey:
             )
         return LETTERS[meant.pop()]
 
-    def _rank(self, way: Naming) -> tuple[int, int]:
-        return -self._fits[way], way.value
-
 
 def may_have_choices(row: Row) -> bool:
-    """A quick look at the names of a row's columns, which spares most rows the search."""
-    return (
-        bool(find(row, LISTS))
-        or any(map(_COLUMN.fullmatch, row))
-        or any(map(_DISTRACTOR.fullmatch, row))
-    )
+    """Whether a row's column names suggest choices. This spares most rows the full search."""
+    named = (_COLUMN.fullmatch(name) or _DISTRACTOR.fullmatch(name) for name in row)
+    return bool(find(row, LISTS)) or any(named)
 
 
 def read_choices(row: Row, gold: str) -> Choices | None:
     """The choices of a row in any usual shape, or None if it has none."""
     for name, cell in present(row, LISTS).items():
-        if found := _in_cell(structure(cell)):
+        if found := _in_cell(parse_nested(cell)):
             return _checked(*found, (name,))
         if name != "options":  # which may be settings
             raise UserError(f"the column {name} must hold a list, or choices under their letters")
@@ -162,14 +162,13 @@ def _in_cell(cell: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
 
 def _labelled(item: Mapping[Any, Any]) -> tuple[Any, Any]:
     fields = {str(key).lower(): value for key, value in item.items()}
-    label, text = (
-        next((fields[k] for k in keys if k in fields), None) for keys in (_LABEL_KEYS, _TEXT_KEYS)
-    )
+    label = next((fields[key] for key in _LABEL_KEYS if key in fields), None)
+    text = next((fields[key] for key in _TEXT_KEYS if key in fields), None)
     return label, text
 
 
 def _split(text: str) -> list[str]:
-    """Choices that were typed into one cell: after their letters, or with a separator."""
+    """Split choices that were typed into one cell, at their letters or at a separator."""
     starts, end = [], 0
     for letter in LETTERS:
         mark = re.compile(rf"(?<![^\s,;|])\(?{letter}(?: ?\)|[.:](?=\s))", re.IGNORECASE)
@@ -209,10 +208,10 @@ def _in_columns(row: Row, gold: str) -> Choices | None:
 
 
 def _with_distractors(row: Row, gold: str) -> Choices | None:
-    """GPQA and SciQ keep the right choice apart. Its place must not give it away."""
+    """Mix the gold in among its distractors (GPQA, SciQ), so that its position is no hint."""
     if not gold or not (found := present(row, list(filter(_DISTRACTOR.fullmatch, row)))):
         return None
-    cells = [structure(cell) if name.endswith("s") else cell for name, cell in found.items()]
+    cells = [parse_nested(cell) if name.endswith("s") else cell for name, cell in found.items()]
     wrong = [text for cell in cells for text in (cell if isinstance(cell, list) else [cell])]
     texts = list(dict.fromkeys(_text(text) for text in (gold, *wrong)))
     seed = repr((row.get("question"), sorted(texts)))

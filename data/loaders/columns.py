@@ -1,4 +1,4 @@
-"""A row as a problem: which of its columns hold the gold, and how its parts come together."""
+"""Turning a row into a problem: finding its gold, and putting its other parts together."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,6 +10,7 @@ from forkwise.configs.schema import Columns
 from forkwise.data.answers.golds import as_text, is_missing_mark, stated_answer
 from forkwise.data.answers.reply import reply_of
 from forkwise.data.loaders import choices as multiple_choice
+from forkwise.data.loaders import prompts, responses
 from forkwise.data.loaders.cells import (
     Note,
     Row,
@@ -24,22 +25,7 @@ from forkwise.data.loaders.cells import (
 )
 from forkwise.data.loaders.choices import AnswerKey, Choices, may_have_choices, read_choices
 from forkwise.data.loaders.importers import Fault, import_trace
-from forkwise.data.loaders.prompts import (
-    AFTER,
-    CHAT,
-    CONTEXT,
-    HISTORY,
-    QUESTION,
-    SYSTEM,
-    read_conversation,
-)
-from forkwise.data.loaders.responses import (
-    REASONING,
-    REASONING_AND_REPLY,
-    RESPONSE,
-    RowResponse,
-    read_response,
-)
+from forkwise.data.loaders.responses import RowResponse, read_response
 from forkwise.data.markup import MARK, escape
 from forkwise.data.problems import Problem
 from forkwise.data.trace import Status
@@ -57,20 +43,23 @@ _CHOICE = (
 )
 _SOLUTION = ("solution", "rationale", "explanation")
 _DIFFICULTY = ("difficulty", "level")
-_PAIRED = tuple(name for pair in REASONING_AND_REPLY for name in pair)
+_PAIRED = tuple(name for pair in responses.REASONING_AND_REPLY for name in pair)
+# For each key of `task.columns`: the columns that are ignored once it is set.
 _RIVALS = {
-    "question": (*(name for name in QUESTION if name not in (*CHAT, "input")), "body"),
+    "question": (*(n for n in prompts.QUESTION if n not in (*prompts.CHAT, "input")), "body"),
     "answer": (*_ANSWER, *_CHOICE),
     "solution": _SOLUTION,
-    "text": (*RESPONSE, *_PAIRED),
+    "text": (*responses.RESPONSE, *_PAIRED),
     "difficulty": _DIFFICULTY,
-    "system": SYSTEM,
+    "system": prompts.SYSTEM,
     "choices": multiple_choice.LISTS[:-1],
-    "reasoning": (*REASONING, *_PAIRED[::2]),
+    "reasoning": (*responses.REASONING, *_PAIRED[::2]),
 }
 KNOWN = frozenset(
-    [*QUESTION, *SYSTEM, *HISTORY, *CONTEXT, *AFTER, *multiple_choice.LISTS, "body", "text"]
-) | {*_ANSWER, *_CHOICE, *_SOLUTION, *RESPONSE, *REASONING, *_PAIRED}
+    {*prompts.QUESTION, *prompts.SYSTEM, *prompts.HISTORY, *prompts.CONTEXT, *prompts.AFTER, "body"}
+    | {*responses.RESPONSE, *responses.REASONING, *_PAIRED, "text"}
+    | {*_ANSWER, *_CHOICE, *_SOLUTION, *multiple_choice.LISTS}
+)
 
 _ABOUT_THE_ROW = re.compile(
     r"(?:.*_)?(?:id|type|source|subject|topic|category|domain|title|url|license|metadata|level)"
@@ -90,7 +79,7 @@ def known_names(columns: Columns) -> frozenset[str]:
 
 
 def renamed(row: Row, columns: Columns) -> Row:
-    """With the columns that were set by hand under their usual names, and their rivals gone."""
+    """Give the columns named in `task.columns` their usual names, and drop competing columns."""
     given = {part: column_name(name) for part, name in vars(columns).items() if name}
     if not given:
         return row
@@ -100,7 +89,7 @@ def renamed(row: Row, columns: Columns) -> Row:
 
 
 def answer_key(rows: Iterable[Row]) -> AnswerKey:
-    """How the golds of these rows name their choices."""
+    """Work out how the golds of these rows name their choices."""
 
     def golds() -> Iterator[tuple[Choices, str]]:
         for row in rows:
@@ -112,11 +101,11 @@ def answer_key(rows: Iterable[Row]) -> AnswerKey:
 
 
 def read_problem(row: Row, columns: Columns, key: AnswerKey, note: Note) -> Problem:
-    """The problem of a row. One with a response needs no gold, and its answer is then empty."""
+    """Read a row as a problem. One with a response needs no gold, and its answer is then empty."""
     gold = row.get("answer")
     if isinstance(gold, str) and gold.startswith("<think>") and not stated_answer(gold):
         row = {**row, "answer": None, "response": row.get("response") or gold}  # it is a response
-    chat, choices = read_conversation(row, note), _choices(row)
+    chat, choices = prompts.read_conversation(row, note), _choices(row)
     response = read_response(row, replace(chat, reply="") if columns.text else chat, note)
     solution = next(iter(filled(row, _SOLUTION).values()), None)
     bare_reply = response.reply if _is_bare(response.reply) else ""
@@ -174,15 +163,10 @@ def _is_bare(text: str) -> bool:
 
 
 def _is_solution(response: RowResponse, solution: Any) -> bool:
-    """A bare answer is no trace, and GSM8K's marks let the task find the threads."""
+    """Whether a response is no trace, but a bare answer or a GSM8K solution to find threads in."""
     reply = response.reply
-    if (
-        not reply
-        or not response.plain
-        or response.thinking
-        or reply_of(reply) != reply
-        or MARK.search(reply)
-    ):
+    has_thinking = response.thinking or reply_of(reply) != reply
+    if not reply or not response.plain or has_thinking or MARK.search(reply):
         return False
     try:
         if import_trace(reply) != escape(reply):
@@ -197,13 +181,12 @@ def _is_solution(response: RowResponse, solution: Any) -> bool:
 
 
 def _reply_of(problem: Problem) -> str:
-    """What follows the thinking, in a row that has no reply of its own."""
+    """Compose the reply that follows the thinking, for a row that has no reply of its own."""
     if stated_answer(problem.solution):
         return problem.solution
-    sentence = "\n" in problem.answer or (
-        is_prose(problem.answer) and problem.answer[-1] in ".!?。"
-    )
-    last = problem.answer if sentence else f"The answer is \\boxed{{{problem.answer}}}."
+    answer = problem.answer
+    is_sentence = "\n" in answer or (is_prose(answer) and answer[-1] in ".!?。")
+    last = answer if is_sentence else f"The answer is \\boxed{{{answer}}}."
     return f"{problem.solution}\n{last}" if is_prose(problem.solution) else last
 
 
@@ -246,7 +229,7 @@ def _own_answer(response: RowResponse) -> str:
 
 
 def _steps(solution: str) -> str:
-    """A solution without GSM8K's last line. With more after it, `####` is a Markdown heading."""
+    """Strip GSM8K's last line from a solution. With more after it, `####` is a heading."""
     steps, mark, last = solution.strip().rpartition("\n####")
     heading = last.count("\n") > 1 or "\\boxed" in last.partition("\n")[2]
     return (steps if mark and not heading else solution).strip()
@@ -260,7 +243,7 @@ def _vague_answers(row: Row, note: Note) -> dict[str, Any]:
 
 
 def _gold(cell: Any) -> tuple[str, str]:
-    """GSM8K has the answer and its steps in one column."""
+    """Split a cell into the gold and its worked steps, which GSM8K keeps in one column."""
     gold = as_text(unpacked(cell, list)).strip()
     return stated_answer(gold) or (gold, "")
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from forkwise.configs.schema import MAX_DEPTH, MAX_WIDTH
 from forkwise.data.markup import MARK, Branch, escape, spawn
 from forkwise.data.text import MAX_CHARACTERS, MAX_THREADS, parse
-from forkwise.data.vocabulary import Characters
+from forkwise.data.vocabulary import CHARACTERS
 from forkwise.errors import UserError
 
 
 class Fault(Exception):
-    """Why a trace cannot be imported. It completes "dropped 3 ...", and quotes no trace."""
+    """Why a trace cannot be imported. The message completes "dropped 3 ..." and quotes no text."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ _LABEL = re.compile(r"(?:\d+\.)*(\d+)(?::(?!\d)|\.(?=\s))\s*")
 
 
 def import_trace(response: str, *, plain: bool = True) -> str:
-    """The text form of a response in any known format. Raises `Fault` where there is none.
+    """Convert a response in any known format to our text form, or raise `Fault`.
 
     A response in no such format is `plain` text, or else is taken to be in the text form.
     """
@@ -64,13 +64,13 @@ def import_trace(response: str, *, plain: bool = True) -> str:
 
 
 def without_instruction(prompt: str) -> str:
-    """Parallel-R1 puts a request for its own tags before each problem, which our traces defy."""
+    """Strip Parallel-R1's request for its own tags from a prompt, since our traces use others."""
     instruction, _, problem = prompt.partition("\nProblem:")
     return problem.strip() if "<Parallel>" in instruction and problem.strip() else prompt
 
 
 class _Importer:
-    """One pass over the tags. It recurses once for each level of threads, which is limited."""
+    """Converts a trace in one pass over its tags, recursing once per level of threads."""
 
     def __init__(self, response: str, form: _Format) -> None:
         self._form = form
@@ -78,8 +78,7 @@ class _Importer:
         self._texts = (piece.strip() for piece in pieces[::2])
         self._tags = iter(pieces[1::2])
         self._threads = 0
-        self._text = ""
-        self._tag = ""
+        self._text = self._tag = ""
         self._advance()
 
     def thread(self, depth: int) -> str:
@@ -162,7 +161,7 @@ def _is_ours(response: str) -> bool:
     if not MARK.search(response):
         return False
     try:
-        parse(response, Characters())
+        parse(response, CHARACTERS)
     except UserError:
         return False
     return True
@@ -178,7 +177,7 @@ def _lines(*texts: str) -> str:
 
 
 def _unlabelled(siblings: Sequence[str]) -> Sequence[str]:
-    """A number is a label only if all the siblings count up. Otherwise it may be their content."""
+    """Strip number labels, if all siblings count up from 1. Otherwise a number may be content."""
     texts = []
     for number, text in enumerate(siblings, 1):
         label = _LABEL.match(text)

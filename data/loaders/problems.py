@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from forkwise.configs.schema import Columns
-from forkwise.data.left_out import _NAMED, list_places
+from forkwise.data.left_out import MAX_LISTED, list_places
 from forkwise.data.loaders.cells import Row, column_name, find, list_columns
 from forkwise.data.loaders.columns import answer_key, difficulty, known_names, read_problem, renamed
 from forkwise.data.loaders.rows import read_rows
@@ -24,14 +24,14 @@ def read_problems(
     *,
     need_gold: bool = False,
 ) -> list[Problem]:
-    """The problems of the rows that can be used. The others are named, counted and left out.
+    """Read the usable rows of a source as problems, and warn of the rows that are left out.
 
     A row with a response but no gold is kept, for SFT, unless the caller has to score it.
     """
     columns = columns or Columns()
-    read = list(read_rows(source, known_names(columns)))
-    _check_columns([(place, row) for place, row in read if isinstance(row, dict)], columns)
-    rows = [(at, renamed(row, columns) if isinstance(row, dict) else row) for at, row in read]
+    raw = list(read_rows(source, known_names(columns)))
+    _check_columns([(place, row) for place, row in raw if isinstance(row, dict)], columns)
+    rows = [(at, renamed(row, columns) if isinstance(row, dict) else row) for at, row in raw]
     key = answer_key(row for _, row in rows if not isinstance(row, UserError))
     problems: list[Problem] = []
     noted: dict[str, list[str]] = defaultdict(list)  # the places of each remark
@@ -42,9 +42,8 @@ def read_problems(
             continue
         notes: list[str] = []
         try:
-            problem = (reader(row) if reader else None) or read_problem(
-                row, columns, key, notes.append
-            )
+            from_task = reader(row) if reader else None
+            problem = from_task or read_problem(row, columns, key, notes.append)
             if need_gold and not problem.answer:
                 raise UserError("no gold answer to score by; task.columns.answer names its column")
         except UserError as error:
@@ -58,15 +57,13 @@ def read_problems(
         raise UserError(". ".join([f"{source}: holds no problems", *_remarks(left_out)]))
     for remark in (*_remarks(noted), *_remarks(left_out, "left out: ")):
         _log.warning("%s.", remark)
-    if left_out:
-        _log.warning(
-            "%s: %d of %d rows are left out.", source, len(rows) - len(problems), len(rows)
-        )
+    if dropped := len(rows) - len(problems):
+        _log.warning("%s: %d of %d rows are left out.", source, dropped, len(rows))
     return problems
 
 
 def _check_columns(rows: Sequence[tuple[str, Row]], columns: Columns) -> None:
-    """Some rows may lack a column that was set by hand, but not all of them."""
+    """Raise if a column that `task.columns` names is missing from every row."""
     for part, name in vars(columns).items():
         if name and rows and not any(find(row, [column_name(name)]) for _, row in rows):
             place, row = rows[0]
@@ -76,7 +73,7 @@ def _check_columns(rows: Sequence[tuple[str, Row]], columns: Columns) -> None:
 
 
 def _remarks(places: Mapping[str, Sequence[str]], lead: str = "") -> list[str]:
-    remarks = [f"{list_places(found)}: {lead}{text}" for text, found in places.items()][:_NAMED]
-    if rest := [place for found in list(places.values())[_NAMED:] for place in found]:
-        remarks.append(f"{list_places(rest)}: {lead}for other reasons")
+    remarks = [f"{list_places(found)}: {lead}{text}" for text, found in places.items()]
+    if rest := [place for found in list(places.values())[MAX_LISTED:] for place in found]:
+        remarks[MAX_LISTED:] = [f"{list_places(rest)}: {lead}for other reasons"]
     return remarks

@@ -1,4 +1,4 @@
-"""What a row puts to the model: its system prompt, earlier turns, context and question."""
+"""Reading a row's prompt: its system prompt, earlier turns, context and question."""
 
 import json
 import re
@@ -44,7 +44,7 @@ def read_conversation(row: Row, note: Note) -> Chat:
         if earlier is not None:
             history[:0] = earlier if list(earlier) != history[: len(earlier)] else ()
         elif is_prose(text := _as_prose(cell)) or other not in _MAYBE_AN_ID:
-            context.append(text)  # a patient's history too
+            context.append(text)  # also a `history` column that is prose, such as a patient's
     if system := [_as_prose(cell) for cell in present(row, SYSTEM).values()]:
         history = list(with_system(system, history))
 
@@ -59,7 +59,7 @@ def read_conversation(row: Row, note: Note) -> Chat:
 
 
 def _asked(row: Row, note: Note) -> tuple[str, Chat]:
-    """The column that holds the question, and what it holds."""
+    """The name of the column that holds the question, and its content as a conversation."""
     if not (found := filled(row, QUESTION) or find(row, QUESTION)):
         raise missing_column(row, "question")
     name, cell = next(iter(found.items()))
@@ -73,12 +73,12 @@ def _asked(row: Row, note: Note) -> tuple[str, Chat]:
     return name, replace(chat, history=with_system((), chat.history))
 
 
-def _leads_up(beside: Chat, chat: Chat, replies: set[str]) -> bool:
+def _leads_up(other_chat: Chat, chat: Chat, replies: set[str]) -> bool:
     """Whether another column's messages came before the question, which they never ask."""
-    if _asks(beside, chat.question) or not (beside.question and beside.reply):
+    if _asks(other_chat, chat.question) or not (other_chat.question and other_chat.reply):
         return False
-    several = any(role == "user" for role, _ in beside.history)
-    return beside.reply.strip() not in replies and (several or bool(replies))
+    several = any(role == "user" for role, _ in other_chat.history)
+    return other_chat.reply.strip() not in replies and (several or bool(replies))
 
 
 def _asks(chat: Chat, question: str) -> bool:
@@ -86,33 +86,33 @@ def _asks(chat: Chat, question: str) -> bool:
     return any(question.strip() in text for text in asked)
 
 
-def _joined(chat: Chat, beside: Chat) -> Chat:
+def _joined(chat: Chat, other_chat: Chat) -> Chat:
     """Add the messages of another column: the same conversation, or its start or its end."""
-    if not chat.history and beside.history:
+    if not chat.history and other_chat.history:
         # UltraChat's `prompt` is only the first of its questions.
-        question = beside.question if _asks(beside, chat.question) else chat.question
-        chat = replace(chat, history=with_system((), beside.history), question=question)
+        question = other_chat.question if _asks(other_chat, chat.question) else chat.question
+        chat = replace(chat, history=with_system((), other_chat.history), question=question)
     if chat.reply or chat.thinking:
         return chat
-    return replace(chat, thinking=beside.thinking, reply=beside.reply)
+    return replace(chat, thinking=other_chat.thinking, reply=other_chat.reply)
 
 
 def _whole_question(
     row: Row, name: str, question: str, context: list[str], chats: dict[str, Chat]
 ) -> str:
-    def new(*columns: str) -> list[str]:
-        """Those that are neither a part of the question nor another wording of it."""
+    def extra(*columns: str) -> list[str]:
+        """The texts of these columns that are neither part of the question nor a rewording."""
         cells = present(row, [c for c in columns if c != name and c not in chats])
         texts = map(_as_prose, cells.values())
         return [t for t in texts if t.strip() not in question and question.strip() not in t]
 
     before = row.get("body") if name == "question" else ""  # SVAMP and ASDiv
     alpaca = name == "instruction" and isinstance(row.get("input"), str) and "input" not in chats
-    after = [row["input"], *new(*AFTER[1:])] if alpaca else new(*AFTER)
+    after = [row["input"], *extra(*AFTER[1:])] if alpaca else extra(*AFTER)
     lines = [line for line in (before, question, *after) if isinstance(line, str) and line.strip()]
     asked = "\n".join(lines)
     context = [text for text in dict.fromkeys(context) if text.strip() not in asked]
-    return paragraphs(*new("instruction"), *context, asked)
+    return paragraphs(*extra("instruction"), *context, asked)
 
 
 def _as_prose(cell: Any) -> str:

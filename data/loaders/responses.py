@@ -1,4 +1,4 @@
-"""The response of a row: its thinking and its reply, from wherever it keeps them."""
+"""Reading a row's response: its thinking and its reply, from whichever columns hold them."""
 
 import re
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class RowResponse:
             return f"{self.thinking}\n{reply.strip()}".strip()
         first, second = (_THINK_TAG.sub("", t).strip() for t in (self.thinking, "".join(inline)))
         thinking = second if first in second else paragraphs(first, second)
-        if not inline and not self.thinking:  # it was cut short, and is not to look finished
+        if not inline and not self.thinking:  # it was cut short, and must not look finished
             return f"<think>\n{_THINK_TAG.sub('', reply).strip()}"
         return f"<think>\n{thinking}\n</think>\n{reply.strip()}".strip()
 
@@ -60,7 +60,7 @@ def read_response(row: Row, chat: Chat, note: Note) -> RowResponse:
     found = _reply(row, chat, note)
     thoughts = [chat.thinking.strip()]
     for name, cell in present(row, REASONING).items():
-        if not _SWITCH.fullmatch(str(cell).strip()):  # some sets say so whether a row thinks
+        if not _SWITCH.fullmatch(str(cell).strip()):  # some datasets hold an on/off flag here
             thoughts.append(_text(row, name).strip())
     # Thinking that the reply spells out already is not said twice.
     new = (text for text in dict.fromkeys(thoughts) if text not in found.reply)

@@ -1,4 +1,4 @@
-"""The rows of a file, a folder, a glob or a Hub dataset, each with its place."""
+"""Reading the rows of a file, folder, glob or Hub dataset, each with its file and line."""
 
 import bz2
 import gzip
@@ -10,31 +10,22 @@ from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import IO, Any
 
+from forkwise.data.loaders import shards
 from forkwise.data.loaders.cells import Cells, column_name, is_blank
 from forkwise.data.loaders.formats.arrow import hub_rows, parquet_rows, saved_rows
 from forkwise.data.loaders.formats.csv import table_rows
 from forkwise.data.loaders.formats.json import json_rows
 from forkwise.data.loaders.formats.xlsx import sheet_rows
-from forkwise.data.loaders.shards import (
-    COMPRESSED,
-    JSON,
-    SUFFIXES,
-    TABLE,
-    find_files,
-    format_of,
-    is_glob,
-    is_workbook,
-    path_and_part,
-)
+from forkwise.data.loaders.shards import COMPRESSED, SUFFIXES
 from forkwise.errors import UserError
 
 _DATASET = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))??(?::([\w.]+(?:\[[-\d%:]*\])?))?")
 
-_Placed = Iterator[tuple[str, Cells]]
+_LocatedRows = Iterator[tuple[str, Cells]]
 
 
 def is_dataset(source: str | Path) -> bool:
-    """Whether it is `owner/name[:config][:split]`, and not a mistyped file or a task's class."""
+    """Whether a source is a Hub `owner/name[:config][:split]`, and no mistyped file or task."""
     if not isinstance(source, str) or not (found := _DATASET.fullmatch(source)):
         return False
     path = Path(found[1])
@@ -43,13 +34,13 @@ def is_dataset(source: str | Path) -> bool:
 
 def names_rows(source: str) -> bool:
     """Whether a command's argument is a file, a folder, a glob or a Hub dataset, and no task."""
-    return path_and_part(source)[0].exists() or is_dataset(source) or is_glob(source)
+    return shards.path_and_part(source)[0].exists() or is_dataset(source) or shards.is_glob(source)
 
 
 def read_rows(
     source: str | Path, known: Collection[str]
 ) -> Iterator[tuple[str, dict[str, Any] | UserError]]:
-    """Each row, or the reason why it cannot be read. `known` are the columns that matter.
+    """Yield each row's location with its cells or its error. `known` lists the columns in use.
 
     Column names come in lower case, with `_` for a space.
     """
@@ -80,35 +71,35 @@ def _by_name(
     return row
 
 
-def _cells(source: str | Path, known: Collection[str]) -> _Placed:
+def _cells(source: str | Path, known: Collection[str]) -> _LocatedRows:
     name = str(source)
     if is_dataset(source) and (found := _DATASET.fullmatch(name)):
         yield from _numbered(name, hub_rows(name, found[1], found[2], found[3]))
         return
-    path, part = path_and_part(name)
-    if not (files := find_files(name)):
+    path, part = shards.path_and_part(name)
+    if not (files := shards.find_files(name)):
         nothing = "no file of rows in it" if path.is_dir() else "no such file"
         raise UserError(f"{source}: {nothing}")
     for file in files:
         yield from _of_file(file, part if file == path else "", known)
 
 
-def _of_file(path: Path, sheet: str, known: Collection[str]) -> _Placed:
-    name, kind = str(path), format_of(path)
+def _of_file(path: Path, sheet: str, known: Collection[str]) -> _LocatedRows:
+    name, kind = str(path), shards.format_of(path)
     if path.is_dir() or kind == ".arrow":
         return _numbered(name, saved_rows(path))
-    if kind in JSON:
+    if kind in shards.JSON:
         return json_rows(read_text(path), name, known, by_line=kind != ".json")
-    if kind in TABLE:
+    if kind in shards.TABLE:
         return table_rows(read_text(path), name, known)
     if kind == ".parquet":
         return _numbered(name, parquet_rows(_content(path), name))
-    if is_workbook(path):
+    if shards.is_workbook(path):
         return sheet_rows(_content(path), name, sheet, known)
     raise UserError(f"{path}: save the rows as .jsonl, .json, .csv, .tsv, .xlsx or .parquet")
 
 
-def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> _Placed:
+def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> _LocatedRows:
     return ((f"{name}, row {number}", row.items()) for number, row in enumerate(rows, 1))
 
 

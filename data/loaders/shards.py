@@ -32,7 +32,7 @@ def is_glob(source: str) -> bool:
 
 
 def path_and_part(source: str) -> tuple[Path, str]:
-    """Take apart `folder:split` or `book.xlsx:Sheet`. Any other source has no part."""
+    """Split `folder:split` or `book.xlsx:Sheet` in two. Any other source has an empty part."""
     name, _, part = source.rpartition(":")
     whole = Path(name)
     if name and not Path(source).exists() and (whole.is_dir() or is_workbook(whole)):
@@ -67,9 +67,8 @@ def _of_folder(folder: Path, split: str) -> list[Path]:
         by_split = {}
         for path in sorted(filter(_is_shard, folder.rglob("*")), key=_natural_order):
             inside = path.relative_to(folder)
-            if format_of(path) != ".txt" and not any(
-                p.startswith((".", "_")) for p in inside.parts
-            ):
+            is_hidden = any(part.startswith((".", "_")) for part in inside.parts)
+            if format_of(path) != ".txt" and not is_hidden:
                 by_split.setdefault(_split_of(inside), []).append(path)
     # Read together, the test rows would be trained on.
     if (split and split not in by_split) or (not split and len(by_split) > 1):
@@ -95,5 +94,5 @@ def _split_of(path: Path) -> str:
 
 
 def _natural_order(path: Path) -> list[str]:
-    """Shard 2 comes before shard 10."""
+    """A sort key that puts shard 2 before shard 10."""
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), str(path)]

@@ -50,7 +50,7 @@ def hub_rows(source: str, name: str, config: str | None, split: str | None) -> _
 
 
 def _as_rows(table: Any) -> _Rows:
-    """A float32 of 2.7 would widen to 2.700000047683716. Its text is the shortest that fits."""
+    """Convert a table to rows. Each float32 widens through text, so that 2.7 stays 2.7."""
     for index, column in enumerate(table.columns):
         if column.type == "float":
             wide = column.cast("string").cast("double")

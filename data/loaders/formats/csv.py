@@ -27,7 +27,7 @@ Record = tuple[int, list[str]]  # its first line, and its cells
 
 
 def table_rows(text: str, name: str, known: Collection[str]) -> Iterator[tuple[str, Cells]]:
-    """Each row with its place. The `known` names of columns find the header."""
+    """Yield each row with its file and line. The `known` column names identify the header."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     if not (found := _find_header(text, known)):
         if text.strip():
@@ -56,7 +56,7 @@ def table_rows(text: str, name: str, known: Collection[str]) -> Iterator[tuple[s
 
 
 def header_score(record: Record, known: Collection[str]) -> tuple[int, bool, int]:
-    """The header is the row with the most known names, or else the first that holds only names."""
+    """Rank a row as the header: by its known names, then by holding only names, then earliest."""
     line, cells = record
     titles = [cell.strip() for cell in cells if cell.strip()]
     names = len(titles) > 1 and all(map(_NAME.fullmatch, titles))
@@ -64,7 +64,7 @@ def header_score(record: Record, known: Collection[str]) -> tuple[int, bool, int
 
 
 def below_header(records: Iterable[Record], header: Record, place: str) -> list[Record]:
-    """The records that hold rows. With a record's number, `place` names it in a message."""
+    """The data records below the header. `place` goes before a record's number in a message."""
     named = list(filter(None, map(column_name, header[1])))
     named_set, below = set(named), []
     for line, cells in records:
@@ -108,7 +108,7 @@ def _records(
 
 
 def _find_header(text: str, known: Collection[str]) -> tuple[str, bool, Record] | None:
-    """The separator, whether spaces pad it, and the header."""
+    """Detect the separator, whether spaces pad it, and the header row."""
     best, found = (0, False, 0), None
     for separator, padded in product(_SEPARATORS, (True, False)):
         with suppress(UserError):
@@ -121,21 +121,18 @@ def _find_header(text: str, known: Collection[str]) -> tuple[str, bool, Record] 
 
 
 def _read_decimal_commas(records: list[Record], header: list[str], name: str) -> None:
-    """A spreadsheet that writes semicolons writes 3.5 as 3,5. Of 1,200 alone that is unlikely."""
+    """Rewrite 3,5 as 3.5 in a file with semicolons, unless every comma may mark thousands."""
     for index, title in enumerate(header):
         rows = [cells for _, cells in records if index < len(cells)]
         telling = [row[index] for row in rows if not _IN_THOUSANDS.fullmatch(row[index])]
         comma = next(filter(_DECIMAL_COMMA.fullmatch, telling), None)
         if any(map(_DECIMAL_POINT.fullmatch, telling)):
             continue
-        if not comma and (
-            unsure := next(filter(_UNSURE.fullmatch, (r[index] for r in rows)), None)
-        ):
-            _log.warning(
-                "%s: in the column %s, the comma of %s marks thousands.", name, title, unsure
-            )
+        where = f"{name}: in the column {title}"
         if comma:
-            _log.warning("%s: in the column %s, %s is read as a decimal.", name, title, comma)
+            _log.warning("%s, %s is read as a decimal.", where, comma)
             for row in rows:
                 if _DECIMAL_COMMA.fullmatch(row[index]) or _IN_THOUSANDS.fullmatch(row[index]):
                     row[index] = row[index].replace(".", "").replace(",", ".")
+        elif unsure := next(filter(_UNSURE.fullmatch, (row[index] for row in rows)), None):
+            _log.warning("%s, the comma of %s marks thousands.", where, unsure)

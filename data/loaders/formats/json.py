@@ -16,11 +16,11 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 class _Broken(Exception):
-    """The place of a value that cannot be read, and the reason."""
+    """A value cannot be read. The arguments are its location and the reason."""
 
 
 class _Object(dict[str, Any]):
-    """JSON lets a key repeat, and a plain reader keeps the last value in silence."""
+    """A JSON object that refuses a repeated key, where a plain reader keeps the last value."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
@@ -35,7 +35,7 @@ _DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_Object)
 def json_rows(
     text: str, name: str, known: Collection[str], *, by_line: bool
 ) -> Iterator[tuple[str, Cells]]:
-    """Each row with its place. In a file that is read `by_line`, a broken line spoils no other."""
+    """Yield each row with its location. With `by_line`, a broken line spoils no other."""
     try:
         values = list(_values(text, name))
     except _Broken as broken:
@@ -84,7 +84,7 @@ def _values(text: str, name: str, first_line: int = 1) -> Iterator[tuple[str, An
 
 
 def _rows_inside(document: Any, name: str, known: Collection[str]) -> list[Any] | None:
-    """None if the document is one row."""
+    """The rows that a single JSON document holds, or None if it is itself one row."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else None
     values = list(document.values())
@@ -104,14 +104,13 @@ def _rows_inside(document: Any, name: str, known: Collection[str]) -> list[Any] 
 
 
 def _by_column(table: dict[str, Any]) -> list[Any] | None:
-    """As pandas and `datasets` write a table."""
+    """The rows of a table stored column by column, as pandas and `datasets` write it, or None."""
     columns = list(table.values()) if len(table) > 1 else []
     if _are(columns, dict) and all(column.keys() == columns[0].keys() for column in columns):
         return [{key: column[index] for key, column in table.items()} for index in columns[0]]
     even = _are(columns, list) and len({len(column) for column in columns}) == 1
-    if even and not any(
-        _are(column, dict) and {"role", "from"} & {*column[0]} for column in columns
-    ):
+    is_chat = even and any(_are(c, dict) and {"role", "from"} & {*c[0]} for c in columns)
+    if even and not is_chat:
         return [dict(zip(table, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return None
 

@@ -16,7 +16,7 @@ _MAX_CELLS = 20_000_000
 def sheet_rows(
     content: IO[bytes], name: str, title: str, known: Collection[str]
 ) -> Iterator[tuple[str, Cells]]:
-    """Each row with its place, from the sheet of that `title` or else the one that has problems."""
+    """Yield each row with its location, from the sheet `title`, or else the one with problems."""
     sheets = {sheet.title: sheet for sheet in _workbook(content, name).worksheets}
     if title and title not in sheets:
         raise UserError(f"{name} has no sheet named {title} (found: {', '.join(sheets)})")
