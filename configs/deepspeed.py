@@ -1,4 +1,4 @@
-"""The DeepSpeed configuration of a run: a preset, under what the user's own file sets."""
+"""A run's DeepSpeed configuration: a preset, the user's overrides, and tensor parallelism."""
 
 import json
 import logging
@@ -11,19 +11,25 @@ from forkwise.errors import UserError
 
 BUCKET = 20_000_000  # elements; DeepSpeed's own default takes 2 GB whatever the model's size
 
-# A checkpoint, the planner and the comparison with one process all rest on the recipe's values.
-_THE_RECIPES = (
+# Only the recipe sets these: checkpoints, the planner and parity with one process rely on them.
+_RECIPE_KEYS = (
     *("optimizer", "scheduler", "gradient_clipping", "fp16", "bf16", "amp", "torch_autocast"),
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
 )
 _OFFLOADS = {"offload_optimizer": "offload_optimizer", "offload_parameters": "offload_param"}
 
+# The parameters that tensor parallelism splits: by column (their outputs), or by row (inputs).
+_COLUMN = r".*\.(q_proj|k_proj|v_proj|gate_proj|up_proj)\.(weight|bias)$"
+_ROW = r".*\.(o_proj|down_proj)\.weight$"
+_PER_HEAD = r".*\.(q_norm|k_norm)\.weight$"  # whole, but each rank sees only its heads' gradient
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
 _log = logging.getLogger(__name__)
 
 
 def deepspeed_config(sharding: Sharding, *, bfloat16: bool) -> dict[str, Any]:
-    """The trainer fills in what is "auto"."""
-    own = _read(sharding.deepspeed) if sharding.deepspeed else {}
+    """Build the DeepSpeed configuration for a sharding. The trainer fills in what is "auto"."""
+    user = _read(sharding.deepspeed) if sharding.deepspeed else {}
     zero: dict[str, Any] = {"reduce_bucket_size": BUCKET, "allgather_bucket_size": BUCKET}
     if sharding.zero == 3:
         # By default small tensors stay whole on every rank, and a small model is all small tensors.
@@ -32,8 +38,8 @@ def deepspeed_config(sharding: Sharding, *, bfloat16: bool) -> dict[str, Any]:
     config = {
         # DeepSpeed's own Adam for CPUs takes minutes to compile, and keeps its state otherwise.
         "zero_force_ds_cpu_optimizer": False,
-        **{key: value for key, value in own.items() if key not in _THE_RECIPES},
-        "zero_optimization": zero | own.get("zero_optimization", {}) | {"stage": sharding.zero},
+        **{key: value for key, value in user.items() if key not in _RECIPE_KEYS},
+        "zero_optimization": zero | user.get("zero_optimization", {}) | {"stage": sharding.zero},
         # DeepSpeed's own bf16 mode would save rounded weights, and so lose a small RL update.
         "torch_autocast": {"enabled": bfloat16, "dtype": "bfloat16"},
         "train_micro_batch_size_per_gpu": "auto",
@@ -41,22 +47,27 @@ def deepspeed_config(sharding: Sharding, *, bfloat16: bool) -> dict[str, Any]:
         "gradient_clipping": "auto",
     }
     if sharding.tensor > 1:
-        tensor = {"autotp_size": sharding.tensor, "partition_config": partition_config()}
-        config["tensor_parallel"] = tensor
+        specs = [
+            {"patterns": [_COLUMN], "partition_type": "column"},
+            {"patterns": [_ROW], "partition_type": "row"},
+            {"patterns": [_PER_HEAD], "partition_type": "skip", "grad_allreduce": True},
+        ]
+        splits = {"use_default_specs": False, "layer_specs": specs}
+        config["tensor_parallel"] = {"autotp_size": sharding.tensor, "partition_config": splits}
     return config
 
 
-def adopt_file(sharding: Sharding) -> None:
-    """Set the keys that the user's file decides, so that checks and plans see them."""
+def adopt_deepspeed_file(sharding: Sharding) -> None:
+    """Copy the settings of the user's DeepSpeed file into `sharding`, for checks and plans."""
     if not sharding.deepspeed:
         return
-    own = _read(sharding.deepspeed)
-    if ignored := [key for key in _THE_RECIPES if own.get(key, {}) != {}]:
+    user = _read(sharding.deepspeed)
+    if ignored := [key for key in _RECIPE_KEYS if user.get(key, {}) != {}]:
         _log.warning("%s: the recipe decides %s", sharding.deepspeed, ", ".join(ignored))
     try:
-        zero = own.get("zero_optimization", {})
+        zero = user.get("zero_optimization", {})
         sharding.zero = zero.get("stage", sharding.zero)
-        sharding.tensor = own.get("tensor_parallel", {}).get("autotp_size") or sharding.tensor
+        sharding.tensor = user.get("tensor_parallel", {}).get("autotp_size") or sharding.tensor
         devices = {
             n: zero[key].get("device", "none") for n, key in _OFFLOADS.items() if key in zero
         }
@@ -75,35 +86,21 @@ def _read(path: str) -> dict[str, Any]:
         return {key: value for key, value in section.items() if value != "auto"}
 
     try:
-        own = json.loads(Path(path).read_bytes(), object_hook=without_auto)
+        user = json.loads(Path(path).read_bytes(), object_hook=without_auto)
     except (OSError, ValueError) as error:
         raise UserError(f"sharding.deepspeed: cannot read {path} as JSON: {error}") from None
-    if not isinstance(own, dict):
+    if not isinstance(user, dict):
         raise UserError(f"sharding.deepspeed: {path} must hold a JSON object")
-    return own
-
-
-_COLUMN = r".*\.(q_proj|k_proj|v_proj|gate_proj|up_proj)\.(weight|bias)$"
-_ROW = r".*\.(o_proj|down_proj)\.weight$"
-_PER_HEAD = r".*\.(q_norm|k_norm)\.weight$"  # whole, but each rank sees only its heads' gradient
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+    return user
 
 
 def split_axis(name: str) -> int | None:
-    """Of a parameter as torch stores it, [outputs, inputs]. A split by column divides outputs."""
+    """The axis on which tensor parallelism splits a parameter of [outputs, inputs], if any."""
     return 0 if re.match(_COLUMN, name) else 1 if re.match(_ROW, name) else None
 
 
-def partition_config() -> dict[str, Any]:
-    specs = [
-        {"patterns": [_COLUMN], "partition_type": "column"},
-        {"patterns": [_ROW], "partition_type": "row"},
-        {"patterns": [_PER_HEAD], "partition_type": "skip", "grad_allreduce": True},
-    ]
-    return {"use_default_specs": False, "layer_specs": specs}
-
-
 def check_split(model_config: Any, tensor: int) -> None:
+    """Raise unless tensor parallelism can split this model over `tensor` ranks."""
     if tensor == 1:
         return
     if model_config.model_type not in _FAMILIES:

@@ -9,7 +9,7 @@ _LINE = re.compile(r"(\w[\w.@-]*)\s+slots\s*=\s*([1-9]\d{0,2})", re.ASCII | re.I
 
 
 def read_hosts(path: str) -> dict[str, int]:
-    """Each host's number of ranks, in the file's order."""
+    """Read the number of ranks of each host in a hostfile, in the file's order."""
     try:
         lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeDecodeError) as error:

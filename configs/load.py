@@ -14,7 +14,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from forkwise.configs.deepspeed import adopt_file
+from forkwise.configs.deepspeed import adopt_deepspeed_file
 from forkwise.configs.hostfile import read_hosts
 from forkwise.configs.schema import STAGE_KINDS, Config, Retention, Stage, TaskConfig
 from forkwise.configs.validate import check_combinations, check_values
@@ -37,9 +37,9 @@ def packaged_recipes() -> list[str]:
 
 
 def load_config(recipe: str, overrides: Sequence[str] = (), ranks: int | None = None) -> Config:
-    """Schema defaults, then the recipe, then the overrides. `ranks` is a launcher's count."""
+    """Load and check a recipe with its overrides. `ranks` is the world size from a launcher."""
     config = read_config(recipe, overrides)
-    adopt_file(config.sharding)
+    adopt_deepspeed_file(config.sharding)
     if ranks is None and config.launch.hostfile:
         ranks = sum(read_hosts(config.launch.hostfile).values())
     config.launch.ranks = ranks or config.launch.ranks
@@ -49,7 +49,7 @@ def load_config(recipe: str, overrides: Sequence[str] = (), ranks: int | None = 
 
 
 def read_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
-    """The settings as they are written, with no look at the files that they name."""
+    """Apply the recipe, then the overrides, to the defaults, opening no file that they name."""
     path = _find(recipe)
     with _named_errors(str(path)):
         given = reduce(_override, overrides, _read(path))
@@ -79,16 +79,13 @@ def read_stored_config(path: Path) -> Config:
 
 
 def override(settings: Section, overrides: Sequence[str]) -> Section:
-    """Any record of settings, with each `key=value` applied."""
+    """Return a copy of any record of settings, with each `key=value` applied."""
     with _named_errors("the settings"):
         return _apply(settings, reduce(_override, overrides, OmegaConf.create()))
 
 
 def to_yaml(config: Config, unset: Collection[str] = ()) -> str:
-    """Write settings as a recipe, without the keys in `unset`.
-
-    A `${` in a value stays text.
-    """
+    """Write settings as a recipe, without the keys in `unset`. A `${` in a value stays text."""
     values = asdict(config)
     for section, key in (name.split(".") for name in unset):
         del values[section][key]
@@ -96,7 +93,7 @@ def to_yaml(config: Config, unset: Collection[str] = ()) -> str:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested settings under their dotted keys."""
+    """Yield each nested setting with its dotted key."""
     for key, value in values.items():
         if isinstance(value, Mapping) and value:
             yield from flatten(value, f"{prefix}{key}.")
@@ -144,9 +141,8 @@ def _read(path: Path) -> DictConfig:
     try:
         recipe = OmegaConf.load(path)
     except (yaml.YAMLError, UnicodeDecodeError, OSError) as error:
-        raise UserError(
-            f"{path}: not a UTF-8 YAML recipe: {' '.join(str(error).split())}"
-        ) from None
+        reason = " ".join(str(error).split())
+        raise UserError(f"{path}: not a UTF-8 YAML recipe: {reason}") from None
     if not isinstance(recipe, DictConfig):
         raise UserError(f"{path}: a recipe maps keys to values; this is a list")
     return recipe
@@ -169,7 +165,7 @@ def _override(given: DictConfig, text: str) -> Any:
 
 
 def _expand_home(config: Config) -> None:
-    """A shell leaves `~` alone after `run.dir=`, and so does YAML."""
+    """Expand `~` in paths, which a shell leaves alone after `run.dir=`, as YAML does."""
     for path, value in flatten(asdict(config)):
         if _PATHS.fullmatch(path) and value and value.startswith("~"):
             section, *label, key = path.split(".")
@@ -189,7 +185,7 @@ def _names(values: Mapping[str, Any], section: str) -> list[str]:
 
 
 def _blank_stages(values: Mapping[str, Any]) -> dict[str, Stage]:
-    """Each stage's defaults, which depend on its kind."""
+    """A stage with default settings, which depend on its kind, for each stage of the recipe."""
     if not values.get("stages"):
         raise UserError("stages: a recipe maps one or more stage names to their settings")
     blank: dict[str, Stage] = {}

@@ -80,7 +80,7 @@ class Retention:
     """What the model should not forget: a text, or else a task's problems."""
 
     text: str | None = None
-    problems: str | None = None  # a file; with none, the task draws them
+    problems: str | None = None  # a file; with none, the task generates them
     task: str = "math"
     options: dict[str, Any] = field(default_factory=dict)
     columns: Columns = field(default_factory=Columns)
@@ -109,7 +109,7 @@ class Engine:
     """How a model is run on this machine. A model folder does not store it."""
 
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # auto: bfloat16 on a GPU that has it
-    cache_tokens: int = _within(65536, 1, 2**24)
+    cache_tokens: int = _within(65536, 1, 2**24)  # the size of the KV cache
     compile: bool = True  # on a GPU: CUDA graphs for decoding, flex_attention for training
 
 
@@ -166,7 +166,7 @@ class Stage:
     learning_rate: float = _within(1e-5, 0)
     warmup_steps: int = _within(0, 0)
     decay_share: float = _within(0.0, 0, 1)
-    micro_tokens: int = _within(4096, 1)  # packed tokens in one forward pass on one rank
+    micro_tokens: int = _within(4096, 1)  # packed tokens in one micro-batch on one rank
     merge_step: Any = field(default=None, metadata=_STEP)  # with none, `merge.step`
 
     def traces_per_step(self) -> int:
@@ -203,7 +203,7 @@ STAGE_KINDS: dict[str, type[Stage]] = {"sft": SftStage, "grpo": GrpoStage}
 
 @dataclass
 class Auto:
-    """How a step of `auto` is chosen."""
+    """The search that chooses a merge step of `auto`."""
 
     steps: list[float] = field(default_factory=lambda: [n / 10 for n in range(3, 11)])
     problems: int = _within(100, 1)  # or passages, of each validation set
@@ -267,7 +267,7 @@ class Lora:
 
 @dataclass
 class Vllm:
-    """Where GRPO's rollouts are sampled. With `none`, by forkwise's own engine."""
+    """Whether vLLM samples GRPO's rollouts. With `mode=none`, forkwise's own engine does."""
 
     mode: Literal["none", "colocate", "server"] = "none"
     url: str | None = None
@@ -316,12 +316,12 @@ class Config:
     export: Export = field(default_factory=Export)
 
     def tasks_of(self, stage: str) -> dict[str, TaskConfig]:
-        """By the label that their scores go under."""
+        """The tasks that a stage trains on, keyed by the label that their scores go under."""
         named = {label: self.tasks[label] for label in self.stages[stage].tasks}
         return named or {self.task.stored_name(): self.task}
 
     def all_tasks(self) -> dict[str, TaskConfig]:
-        """Those that a stage trains on, in the order in which they come."""
+        """The tasks of all stages, keyed by label, in the order of their first stage."""
         return {key: task for name in self.stages for key, task in self.tasks_of(name).items()}
 
     def step_of(self, stage: str) -> float | str:
@@ -329,10 +329,10 @@ class Config:
         return self.merge.step if own is None else own
 
     def validation_size(self) -> int:
-        """Only a step of `auto` needs validation data."""
+        """The number of validation problems per set: 0 unless some merge step is `auto`."""
         return self.merge.auto.problems if AUTO in map(self.step_of, self.stages) else 0
 
     def uses_deepspeed(self) -> bool:
-        """Whether stages train in processes of their own. vLLM takes over the one that it is in."""
+        """Whether stages train in worker processes. vLLM needs one, as it takes over a process."""
         asked = self.sharding.zero > 0 or self.sharding.deepspeed is not None
         return asked or self.launch.ranks > 1 or self.vllm.mode != "none"

@@ -1,4 +1,4 @@
-"""Holding a record of settings to the schema's choices and ranges, with no library."""
+"""Checking settings: each against the schema's choices and ranges, and their combinations."""
 
 import math
 import re
@@ -48,7 +48,7 @@ def check_combinations(config: Config) -> None:
     if re.search("[@?]", config.vllm.url or ""):
         raise UserError("vllm.url takes no user name, password or query: the run would store it")
     if config.vllm.mode != "none" and config.threads.join == "cache":
-        raise UserError("threads.join=cache stitches keys together, which vLLM cannot do")
+        raise UserError("threads.join=cache stitches KV caches together, which vLLM cannot do")
     if config.lora.rank and config.model.name is None:
         raise UserError("lora.rank needs a trained model to adapt: set model.name")
     if not (steps := config.merge.auto.steps) or not all(map(is_step, steps)):
@@ -78,10 +78,10 @@ def _check_tasks(config: Config) -> None:
         raise UserError("task: every stage lists its own `tasks`, so this one would not be used")
     if own in config.tasks and not all_named:
         raise UserError(f"tasks.{own}: the scores of `task` go under that name; choose another")
-    for label, kept in config.retention.items():
+    for label, retention in config.retention.items():
         if label in config.all_tasks():
             raise UserError(f"retention.{label}: a task's scores go under that name already")
-        if kept.text and kept != Retention(kept.text):
+        if retention.text and retention != Retention(retention.text):
             raise UserError(f"retention.{label}: give either text, or problems and their task")
 
 

@@ -49,7 +49,7 @@ def reaches(response: str, numbers: Iterable[int], target: int) -> bool:
 
 
 def outcome(response: str) -> str:
-    """What the last answer makes, and from which numbers. Empty if it is no expression."""
+    """Describe the last answer's value and the numbers it uses. Empty if it is no expression."""
     answer = _last_answer(response)
     try:
         made = _Expression(answer.partition("=")[0] if len(answer) <= MAX_CHARACTERS else "")

@@ -28,6 +28,9 @@ def group_rewards(group: Sequence[Rollout], weights: Reward) -> list[float]:
 
 
 def group_advantages(rewards: Sequence[float]) -> list[float]:
-    """Not divided by the deviation, which would cancel the weights in an all-correct group."""
+    """Subtract the group's mean reward from each reward.
+
+    Dividing by the standard deviation would cancel the cost weights in an all-correct group.
+    """
     centre = mean(rewards)  # exact, so that equal rewards give exact zeros
     return [reward - centre for reward in rewards]

@@ -14,12 +14,12 @@ FORMAT_VERSION = 1
 
 
 def files_in(folder: Path) -> list[str]:
-    """The relative names of the files at any depth."""
+    """The sorted relative names of all files under a folder, at any depth."""
     return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if not p.is_dir())
 
 
 def flush(*paths: Path) -> None:
-    """Put files or folders on the disk, so that they outlast the machine's death."""
+    """Sync files or folders to the disk, so that they survive a crash of the machine."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -29,7 +29,7 @@ def flush(*paths: Path) -> None:
 
 
 def versioned_json(values: Mapping[str, Any], indent: int | None = None) -> str:
-    """The JSON text of something to store, with the `format_version` of this release."""
+    """Serialize values as JSON, with the `format_version` of this release added."""
     return json.dumps({"format_version": FORMAT_VERSION, **values}, indent=indent)
 
 
@@ -58,7 +58,7 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 @contextmanager
 def atomic_dir(out: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `out` if the block succeeds and is removed if not."""
+    """Yield a folder to fill, which becomes `out` if the block succeeds and is removed if not."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists and is not an empty folder.")
     target = out.resolve()
@@ -69,10 +69,10 @@ def atomic_dir(out: Path) -> Iterator[Path]:
         raise UserError(f"Cannot create {out}: {error.strerror}.") from error
     with scratch:
         # A temporary directory is private to its owner. One made inside it follows the umask.
-        draft = Path(scratch.name) / target.name
-        draft.mkdir()
-        yield draft
+        staging = Path(scratch.name) / target.name
+        staging.mkdir()
+        yield staging
         try:
-            draft.replace(target)
+            staging.replace(target)
         except OSError as error:
             raise UserError(f"Cannot create {out}: {error.strerror}.") from error

@@ -23,7 +23,7 @@ Stamp = tuple[int, ...]  # a file's size, mtime and ctime
 
 @dataclass(frozen=True)
 class Entry:
-    """The content of one file. While a large file keeps its `stamp`, it need not be read again."""
+    """The hash of one file. While a large file keeps its `stamp`, it need not be read again."""
 
     sha256: str
     stamp: Stamp = ()
@@ -37,7 +37,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Manifest:
-    """It is saved before the files change, so `previous` has what a kill may have left in place."""
+    """The files of one output. Saved before they change, so a kill may leave `previous` ones."""
 
     files: dict[str, Entry] = field(default_factory=dict)
     previous: dict[str, Entry] = field(default_factory=dict)
@@ -62,7 +62,7 @@ class Manifest:
 
 
 def stamp_of(path: Path) -> Stamp | None:
-    """None for a link, a folder or a missing file, which have no content of their own."""
+    """A regular file's size, mtime and ctime, or None for a link, a folder or a missing file."""
     try:
         found = path.lstat()
     except (FileNotFoundError, NotADirectoryError):

@@ -1,4 +1,4 @@
-"""The rule of ownership: forkwise removes or replaces only what it wrote, and that is unchanged.
+"""The rule of ownership: forkwise removes or replaces only unchanged files that it wrote.
 
 Every file or folder that a command may write twice is an `Output`. A link is never forkwise's own.
 """
@@ -42,18 +42,17 @@ class Output:
         return [self.path / name for name, e in files.items() if not e.matches(self.path / name)]
 
     def owns(self, name: str = ITSELF) -> bool:
-        """Whether that file is there as forkwise wrote it."""
+        """Whether the named file exists, exactly as forkwise wrote it."""
         return self._owned_entry(Manifest.load(self.record), name) is not None
 
     def holds(self, name: str, sha256: str) -> bool:
-        """Whether that file has this content, whoever wrote it."""
+        """Whether the named file has this SHA-256, whoever wrote it."""
         entry = Manifest.load(self.record).files.get(name)
-        return (entry if entry and entry.sha256 == sha256 else Entry(sha256)).matches(
-            self.path / name
-        )
+        expected = entry if entry and entry.sha256 == sha256 else Entry(sha256)
+        return expected.matches(self.path / name)
 
     def check(self, names: Iterable[str] = (ITSELF,)) -> None:
-        """Refuse now, and not after the work, if one of these files could not be written."""
+        """Raise `NotOwned` now, before any work, if one of these files could not be written."""
         manifest = Manifest.load(self.record)
         for name in names:
             path = self.path / name
@@ -67,41 +66,41 @@ class Output:
                 raise _in_the_way(path, why)
 
     def write_text(self, text: str) -> None:
-        """Write the file whole. One that has this text already is not touched."""
+        """Write the file atomically. One that has this text already is not touched."""
         data = text.encode()
         if not self.holds(ITSELF, hashlib.sha256(data).hexdigest()):
-            with self.file() as draft:
-                draft.write_bytes(data)
+            with self.file() as staged:
+                staged.write_bytes(data)
 
     def amend(self, text: str) -> None:
-        """Write a text that was made from the file as it is now, and so keeps any edit."""
+        """Replace the file even if it was edited. The text must derive from its current content."""
         self.adopt()
         self.write_text(text)
 
     @contextmanager
     def file(self) -> Iterator[Path]:
-        """A path to write to, which becomes the file if the block succeeds."""
-        with self._draft() as scratch:
-            yield (draft := scratch / self.path.name)
-            self._commit(draft, {ITSELF: digest(draft)})
+        """Yield a path to write to, which becomes the file if the block succeeds."""
+        with self._scratch_folder() as scratch:
+            yield (staged := scratch / self.path.name)
+            self._commit(staged, {ITSELF: digest(staged)})
 
     @contextmanager
     def folder(
         self, digests: Mapping[str, str] | None = None, keep: Collection[str] = ()
     ) -> Iterator[Path]:
-        """An empty folder to fill. If the block succeeds, its files replace the earlier ones.
+        """Yield an empty folder. If the block succeeds, its files replace the earlier ones.
 
         The user's files stay, and so do those named in `keep`. Files whose `digests` are known by
         the end of the block are not read again.
         """
-        with self._draft() as draft:
-            yield draft
-            found = {n: (digests or {}).get(n) or digest(draft / n) for n in files_in(draft)}
-            self._commit(draft, {n: sha for n, sha in found.items() if n not in keep})
+        with self._scratch_folder() as staged:
+            yield staged
+            found = {n: (digests or {}).get(n) or digest(staged / n) for n in files_in(staged)}
+            self._commit(staged, {n: sha for n, sha in found.items() if n not in keep})
 
     @contextmanager
     def appending(self) -> Iterator[Callable[[str], None]]:
-        """A function that adds text to the file's end, where it survives a kill."""
+        """Yield a function that appends text to the file, so that it survives a kill."""
         self.check()
         if not self.path.exists():
             self.write_text("")
@@ -116,7 +115,7 @@ class Output:
             try:
                 with self.path.open("ab") as file:
                     file.write(data)
-            except OSError:  # a full disk takes half a line
+            except OSError:  # a full disk may have taken half a line
                 os.truncate(self.path, size)
                 raise
             flush(self.path)
@@ -125,8 +124,8 @@ class Output:
         yield append
 
     def remove(self) -> None:
-        """Remove what forkwise wrote and that is unchanged, and the folders that this empties."""
-        manifest = self._sweep()
+        """Remove the unchanged files that forkwise wrote, and the folders that this empties."""
+        manifest = self._remove_scratch()
         self._unlink(self._owned(manifest))
         if manifest.files and not self.path.is_symlink():
             with suppress(OSError):  # it was a file, or the user has files in it
@@ -154,17 +153,17 @@ class Output:
             replace(manifest, files=files).save(self.record)
 
     @contextmanager
-    def _draft(self) -> Iterator[Path]:
-        """The scratch folder is recorded before it is made, so that no kill can orphan it."""
-        draft = self.path.with_name(f".{self.path.name[:64]}.{secrets.token_hex(8)}.partial")
-        replace(self._sweep(), draft=draft.name).save(self.record)
+    def _scratch_folder(self) -> Iterator[Path]:
+        """Yield a scratch folder, recorded before it is made so that no kill can orphan it."""
+        staged = self.path.with_name(f".{self.path.name[:64]}.{secrets.token_hex(8)}.partial")
+        replace(self._remove_scratch(), draft=staged.name).save(self.record)
         try:
-            draft.mkdir(parents=True)
-            yield draft
+            staged.mkdir(parents=True)
+            yield staged
         finally:
-            self._sweep()
+            self._remove_scratch()
 
-    def _sweep(self) -> Manifest:
+    def _remove_scratch(self) -> Manifest:
         """Remove the scratch folder, and return the record without it."""
         manifest = Manifest.load(self.record)
         if manifest.draft:
@@ -176,7 +175,7 @@ class Output:
                 self.record.unlink()
         return manifest
 
-    def _commit(self, draft: Path, new: Mapping[str, str]) -> None:
+    def _commit(self, staged: Path, new: Mapping[str, str]) -> None:
         manifest = Manifest.load(self.record)
         owned = self._owned(manifest)
         same = {
@@ -188,18 +187,18 @@ class Output:
         # The user's own copy of a file does not become forkwise's by being equal to it.
         new = {name: sha256 for name, sha256 in new.items() if name in owned or name not in same}
         moved = [name for name in new if name not in same]
-        flush(*(draft / name for name in moved))
+        flush(*(staged / name for name in moved))
         planned = {name: Entry(sha256) for name, sha256 in new.items()}
         Manifest(planned, owned, manifest.draft).save(self.record)
         if ITSELF in moved or not os.path.lexists(self.path):
-            flush(draft)
-            draft.replace(self.path)
+            flush(staged)
+            staged.replace(self.path)
         else:
             # The old files go first, so that no kill leaves a mixture that loads as a model.
             self._unlink(name for name in owned if name not in same)
             for name in moved:
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                (draft / name).replace(self.path / name)
+                (staged / name).replace(self.path / name)
             flush(self.path)
         flush(self.path.parent)
         files = {name: self._stamped(name, sha256) for name, sha256 in new.items()}

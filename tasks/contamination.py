@@ -21,8 +21,8 @@ _TOKEN = re.compile(r"\w+|\S")
 _WORD = re.compile(r"\w+|[-+*/^=]")  # other marks differ between copies, as $x$ and \(x\) do
 _SENTENCE_END = re.compile(r"[?!:。\n]|\.(?!\d)")
 _INSTRUCTION_SHARE = 0.1  # a sentence in this share of a file's questions is part of none
-_FEWEST_WORDS = 5  # that show a copy by themselves, where one side has no gold
-_LONG = 30  # words, which two different problems hardly share
+_FEWEST_WORDS = 5  # shared words that prove a copy, where one side has no gold
+_LONG = 30  # two different problems hardly ever share this many words
 
 _Words = tuple[str, ...]
 _Trigram = tuple[str, str, str]
@@ -33,7 +33,7 @@ class _Entry:
     problem: Problem
     sentences: Sequence[_Words]  # of its question
     core: _Words  # the question without the instructions that its file puts round every question
-    words: _Words  # all that it says
+    words: _Words  # of all its turns
 
 
 class HeldOutIndex:
@@ -47,20 +47,20 @@ class HeldOutIndex:
             for entry in self._entries
             if len(_user_turns(entry.problem)) == 1
         }
-        self._holding: dict[_Trigram, list[_Entry]] = defaultdict(list)
+        self._by_trigram: dict[_Trigram, list[_Entry]] = defaultdict(list)
         for entry in self._entries:
             for trigram in set(_trigrams(entry.words)):
-                self._holding[trigram].append(entry)
+                self._by_trigram[trigram].append(entry)
         # A text that contains a core contains its rarest trigram, and few other texts do.
-        self._anchored: dict[_Trigram, list[_Entry]] = defaultdict(list)
+        self._by_anchor: dict[_Trigram, list[_Entry]] = defaultdict(list)
         self._by_core: dict[_Words, list[_Entry]] = defaultdict(list)
         for entry in self._entries:
             self._by_core[entry.core].append(entry)
             if anchor := self._rarest(entry.core):
-                self._anchored[anchor].append(entry)
+                self._by_anchor[anchor].append(entry)
 
     def partition(self, problems: Sequence[Problem]) -> tuple[list[Problem], list[Problem]]:
-        """The problems that are not held out, and those that are copies of one that is."""
+        """Split problems into those that are not held out, and the copies of held-out ones."""
         if not self._entries:
             return list(problems), []
         kept, copies = list[Problem](), list[Problem]()
@@ -70,7 +70,7 @@ class HeldOutIndex:
         return kept, copies
 
     def _repeats(self, problem: Problem) -> bool:
-        """Whether it asks a held-out question as it stands, in any turn, whatever its gold is."""
+        """Whether a problem asks a held-out question verbatim, in any turn, whatever its gold."""
         turns = _exact(problem.turns())
         if not problem.history:
             return turns in self._openings
@@ -81,27 +81,27 @@ class HeldOutIndex:
         )
 
     def _rewords(self, entry: _Entry) -> bool:
-        """Whether a held-out question is inside it, or it is inside one."""
-        pairs = [(held, entry) for held in self._by_core.get(entry.core, ())]
-        for anchor in self._anchored.keys() & _trigrams(entry.words):
-            pairs += [(held, entry) for held in self._anchored[anchor]]
-        known = all(trigram in self._holding for trigram in _trigrams(entry.core))
+        """Whether an entry's question contains a held-out question, or is contained in one."""
+        pairs = [(other, entry) for other in self._by_core.get(entry.core, ())]
+        for anchor in self._by_anchor.keys() & _trigrams(entry.words):
+            pairs += [(other, entry) for other in self._by_anchor[anchor]]
+        known = all(trigram in self._by_trigram for trigram in _trigrams(entry.core))
         if known and (rarest := self._rarest(entry.core)):
-            pairs += [(entry, held) for held in self._holding[rarest]]
+            pairs += [(entry, other) for other in self._by_trigram[rarest]]
         return any(_is_inside(inner, outer) and _agree(inner, outer) for inner, outer in pairs)
 
     def _rarest(self, words: _Words) -> _Trigram | None:
-        return min(_trigrams(words), key=lambda t: len(self._holding[t]), default=None)
+        return min(_trigrams(words), key=lambda t: len(self._by_trigram[t]), default=None)
 
 
 def _entries(problems: Sequence[Problem]) -> Iterator[_Entry]:
-    """Prepare the problems of one file, which show what its instructions are by repeating them."""
+    """Index the problems of one file. Text that repeats across them counts as an instruction."""
     histories = defaultdict(set)
     for problem in problems:
         histories[_user_turns(problem)].add(problem.history)
 
     def asked(problem: Problem) -> tuple[str, ...]:
-        """Where rows share their user turns, the system prompt or the replies hold the problem."""
+        """The texts that hold a problem: its user turns, or all turns if rows share those."""
         said = _user_turns(problem)
         texts = said if len(histories[said]) == 1 else [text for _, text in problem.turns()]
         return (*texts[:-1], _stem(problem))
@@ -145,9 +145,8 @@ class _Wrapper:
             for each in (sentences, reversed(sentences))
         )
         # Shared words may be the question's own, as "What is" are, so enough must be left.
-        for start, end in product(
-            (max(lead, self._opening), lead), (max(tail, self._closing), tail)
-        ):
+        starts, ends = (max(lead, self._opening), lead), (max(tail, self._closing), tail)
+        for start, end in product(starts, ends):
             if len(words) - start - end >= _FEWEST_WORDS:
                 return words[start : len(words) - end]
         return words[lead : len(words) - tail] or words
@@ -160,13 +159,11 @@ def _is_inside(inner: _Entry, outer: _Entry) -> bool:
     """
     if not _contains(outer.words, inner.core):
         return False
-    theirs, ours = (
-        sum(map(str.isdigit, words)) for words in (outer.core, _joined(inner.sentences))
-    )
-    stands_apart = _contains(
-        _joined(s for s in inner.sentences if s in outer.sentences), inner.core
-    )
-    return theirs <= ours or len(inner.core) >= _LONG or stands_apart
+    outer_numbers = sum(map(str.isdigit, outer.core))
+    inner_numbers = sum(map(str.isdigit, _joined(inner.sentences)))
+    shared = _joined(sentence for sentence in inner.sentences if sentence in outer.sentences)
+    stands_apart = _contains(shared, inner.core)
+    return outer_numbers <= inner_numbers or len(inner.core) >= _LONG or stands_apart
 
 
 def _agree(inner: _Entry, outer: _Entry) -> bool:
@@ -177,7 +174,7 @@ def _agree(inner: _Entry, outer: _Entry) -> bool:
 
 
 def _shared_start(texts: Sequence[_Words]) -> int:
-    """How many words all the texts begin with."""
+    """The number of leading words that all the texts have in common."""
     columns = zip(*texts, strict=False)
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
 

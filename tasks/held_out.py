@@ -1,4 +1,4 @@
-"""What models are scored on. Test data is only reported; validation data chooses merge steps."""
+"""Held-out sets. Test data is only reported, and validation data chooses merge steps."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ class ProblemSet:
     task: Task
     test: list[Problem]
     validation: list[Problem]
-    available: int | None = None  # rows that `test` was chosen from; None if it was drawn
+    available: int | None = None  # rows that `test` was chosen from; None if generated
     rows: Sequence[Problem] = ()  # all that its file holds out, scored or not
     trained_on: bool = False  # only of a small file with no gold
 
@@ -69,16 +69,13 @@ def retention_set(
             raise UserError(f"{config.problems}: two or more problems are needed")
         return ProblemSet(task, tested, validated, len(distinct), distinct)
     if not isinstance(task, ProceduralTask):
-        raise UserError("name a text, a file of problems, or a task that draws its own")
-    return ProblemSet(
-        task,
-        draw_problems(task, Split.TEST, test, seed),
-        draw_problems(task, Split.VALIDATION, validation, seed),
-    )
+        raise UserError("name a text, a file of problems, or a task that generates its own")
+    tested = draw_problems(task, Split.TEST, test, seed)
+    return ProblemSet(task, tested, draw_problems(task, Split.VALIDATION, validation, seed))
 
 
 def coverage(sets: Sequence[ProblemSet]) -> dict[str, int]:
-    """What a score on these sets stores beside its count: the rows that it was chosen from."""
+    """The fields stored beside a score on these sets: `available` rows, and `trained_on`."""
     if all(each.available is None for each in sets):
         return {}
     available = {"available": sum(each.available or len(each.test) for each in sets)}
@@ -86,7 +83,7 @@ def coverage(sets: Sequence[ProblemSet]) -> dict[str, int]:
 
 
 def keep_apart(sets: Mapping[str, HeldOut]) -> None:
-    """Take out of each set's validation data whatever any set is tested on."""
+    """Remove from each set's validation data whatever any set is tested on."""
     for label, held_out in sets.items():
         for other in sets.values():
             if isinstance(held_out, TextSet) and isinstance(other, TextSet):
@@ -94,14 +91,14 @@ def keep_apart(sets: Mapping[str, HeldOut]) -> None:
                 held_out.validation[:] = [p for p in held_out.validation if p not in tested]
             elif isinstance(held_out, ProblemSet) and isinstance(other, ProblemSet):
                 if other is held_out and other.available is None:
-                    continue  # a task's draws are as far apart as it can keep them
+                    continue  # generated problems are already split as well as the task allows
                 held_out.validation[:], _ = HeldOutIndex(other.test).partition(held_out.validation)
         if not held_out.validation:
             raise UserError(f"{label}: other sets are tested on all that could choose a merge step")
 
 
 def digest_of(problems: Sequence[Problem]) -> str:
-    """To notice a file that changed under a run."""
+    """Hash the problems, so that a run notices when a file has changed under it."""
     return _digest([(p.question, p.answer, p.text, *p.history) for p in problems])
 
 
@@ -112,17 +109,13 @@ def _digest(rows: object) -> str:
 def _divide(
     items: Sequence[_Item], test: int, validation: int, seed: int, subset: str
 ) -> tuple[list[_Item], list[_Item]]:
-    """Distinct items as test and validation data, of which validation takes half at most."""
+    """Split distinct items into test and validation data. Validation takes half at most."""
     if subset == "first" or 2 * validation >= len(items):
         # Every other one, so that both halves span a file that is sorted.
-        return (
-            choose_subset(items[1::2], test, seed, subset),
-            choose_subset(items[::2], validation, seed, subset),
-        )
+        tested = choose_subset(items[1::2], test, seed, subset)
+        return tested, choose_subset(items[::2], validation, seed, subset)
     indices = range(len(items))
-    # What the seed would sample last, so that a long file is tested alike with and without `auto`.
+    # Validation takes what the seed samples last, so that `auto` leaves a long file's test alone.
     for_test = set(choose_subset(indices, len(items) - validation, seed, subset))
-    return (
-        choose_subset(items, min(test, len(for_test)), seed, subset),
-        [items[index] for index in indices if index not in for_test],
-    )
+    tested = choose_subset(items, min(test, len(for_test)), seed, subset)
+    return tested, [items[index] for index in indices if index not in for_test]

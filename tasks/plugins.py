@@ -1,4 +1,4 @@
-"""A user's own task or reward: importing it, and turning its faults into short messages."""
+"""Importing a user's own task or reward, and turning its errors into short messages."""
 
 import importlib
 import importlib.util
@@ -56,7 +56,8 @@ def load_reward(name: str) -> OwnReward:
     return guarded
 
 
-def guard(name: str, task: object) -> Task:
+def guard_task(name: str, task: object) -> Task:
+    """Wrap a user's task, so that its results are checked and its errors are reported briefly."""
     if not isinstance(task, Task):
         raise UserError(f"the task '{name}' needs the methods trace and is_correct")
     for method in _METHODS:
@@ -106,9 +107,9 @@ class _Guarded:
             return _text(self._task.final_answer(reply_of(response))) or ""
 
     def read(self, columns: Mapping[str, Any]) -> Problem | None:
-        reader = reader_of(self._task)
+        read_row = reader_of(self._task)
         with blamed(self._name, "read"):
-            problem = reader(columns) if reader else None
+            problem = read_row(columns) if read_row else None
             return None if problem is None else _checked(problem)
 
 
@@ -119,7 +120,7 @@ class _GuardedProcedural(_Guarded):
 
 
 def _plain(result: Any) -> Any:
-    """What the user's code returned, with a NumPy or PyTorch scalar as Python's own."""
+    """Unwrap a NumPy or PyTorch scalar that the user's code returned, and refuse a coroutine."""
     if inspect.iscoroutine(result):  # a decorator or a lambda hides that a function is async
         result.close()
         raise TypeError(f"it {_NOT_ASYNC}")

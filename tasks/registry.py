@@ -11,7 +11,7 @@ from forkwise.tasks.builtin.countdown.task import Countdown
 from forkwise.tasks.builtin.maths import Maths
 from forkwise.tasks.builtin.powers import Powers
 from forkwise.tasks.builtin.search import Search
-from forkwise.tasks.plugins import blamed, guard, import_named
+from forkwise.tasks.plugins import blamed, guard_task, import_named
 from forkwise.tasks.task import Task
 
 BUILT_IN: dict[str, type[Task]] = {
@@ -25,7 +25,7 @@ BUILT_IN: dict[str, type[Task]] = {
 
 
 def load_task(name: str, options: Mapping[str, Any]) -> Task:
-    """`name` is built in, `file.py:Class` or `module:Class`. The options go to the constructor."""
+    """Construct a task, named as a built-in, `file.py:Class` or `module:Class`, from options."""
     if name not in BUILT_IN and ":" not in name:
         hint = suggest(name, BUILT_IN)
         raise UserError(f"unknown task '{name}'. {hint} Your own is named file.py:Class.")
@@ -39,4 +39,4 @@ def load_task(name: str, options: Mapping[str, Any]) -> Task:
     if name in BUILT_IN:
         return factory(**options)
     with blamed(name, "its constructor"):
-        return guard(name, factory(**options))
+        return guard_task(name, factory(**options))

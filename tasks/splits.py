@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 _Item = TypeVar("_Item")
 
 # A split holds a tenth of all questions or more, so this many misses mean that it is empty.
-_MAX_DRAWS = 1000
+_MAX_MISSES = 1000
 # Rows with no gold give no accuracy, so fewer than these are not worth taking from training.
 _FEWEST_WITHOUT_GOLD = 5
 _FEWEST_GOLDS = 0.1  # the share of a training file's rows below which it gives no accuracy
@@ -33,14 +33,14 @@ class Split(StrEnum):
 
 
 def split_of(problem: Problem) -> Split:
-    """The split follows from the prompt alone, so that it is the same for every seed and run."""
+    """Assign a split by hashing the prompt, so that it is the same for every seed and run."""
     prompt = "\n".join(text for _, text in problem.turns())
     bucket = int.from_bytes(hashlib.sha256(prompt.encode()).digest()[:8]) % 10
     return {0: Split.TEST, 1: Split.VALIDATION}.get(bucket, Split.TRAIN)
 
 
 def choose_subset(items: Sequence[_Item], count: int, seed: int, subset: str) -> list[_Item]:
-    """Up to `count` items in their own order: the `first`, or a `sample` drawn by the seed.
+    """Choose up to `count` items, in their own order: the `first`, or a seeded `sample`.
 
     A larger sample of the same seed contains a smaller one.
     """
@@ -51,24 +51,24 @@ def choose_subset(items: Sequence[_Item], count: int, seed: int, subset: str) ->
 
 
 def draw_problems(task: ProceduralTask, split: Split, count: int, seed: int | str) -> list[Problem]:
-    """Independent draws, so a question that the task often asks may come more than once."""
+    """Sample `count` problems of one split, independently, so that a question may repeat."""
     rng = Random(f"{split}/{seed}")
     problems: list[Problem] = []
     misses = 0
     while len(problems) < count:
         problem = task.draw(rng)
-        if misses < _MAX_DRAWS and split_of(problem) is not split:
+        if misses < _MAX_MISSES and split_of(problem) is not split:
             misses += 1
             continue
         problems.append(problem)
-        misses = misses if misses == _MAX_DRAWS else 0
+        misses = misses if misses == _MAX_MISSES else 0
     if misses:
         _log.warning("The task has too few problems to keep its %s split apart.", split)
     return problems
 
 
 class Problems:
-    """The problems of a task: from its files where it names any, and otherwise drawn.
+    """The problems of a task: read from its files where it names any, and otherwise generated.
 
     Up to `validation` rows of a training file are kept out of training.
     """
@@ -85,7 +85,7 @@ class Problems:
         self._task = task if isinstance(task, ProceduralTask) else None
         if not config.train and self._task is None:
             raise UserError(f"the task '{config.name}' reads files: set task.train=FILE")
-        self._origin, self._subset = config.train or "the drawn problems", subset
+        self._origin, self._subset = config.train or "the generated problems", subset
         self._train, self.test_rows = (
             read_problems(source, reader_of(task), config.columns) if source else []
             for source in (config.train, config.test)
@@ -100,10 +100,10 @@ class Problems:
             self._take_validation_rows(validation, seed)
 
     def train(self, count: int, seed: str) -> list[Problem]:
-        """`count` drawn problems, or all those of the training file, less any that are held out."""
+        """Sample `count` problems, or take all of the training file, less any that are held out."""
         if self._train:
             return self._train
-        drawn = self._draw(Split.TRAIN, count, seed)
+        drawn = self._sample(Split.TRAIN, count, seed)
         for name, index in self._excluded:
             drawn = self._without(name, index, drawn)
         return drawn
@@ -111,10 +111,10 @@ class Problems:
     def test(self, count: int, seed: int) -> list[Problem]:
         if rows := self._test_pool():
             return choose_subset(rows, count, seed, self._subset)
-        return self._draw(Split.TEST, count, seed)
+        return self._sample(Split.TEST, count, seed)
 
     def available(self) -> int | None:
-        """How many rows the test problems are chosen from, or None if they are drawn."""
+        """The number of rows that test problems are chosen from, or None if they are generated."""
         return len(self._test_pool()) or None
 
     def tests_on_training_rows(self) -> bool:
@@ -127,7 +127,7 @@ class Problems:
     def validation(self, count: int, seed: int) -> list[Problem]:
         if self._train or not count:
             return self._validation
-        return self._draw(Split.VALIDATION, count, seed)
+        return self._sample(Split.VALIDATION, count, seed)
 
     def exclude(self, name: str, held_out: Iterable[Problem]) -> None:
         """Keep every copy of these problems out of training. `name` says what they are."""
@@ -141,7 +141,7 @@ class Problems:
         return self._train if self.tests_on_training_rows() else self._scored
 
     def _take_test_rows(self) -> list[Problem]:
-        """The share of the training file that stands in for a test file."""
+        """Choose the share of the training file that is tested on when there is no test file."""
         share = [problem for problem in self._train if split_of(problem) is Split.TEST]
         # In free-form data, a few replies look like answers by chance.
         if sum(map(Problem.has_gold, self._train)) < _FEWEST_GOLDS * len(self._train):
@@ -169,12 +169,10 @@ class Problems:
             raise UserError(
                 f"{self._origin}: too few problems to choose a merge step by; give a number"
             )
-        _log.warning(
-            "%s: %d problems are left out of training, to choose merge steps by.",
-            *(self._origin, len(left_out)),
-        )
+        message = "%s: %d problems are left out of training, to choose merge steps by."
+        _log.warning(message, self._origin, len(left_out))
 
-    def _draw(self, split: Split, count: int, seed: int | str) -> list[Problem]:
+    def _sample(self, split: Split, count: int, seed: int | str) -> list[Problem]:
         assert self._task is not None
         return draw_problems(self._task, split, count, seed)
 

@@ -1,4 +1,4 @@
-"""What a task is. A user's own class needs these methods and no base class."""
+"""The `Task` protocol, and judging a response by it. A user's own task needs no base class."""
 
 from collections.abc import Sequence
 from random import Random
@@ -19,7 +19,7 @@ from forkwise.rewards.math.notation import normalize
 @runtime_checkable
 class Task(Protocol):
     def trace(self, problem: Problem, rng: Random, limits: Threads) -> str | None:
-        """A correct response in the text form of a trace, or None if the problem yields none.
+        """Write a correct response in the text form of a trace, or return None if there is none.
 
         It keeps to `limits.max_width` and `limits.max_depth`. At a width of 1 it is sequential.
         """
@@ -30,33 +30,33 @@ class Task(Protocol):
 
 @runtime_checkable
 class ProceduralTask(Task, Protocol):
-    """A task that makes up its own problems, and so needs no files."""
+    """A task that generates its own problems, and so needs no files."""
 
     def draw(self, rng: Random) -> Problem: ...
 
 
 def reader_of(task: Task | None) -> RowReader | None:
-    """A task whose files have columns of their own has the method `read`."""
+    """The task's optional `read` method, which parses rows that have columns of their own."""
     return getattr(task, "read", None)
 
 
 def answer_of(task: Task, conclusion: str, choices: Sequence[str] = ()) -> str:
-    """What a vote counts. A task whose answers are not mathematics has `final_answer`."""
-    own = getattr(task, "final_answer", None)
+    """Extract the answer that a majority vote counts, by the task's `final_answer` if any."""
+    extract = getattr(task, "final_answer", None)
     reply = reply_of(conclusion)
-    if choices and not own and (picked := picked_letters(reply, choices)) is not None:
+    if choices and not extract and (picked := picked_letters(reply, choices)) is not None:
         return ", ".join(sorted(picked))
-    return str(own(reply)) if own else normalize(final_answer(reply))
+    return str(extract(reply)) if extract else normalize(final_answer(reply))
 
 
 def same_answer(task: Task, first: str, second: str) -> bool:
-    """Of two from `answer_of`. 1,000 and 1000.0 must not split a vote."""
-    own = hasattr(task, "final_answer")
-    return first == second or (not own and is_correct(f"\\boxed{{{first}}}", second))
+    """Whether two results of `answer_of` are equal, so that 1,000 and 1000.0 vote together."""
+    has_own_format = hasattr(task, "final_answer")
+    return first == second or (not has_own_format and is_correct(f"\\boxed{{{first}}}", second))
 
 
 def judge_reply(task: Task, problem: Problem, conclusion: str) -> bool:
-    """The task's verdict on the reply alone. Thinking that no reply follows is wrong."""
+    """Have the task judge the reply without its thinking. Thinking with no reply is wrong."""
     reply = reply_of(conclusion)
     if conclusion and not reply:
         return False

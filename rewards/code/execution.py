@@ -58,16 +58,16 @@ def run_tests(program: str, tests: str, *, seconds: float, megabytes: int) -> Ex
     limits = (math.ceil(seconds), math.ceil(wall), megabytes << 20, MAX_OUTPUT)
     with (
         tempfile.TemporaryDirectory(prefix="forkwise-", ignore_cleanup_errors=True) as folder,
-        tempfile.TemporaryFile() as job,
+        tempfile.TemporaryFile() as request,
     ):
-        marshal.dump((program, tests, started, passed, limits), job)
-        job.seek(0)
+        marshal.dump((program, tests, started, passed, limits), request)
+        request.seek(0)
         with subprocess.Popen(
-            [sys.executable, *_FLAGS, _CHILD, str(job.fileno())],
+            [sys.executable, *_FLAGS, _CHILD, str(request.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            pass_fds=[job.fileno()],
+            pass_fds=[request.fileno()],
             cwd=folder,
             env=_environment(folder),
             start_new_session=True,
@@ -100,7 +100,7 @@ def _watch(
     running = False
     deadline = time.monotonic() + _START_SECONDS
     while True:
-        # Asked before the pipe is read, so that the child's last words are not missed. The end of
+        # Checked before the pipe is read, so that the child's last output is not missed. The end of
         # the pipe is no sign to wait for: a grandchild may hold it open.
         ended = os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         late = time.monotonic() > deadline

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Collection
 from types import ModuleType
 
-# No identifiers, so that no test can use them by chance.
+# The hooks' names are not valid identifiers, so that no test can use them by chance.
 _HONEST, _ASSERTED = "<honest>", "<asserted>"
 
 _SCALARS = frozenset([bool, bytes, complex, float, int, str, type(None)])
@@ -25,7 +25,7 @@ _TRUSTED_MODULES = sys.stdlib_module_names | {"__main__"}
 
 
 class _Guard(ast.NodeTransformer):
-    """Has the tests show each value that a call returns or a comparison reads, and each assert."""
+    """Rewrites tests so that hooks see each call's result, comparison operand and assert."""
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
@@ -107,8 +107,8 @@ def _limit(kind: int, soft: int, hard: int) -> None:
 
 
 def main() -> None:
-    with os.fdopen(int(sys.argv.pop()), "rb") as job:
-        program, tests, started, passed, (cpu, wall, memory, file_size) = marshal.load(job)
+    with os.fdopen(int(sys.argv.pop()), "rb") as request:
+        program, tests, started, passed, (cpu, wall, memory, file_size) = marshal.load(request)
     _limit(resource.RLIMIT_CPU, cpu, cpu + 1)
     _limit(resource.RLIMIT_AS, memory, memory)
     _limit(resource.RLIMIT_FSIZE, file_size, file_size)

@@ -34,12 +34,13 @@ def is_correct(response: str, gold: str | int | float, choices: Sequence[str] = 
         # Questions do repeat a choice, and then either letter is right.
         texts = dict(zip(ascii_uppercase, choices, strict=False))
         return {texts.get(each, each) for each in picked} == {texts.get(e, e) for e in letters}
-    said = final_statement(reply)
-    if equal(said.value, gold, _unit_behind(reply, said.end)):
+    statement = final_statement(reply)
+    if equal(statement.value, gold, _unit_behind(reply, statement.end)):
         return True
     # A gold such as "Apollo 11" is more than its number.
     has_words = re.search(r"(?<!\\)\b[^\W\d_]{3}", gold)
-    return bool(has_words and said.value) and _as_words(said.wording) == _as_words(gold) != []
+    wording = statement.wording
+    return bool(has_words and statement.value) and _as_words(wording) == _as_words(gold) != []
 
 
 def _unit_behind(reply: str, end: int) -> Unit | None:

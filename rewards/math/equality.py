@@ -1,4 +1,4 @@
-"""Whether two answers are equal, decided as cheaply as they allow."""
+"""Deciding whether two answers are equal, with the cheap comparisons before the symbolic one."""
 
 import re
 
@@ -101,21 +101,18 @@ def _equal_values(answer: str, gold: str) -> bool:
 
 
 def _letters_and_signs(answer: str) -> str:
-    return _SPACE_BY_SIGN.sub(
-        "", re.sub(r" ?\\text\{ ?([^{}]*)\}", r" \1", answer).strip().rstrip(".")
-    )
+    plain = re.sub(r" ?\\text\{ ?([^{}]*)\}", r" \1", answer).strip().rstrip(".")
+    return _SPACE_BY_SIGN.sub("", plain)
 
 
 def _for_parser(answer: str) -> str:
-    """The parser knows neither scale words nor which commas separate thousands."""
+    """Spell out a number's value, since the parser knows no scale words or thousands commas."""
     number = read_number(answer)
-    if not number or number.percent:
-        return answer
-    return str(number.value)
+    return str(number.value) if number and not number.percent else answer
 
 
 def _shape(answer: str) -> str:
-    """Tells a point or an interval, "(", from a bare list, ",", which has no order."""
+    """Classify an answer: "(" for a point or interval, "," for an unordered list, or else empty."""
     outside = answer
     while (shorter := re.sub(r"[(\[{][^()\[\]{}]*[)\]}]", "", outside)) != outside:
         outside = shorter

@@ -1,16 +1,11 @@
-"""Which choices of a multiple-choice question a reply picks."""
+"""Finding which choices of a multiple-choice question a reply picks."""
 
 import re
 from collections.abc import Iterator, Sequence
 from string import ascii_uppercase
 
-from forkwise.data.answers.extraction import (
-    MAX_ANSWER_CHARS,
-    Statement,
-    final_statement,
-    offered_together,
-    statements,
-)
+from forkwise.data.answers import extraction
+from forkwise.data.answers.extraction import MAX_ANSWER_CHARS, Statement, statements
 from forkwise.data.answers.prose_values import HEDGE, NEGATION
 from forkwise.rewards.math.equality import equal
 
@@ -65,27 +60,27 @@ def picked_letters(reply: str, choices: Sequence[str]) -> frozenset[str] | None:
 
     A reply that hedges, contradicts itself or denies its choice picks none.
     """
-    reader = _Reader(choices)
+    finder = _ChoiceFinder(choices)
     reply = reply[-_MAX_REPLY_CHARS:]
     found = statements(reply)
     # What follows the last box or announcement may overrule it.
-    if chosen := reader.in_verdicts(_lines(reply[found[-1].end if found else 0 :])):
+    if chosen := finder.in_verdicts(_lines(reply[found[-1].end if found else 0 :])):
         return chosen
     for count in range(len(found), 0, -1):
-        offered = offered_together(reply, found[:count])
-        picks = [reader.in_statement(reply, each, count == len(found)) for each in offered]
+        offered = extraction.offered_together(reply, found[:count])
+        picks = [finder.in_statement(reply, each, count == len(found)) for each in offered]
         if any(picked is not None for picked in picks):
             named = [picked for picked in picks if picked is not None]
             between = reply[offered[0].end : offered[-1].start]
             is_hedged = len(set(named)) > 1 and HEDGE.search(between)
             return frozenset() if is_hedged or not all(named) else frozenset().union(*named)
-    if (picked := reader.in_lines(_lines(reply))) is not None or found:
+    if (picked := finder.in_lines(_lines(reply))) is not None or found:
         return picked
-    return reader.by_value(final_statement(reply).value)
+    return finder.by_value(extraction.final_statement(reply).value)
 
 
-class _Reader:
-    """Reads letters, and the texts of a question's choices where those are known."""
+class _ChoiceFinder:
+    """Finds picked choices in text: by letter, and by the choices' texts where those are known."""
 
     def __init__(self, choices: Sequence[str]) -> None:
         self._choices = dict(zip(ascii_uppercase, choices, strict=False))
@@ -107,18 +102,15 @@ class _Reader:
             return picked
         for line in map(_plain, below):  # a column of letters under "Answer:"
             line = line.removeprefix("- ")
-            if (
-                not (lead := _LEADING.match(line))
-                or NEGATION.search(line)
-                or _DISMISSAL.search(line)
-            ):
+            lead = _LEADING.match(line)
+            if not lead or NEGATION.search(line) or _DISMISSAL.search(line):
                 break
             picked |= {lead["enclosed"] or lead["bare"]} & self._letters
         following = " ".join([rest, *(line for line in below[:2] if HEDGE.match(line))])
         return frozenset() if self._hedged(_plain(following)) - picked else picked
 
     def in_wording(self, wording: str) -> frozenset[str] | None:
-        """What a phrase picks that is given as the answer, such as "(C) 42" or "Jupiter"."""
+        """The letters picked by a phrase given as the answer, such as "(C) 42" or "Jupiter"."""
         wording = _capitalized(wording)
         lead = _LEADING.match(wording)
         letter = lead and (lead["enclosed"] or lead["bare"])
@@ -157,14 +149,11 @@ class _Reader:
         return picked
 
     def in_lines(self, lines: Sequence[str]) -> frozenset[str] | None:
-        """What a reply picks that announces nothing: it opens or ends with its only choice."""
+        """The letters picked by a reply that marks no answer, but opens or ends with a choice."""
         if not lines:
             return None
-        if (
-            len(lines) == 1
-            and not _GOLD.fullmatch(lines[0])
-            and (quoted := self._by_text(lines[0]))
-        ):
+        is_phrase = len(lines) == 1 and not _GOLD.fullmatch(lines[0])
+        if is_phrase and (quoted := self._by_text(lines[0])):
             return quoted
         lines = [_capitalized(line) for line in lines]
         leading = [line for line in lines if _LEADING.match(line) and not _SUBJECT.match(line)]
@@ -199,18 +188,16 @@ class _Reader:
         named = {letter for claim in claims for letter in _found(_NAMED, claim)} & self._letters
         if not named or all(_DISMISSAL.search(claim) for claim in claims):
             return None
-        is_hedged = any(self._hedged(claim) - named for claim in claims) or (
-            HEDGE.search(text) and len(named) > 1
-        )
+        offers_others = any(self._hedged(claim) - named for claim in claims)
+        is_hedged = offers_others or (HEDGE.search(text) and len(named) > 1)
         return frozenset(() if is_hedged else named)
 
     def _hedged(self, text: str) -> frozenset[str]:
         """The choices that a text offers after a word such as "or"."""
         hedge = HEDGE.search(text := _claim(text))
         offered = re.split(r"(?<![A-Z])\. ", text[hedge.end() :])[0] if hedge else ""
-        return frozenset(_LETTER.findall(offered)) & self._letters | (
-            self._by_text(offered) or set()
-        )
+        by_letter = frozenset(_LETTER.findall(offered)) & self._letters
+        return by_letter | (self._by_text(offered) or set())
 
     def _by_text(self, text: str) -> frozenset[str] | None:
         key = _key(text)
@@ -226,9 +213,8 @@ class _Reader:
                 found |= {letter} if count else set()
         if not found:
             return None
-        return frozenset(
-            () if _DISMISSAL.search(sentence) else re.findall("[A-Z]", _claim(sentence))
-        )
+        claimed = re.findall("[A-Z]", _claim(sentence))
+        return frozenset(() if _DISMISSAL.search(sentence) else claimed)
 
 
 def _plain(text: str) -> str:
@@ -240,17 +226,17 @@ def _lines(text: str) -> list[str]:
 
 
 def _capitalized(wording: str) -> str:
-    """A phrase with a leading "b)" or a lone "b" in upper case."""
+    """Put a phrase's leading "b)" or lone "b" in upper case."""
     return _LOWER_CASE.sub(lambda lead: lead[1] + lead[2].upper(), wording)
 
 
 def _key(text: str) -> str:
-    """A choice's text without what differs when it is quoted."""
+    """Normalize a choice's text, dropping the markup, case and punctuation that quotes change."""
     return _plain(text).casefold().replace("\u2019", "'").strip(" .,")
 
 
 def _claim(text: str) -> str:
-    """A phrase without its reasons and denials, which name the other choices."""
+    """Strip a phrase of its reasons and denials, which name the other choices."""
     if negation := NEGATION.search(text):
         text = text[: negation.start()]
         # "B is not right" denies what stands before the "not", and "B, not C" does not.

@@ -7,16 +7,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 
-from forkwise.data.answers.units import (
-    CURRENCIES,
-    SCALES,
-    Unit,
-    changes_value,
-    is_measure,
-    read_unit,
-)
+from forkwise.data.answers import units
+from forkwise.data.answers.units import Unit, changes_value, is_measure, read_unit
 
-_SCALE = "|".join(SCALES)
+_SCALE = "|".join(units.SCALES)
 _SHORT_SCALES = {"K": "thousand", "M": "million", "B": "billion"}
 _SUPERSCRIPTS = re.compile("[⁺⁻]?[⁰¹²³⁴-⁹]+")
 _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
@@ -115,7 +109,7 @@ class Number:
     percent: bool
 
     def matches(self, other: "Number") -> bool:
-        """Golds write 35% both as 35 and as 0.35, so a percentage matches either."""
+        """Whether two numbers are equal. Golds write 35% as 35 or as 0.35, so it matches both."""
         if self.percent == other.percent:
             return self.value == other.value
         percentage, plain = (self, other) if self.percent else (other, self)
@@ -125,7 +119,7 @@ class Number:
 # The rollouts of one problem share its gold, and tend to repeat a few answers.
 @lru_cache(maxsize=4096)
 def normalize(answer: str) -> str:
-    """An answer as plain LaTeX, without the delimiters and spacing that change no value."""
+    """Rewrite an answer as plain LaTeX, without delimiters and spacing that change no value."""
     answer = _SUPERSCRIPTS.sub(r"^{\g<0>}", _VULGAR_FRACTION.sub(r" \g<0>", answer))
     answer = unicodedata.normalize("NFKC", answer.replace("º", "°")).translate(_SYMBOLS).strip()
     for pattern, replacement in _REWRITES:
@@ -134,11 +128,11 @@ def normalize(answer: str) -> str:
 
 
 def split_unit(answer: str, *, expected: bool = False) -> tuple[str, Unit]:
-    """The value of a normalized answer, and its unit.
+    """Split a normalized answer into its value and its unit.
 
     The m of `2 m` is a variable, unless a unit is `expected` because the other side has one.
     """
-    words = " ".join(CURRENCIES[sign] for sign in _CURRENCY.findall(answer)[:1])
+    words = " ".join(units.CURRENCIES[sign] for sign in _CURRENCY.findall(answer)[:1])
     answer = _CURRENCY.sub("", answer).strip()
     if ordinal := _ORDINAL.fullmatch(answer):
         return ordinal[1], Unit()
@@ -158,7 +152,7 @@ def split_unit(answer: str, *, expected: bool = False) -> tuple[str, Unit]:
 
 
 def _is_bare_unit(text: str, is_spaced: bool, expected: bool) -> bool:
-    r"""Outside \text a run of letters is a product of variables, unless it reads as a unit."""
+    r"""Whether letters outside \text are a unit, and not a product of variables."""
     first, *others = re.findall(r"[^\W\d_]+", text)
     if changes_value(text):
         return False
@@ -176,15 +170,14 @@ def read_number(answer: str) -> Number | None:
         return None
     top = match["top"] or match["over"] or match["part"]
     bottom = match["bottom"] or match["under"] or match["parts"] or "1"
+    divisor = Fraction(bottom.replace(",", ""))
     # In 1/2 \times 10^{3} the power may belong to either part of the fraction.
-    if not (divisor := Fraction(bottom.replace(",", ""))) or (
-        match["bottom"] and match["exponent"]
-    ):
+    if not divisor or (match["bottom"] and match["exponent"]):
         return None
     value = int(match["whole"] or 0) + Fraction(top.replace(",", "")) / divisor
     value *= Fraction(10) ** int(match["exponent"] or 0)
     for scale in match["scales"].split():
-        value *= SCALES[scale]
+        value *= units.SCALES[scale]
     return Number(-value if match["minus"] or match["negative"] else value, bool(match["percent"]))
 
 
@@ -195,7 +188,7 @@ def read_words(answer: str) -> str | None:
 
 
 def _repeating(whole: str, fixed: str, period: str) -> str:
-    """A repeating decimal as a fraction."""
+    """Write a repeating decimal as a LaTeX fraction."""
     start = int(whole + fixed or 0)
     top = int(f"{start}{period}") - start
     return rf"\frac{{{top}}}{{{'9' * len(period)}{'0' * len(fixed)}}}"

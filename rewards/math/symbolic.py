@@ -54,15 +54,10 @@ def equal(answer: str, gold: str) -> bool:
         return False
     if "%" not in answer + gold and _provably_differ(ours, theirs):
         return False
-    return bool(
-        verify(
-            theirs,
-            ours,
-            numeric_precision=_DIGITS,
-            allow_set_relation_comp=True,
-            timeout_seconds=None,
-        )
+    verdict = verify(
+        theirs, ours, numeric_precision=_DIGITS, allow_set_relation_comp=True, timeout_seconds=None
     )
+    return bool(verdict)
 
 
 def _parse(latex: str, real: bool) -> Any:
@@ -97,7 +92,7 @@ def _exact_number(_parser: object, text: str) -> Any:
 
 
 def _product(parser: object, factors: list[Any], first: int = 0) -> Any:
-    """The parser adds a whole number to any rational behind it, as if they were a mixed number."""
+    """Keep 2(3) a product: the parser would add the two, as if they were a mixed number."""
     product = _READ_PRODUCT(parser, factors, first)
     hides_it = first and isinstance(product, sympy.Rational)
     return sympy.Mul(1, product, evaluate=False) if hides_it else product

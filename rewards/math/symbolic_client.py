@@ -1,4 +1,4 @@
-"""Starts `symbolic_server` on first use, one for each calling process, and asks it."""
+"""The client of `symbolic_server`. Each calling process starts its own server on first use."""
 
 import atexit
 import json
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import suppress
 from functools import lru_cache
 
 # Longer than the server's own limit on a comparison, so only a stuck server reaches it.
@@ -67,10 +68,8 @@ class _Client:
 
     def ask(self, answer: str, gold: str) -> bool:
         with self.lock:
-            try:
+            with suppress(OSError):  # The server may have been killed since: then try a new one.
                 return self._ask_once(answer, gold)
-            except OSError:
-                pass  # The server may have been killed since the last check: try a new one.
             try:
                 return self._ask_once(answer, gold)
             except OSError as error:

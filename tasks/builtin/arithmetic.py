@@ -52,7 +52,7 @@ class _Quantity:
 
 @dataclass
 class _Sheet:
-    """Working as it is written. A slip is carried into all that follows it."""
+    """A worksheet of equations as they are written. A slip carries into all that follows it."""
 
     slip_at: int | None = None  # an index into `equations`
     slip_by: int = 0
@@ -119,9 +119,8 @@ class Arithmetic:
         check_range("quantities", self.quantities, 1, len(_THINGS))
         check_range("light", self.light, 0, _MAX_CHANGES)
         check_range("heavy", self.heavy, 0, _MAX_CHANGES)
-        if self.largest is not None and (
-            type(self.largest) is not int or not 3 <= self.largest <= 99
-        ):
+        largest = self.largest
+        if largest is not None and (type(largest) is not int or not 3 <= largest <= 99):
             raise UserError("task.options.largest must be a whole number from 3 to 99")
         check_share("approaches_share", self.approaches_share)
         check_share("slip_share", self.slip_share)
@@ -139,7 +138,7 @@ class Arithmetic:
         return Problem(question, str(total), difficulty=f"{heavy} heavy")
 
     def trace(self, problem: Problem, rng: Random, limits: Threads) -> str | None:
-        """The plan is uninformed: its width and grouping ignore how heavy the quantities are."""
+        """Write a trace whose fork width and grouping ignore how heavy the quantities are."""
         quantities = _quantities(problem.question)
         if not quantities or str(_kind_by_kind(_Sheet(), quantities)) != problem.answer:
             return None
@@ -159,7 +158,7 @@ class Arithmetic:
 
 
 def _story(thing: str, changes: int, largest: int | None, rng: Random) -> tuple[str, int]:
-    """What happens to one kind of thing, and how many are left."""
+    """Sample what happens to one kind of thing. Returns the text, and how many are left."""
     start = count = rng.randint(_MAX_SLIP, largest or 9)
     events = []
     for _ in range(changes):
@@ -203,18 +202,18 @@ def _in_sequence(quantities: Sequence[_Quantity]) -> str:
 
 
 def _split(quantities: Sequence[_Quantity], cuts: Sequence[int]) -> str:
-    """Each run of quantities between two cuts gets a thread."""
+    """Write a fork with one thread for each group of quantities between two cuts."""
     branches, totals = [], []
-    for run in runs(quantities, cuts):
-        totals.append(_kind_by_kind(sheet := _Sheet(), run))
-        task = "count " + _listed([quantity.name for quantity in run])
+    for group in runs(quantities, cuts):
+        totals.append(_kind_by_kind(sheet := _Sheet(), group))
+        task = "count " + _listed([quantity.name for quantity in group])
         branches.append(Branch(task, sheet.text, str(totals[-1])))
     (parent := _Sheet()).add(totals)
     return spawn(branches) + parent.text
 
 
 def _distinct_approaches(quantities: Sequence[_Quantity]) -> list[str]:
-    """On a simple problem several come down to the same equations, and only the first counts."""
+    """The approaches that give different equations. On a simple problem several coincide."""
     names: dict[frozenset[str], str] = {}
     for name, approach in _APPROACHES.items():
         approach(sheet := _Sheet(), quantities)
@@ -223,7 +222,7 @@ def _distinct_approaches(quantities: Sequence[_Quantity]) -> list[str]:
 
 
 def _compare(quantities: Sequence[_Quantity], names: Sequence[str], rng: Random, slip: bool) -> str:
-    """One thread for each approach, and then the parent's verdict on their totals."""
+    """Write a fork with one thread per approach, then the parent's verdict on their totals."""
     slipping = rng.choice(names) if slip else None
     branches, totals = [], []
     for name in names:

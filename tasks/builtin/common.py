@@ -1,4 +1,4 @@
-"""Sharing out a problem's independent parts among threads."""
+"""Helpers of the built-in tasks: dividing parts among threads, and checking options."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,7 +11,7 @@ Part = TypeVar("Part")
 
 
 def random_cuts(count: int, widest: int, rng: Random) -> list[int]:
-    """Cuts that make from 2 to `widest` runs of `count` parts, or none if `widest` is 1."""
+    """Sample cuts that divide `count` parts into 2 to `widest` groups; none if `widest` is 1."""
     width = rng.randint(2, widest) if widest > 1 else 1
     return sorted(rng.sample(range(1, count), width - 1))
 
@@ -21,7 +21,7 @@ def runs(parts: Sequence[Part], cuts: Sequence[int]) -> list[Sequence[Part]]:
 
 
 def check_range(name: str, value: object, low: int, high: int) -> None:
-    """An inclusive range of whole numbers."""
+    """Raise unless an option is a pair of whole numbers, in order, within `low` to `high`."""
     match value:
         case [int(first), int(last)] if low <= first <= last <= high:
             return

@@ -27,7 +27,7 @@ class _Step:
     mentions: frozenset[Decimal]
 
     def uses(self, earlier: "_Step") -> bool:
-        """Any mention of the number counts, so a coincidence errs on the side of waiting."""
+        """Whether this step mentions a result of an earlier one. A coincidence counts too."""
         return any(_numbers(result) & self.mentions for result in earlier.results)
 
 
@@ -79,7 +79,7 @@ def _chains(steps: Sequence[_Step], max_width: int) -> list[list[_Step]]:
 
 
 def _branch(chain: Sequence[_Step], later: Sequence[_Step]) -> Branch:
-    """The parent sees results alone, so a thread returns each one that a later step uses."""
+    """Write a chain as a thread. The parent sees only results, so it returns all used later."""
     needed = [s for s in chain if s is chain[-1] or any(step.uses(s) for step in later)]
     results = ", ".join(result for step in needed for result in step.results)
     return Branch(chain[0].expression, "\n".join(step.text for step in chain), results)

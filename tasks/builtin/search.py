@@ -32,9 +32,9 @@ _WALK = re.compile(r"([A-Da-h]) @(\d\d?) \+(\d)\b")
 
 @dataclass(frozen=True)
 class Search:
-    """`walks` is an inclusive range. In `deep_share` of the problems the goal is behind a door."""
+    """The search task. In `deep_share` of its problems, the goal is behind a door."""
 
-    walks: Sequence[int] = (3, 4)
+    walks: Sequence[int] = (3, 4)  # an inclusive range
     deep_share: float = 0.4
 
     def __post_init__(self) -> None:
@@ -81,7 +81,7 @@ class _Maze:
     max_width: int
 
     def explore(self, labels: Sequence[str], depth: int) -> tuple[str, str | None]:
-        """The text, and the walk that reaches the goal. Losers of a race are written in full."""
+        """Follow these walks, and return the text and the winner. Losers are written in full."""
         width = self.max_width if depth else 1
         text, found = "", None
         while labels and not found:
@@ -115,7 +115,7 @@ class _Maze:
 
 
 def _places(start: int, stride: int, goal: int) -> list[int]:
-    """After each step, up to the first that ends the walk."""
+    """The place after each step of a walk, up to the first place that ends it."""
     places = [(start + stride) % _RING]
     while places[-1] not in (goal, _DEAD_END, _DOOR) and len(places) < _RING:
         places.append((places[-1] + stride) % _RING)
@@ -124,7 +124,7 @@ def _places(start: int, stride: int, goal: int) -> list[int]:
 
 @cache
 def _walks_to(end: int, goal: int) -> list[str]:
-    """Every walk of the right length that ends there."""
+    """Every walk that ends on `end`, and has the right length for that kind of ending."""
     low, high = {goal: _TO_GOAL, _DOOR: _TO_DOOR, _DEAD_END: _TO_DEAD_END}[end]
     return [
         f"@{start} +{stride}"

@@ -1,4 +1,4 @@
-"""Traces from the model itself: samples that are correct, well-formed and no slower."""
+"""Rejection sampling: keeping the model's own traces that are correct, complete and fast."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -46,7 +46,10 @@ def sample_traces(
 def reasons_to_drop(
     task: Task, problem: Problem, samples: Sequence[Response], sequential: Response
 ) -> list[str | None]:
-    """For each sample of one problem. `sequential` is the greedy answer with forks forbidden."""
+    """Give the reason to drop each sample of one problem, or None for a sample to keep.
+
+    `sequential` is the greedy answer with forks forbidden.
+    """
     *right, solved_alone = (
         bool(judge_response(task, problem, response).correct) for response in [*samples, sequential]
     )

@@ -13,11 +13,9 @@ from forkwise.data.problems import Problem
 from forkwise.data.text import ANY_SHAPE, conclusion, parse
 from forkwise.data.tokenization import split_thinking
 from forkwise.data.trace import Tag, Thread, forks
-from forkwise.data.vocabulary import Characters
+from forkwise.data.vocabulary import CHARACTERS
 from forkwise.errors import UserError
 from forkwise.tasks.task import Task, judge_reply
-
-_CHARACTERS = Characters()
 
 
 @dataclass(frozen=True)
@@ -39,22 +37,22 @@ class Synthesis:
 
 
 def read_trace(problem: Problem, rules: Threads = ANY_SHAPE) -> Thread:
-    """The tree of a problem's `text`, in characters. An error names the row."""
+    """Parse a problem's `text` into a tree with one token per character. Errors name the row."""
     try:
-        return parse(problem.text, _CHARACTERS, rules)
+        return parse(problem.text, CHARACTERS, rules)
     except UserError as error:
         raise UserError(f"{problem.place()}: {error}") from None
 
 
 def is_solved(task: Task, root: Thread, problem: Problem) -> bool:
     """Whether a tree from `read_trace` ends in the problem's answer, if that is known."""
-    return not problem.has_gold() or judge_reply(task, problem, conclusion(root, _CHARACTERS))
+    return not problem.has_gold() or judge_reply(task, problem, conclusion(root, CHARACTERS))
 
 
 def synthesize(
     task: Task, problems: Sequence[Problem], spawn_share: float, rules: Threads, rng: Random
 ) -> Synthesis:
-    """One trace for each problem. A problem that brings its own keeps it."""
+    """Have the task write a trace for each problem that has none, and drop the unusable ones."""
     traces, forked, left_out = [], 0, LeftOut()
     for problem in problems:
         may_fork = rng.random() < spawn_share and rules.max_depth > 0
@@ -63,9 +61,8 @@ def synthesize(
         if problem.fault or not (text := text or escape(problem.bare_reply)):
             left_out.add(problem, problem.fault or "with no worked solution")
             continue
-        traced = replace(problem, text=text)
         try:
-            root = parse(text, _CHARACTERS, rules)
+            root = parse(text, CHARACTERS, rules)
             split_thinking(text)
         except UserError as error:
             if not (problem.source and problem.text):  # the task's own code is at fault
@@ -78,7 +75,7 @@ def synthesize(
         if not is_solved(task, root, problem):
             left_out.add(problem, "with a wrong answer")
             continue
-        traces.append(traced)
+        traces.append(replace(problem, text=text))
         forked += bool(found)
     return Synthesis(traces, forked, left_out.report())
 

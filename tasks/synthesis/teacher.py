@@ -1,4 +1,4 @@
-"""Threads marked by a teacher model in sequential traces, and checked before anything trains."""
+"""Having a teacher model mark threads in sequential traces, and checking its rewrites."""
 
 import hashlib
 import re
@@ -13,16 +13,15 @@ from forkwise.configs.schema import Teacher, Threads
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
 from forkwise.data.trace import Fork, Tag, Thread, depth, forks, widths
-from forkwise.data.vocabulary import Characters
+from forkwise.data.vocabulary import CHARACTERS
 from forkwise.errors import UserError
 from forkwise.tasks.synthesis.synthesize import Synthesis, is_solved, read_trace
 from forkwise.tasks.synthesis.teacher_cache import TeacherReply
-from forkwise.tasks.synthesis.teacher_client import Endpoint, Refusal, TeacherRequest
+from forkwise.tasks.synthesis.teacher_client import Refusal, TeacherClient, TeacherRequest
 from forkwise.tasks.task import Task
 
 NO_THREADS = "NO_THREADS"
 
-_CHARACTERS = Characters()
 _UNFINISHED = ("length", "max_tokens", "content_filter", "abort", "error")
 _WORD = re.compile(r"[A-Za-z]+|\d+|\S")  # some scripts put no space between words
 _FENCE = re.compile(r"^(`{3,}+)[^\n]*\n(.*)\1", re.DOTALL | re.MULTILINE)
@@ -48,14 +47,14 @@ def rewrite(
     progress: Callable[[int, int], None] | None = None,
 ) -> Synthesis:
     """Have the teacher mark threads in each problem's `text`. One that forks already is kept."""
-    endpoint = Endpoint(teacher)
+    client = TeacherClient(teacher)
     system = instructions(rules)
     requests = {
         index: TeacherRequest(system, _assignment(problem), problem.place())
         for index, problem in enumerate(problems)
         if not forks(read_trace(problem, rules))
     }
-    outcomes = endpoint.ask(list(requests.values()), progress)
+    outcomes = client.ask(list(requests.values()), progress)
     traces, forked = [], 0
     dropped: Counter[str] = Counter()
     for index, problem in enumerate(problems):
@@ -71,16 +70,13 @@ def rewrite(
 
 
 def instructions(rules: Threads) -> str:
-    """The system prompt. A change to it makes every cached reply a miss."""
+    """The teacher's system prompt. Any change to it invalidates every cached reply."""
     if rules.max_width < 2 or rules.max_depth < 1:
         raise UserError("traces=teacher needs threads.max_width >= 2 and threads.max_depth >= 1")
     returns = rules.join == "results"
-    example = spawn(
-        [
-            Branch("cost of 3 pens at $4", "The pens cost 3*4 = 12.", "12" if returns else None),
-            Branch("cost of 2 pads at $5", "The pads cost 2*5 = 10.", "10" if returns else None),
-        ]
-    )
+    pens = Branch("cost of 3 pens at $4", "The pens cost 3*4 = 12.", "12" if returns else None)
+    pads = Branch("cost of 2 pads at $5", "The pads cost 2*5 = 10.", "10" if returns else None)
+    example = spawn([pens, pads])
     nesting = (
         f"A thread may hold a block of its own, to a depth of {rules.max_depth} blocks in all."
         if rules.max_depth > 1
@@ -134,7 +130,7 @@ Price each kind.{example}In all, 12+10 = 22."""
 def verify(
     task: Task, problem: Problem, reply: TeacherReply | Refusal, rules: Threads, max_change: float
 ) -> Problem | Dropped:
-    """The problem with the trace to train on, or why there is none."""
+    """Check a teacher's rewrite. Returns the problem with its new trace, or why it is dropped."""
     if isinstance(reply, Refusal):
         return Dropped.REFUSED
     if reply.finish_reason in _UNFINISHED:
@@ -176,7 +172,7 @@ def _question(problem: Problem) -> str:
 
 
 def _code(problem: Problem) -> str:
-    """Marks the delimiters. No text can hold its own hash, so none can close them."""
+    """A hash to put in the delimiters. No text can hold its own hash, so none can close them."""
     return hashlib.sha256(ascii((_question(problem), problem.text)).encode()).hexdigest()[:16]
 
 
@@ -189,7 +185,7 @@ def _assignment(problem: Problem) -> str:
 
 
 def _unwrap(reply: str, problem: Problem) -> str:
-    """Take off what the teacher put round the trace, which may have such marks of its own."""
+    """Strip the teacher's thinking, code fence and markers, but keep those of the trace itself."""
     # Some chat templates open the thinking in the prompt, so only its end is sure to be here.
     own = problem.text.count("</think>")
     if reply.count("</think>") > own:
@@ -208,7 +204,7 @@ def _is_useful(fork: Fork, rules: Threads) -> bool:
 
 
 def _work(thread: Thread) -> list[str]:
-    """A result counts only where it adds to its thread, so repeating a value is free."""
+    """The words of a thread's work. A result adds only new words, so repeating a value is free."""
     body, result = _split(thread)
     return [*body, *(Counter(result) - Counter(body)).elements()]
 
@@ -222,13 +218,13 @@ def _split(thread: Thread) -> tuple[list[str], list[str]]:
             body += [word for child in part.children for word in _work(child)]
         elif part.sampled:
             # The tasks of a block, like a result, run from a span's first tag to its end.
-            ids = [token for token in part.ids if token not in _CHARACTERS.ends]
-            cut = next((i for i, token in enumerate(ids) if token in _CHARACTERS.tags), len(ids))
+            ids = [token for token in part.ids if token not in CHARACTERS.ends]
+            cut = next((i for i, token in enumerate(ids) if token in CHARACTERS.tags), len(ids))
             body += _words(ids[:cut])
-            if _CHARACTERS.ids[Tag.RETURN] in ids:
-                result = _words([token for token in ids[cut:] if token not in _CHARACTERS.tags])
+            if CHARACTERS.ids[Tag.RETURN] in ids:
+                result = _words([token for token in ids[cut:] if token not in CHARACTERS.tags])
     return body, result
 
 
 def _words(ids: Sequence[int]) -> list[str]:
-    return _WORD.findall(_CHARACTERS.decode(ids))
+    return _WORD.findall(CHARACTERS.decode(ids))

@@ -5,6 +5,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, filterfalse, takewhile
 from pathlib import Path
@@ -21,18 +22,18 @@ class TeacherReply:
 
 
 class ReplyCache:
-    """A key is anything that JSON can hold."""
+    """A folder of replies, each stored under the hash of a JSON-serializable key."""
 
     def __init__(self, folder: str) -> None:
         self.folder = Path(os.path.expanduser(folder))  # noqa: PTH111 (Path's can raise)
 
     def load(self, key: object) -> TeacherReply | None:
-        """A damaged entry, or one of another format, counts as missing."""
+        """Look up a reply. A damaged entry, or one of another format, counts as missing."""
         entries = takewhile(os.path.lexists, self._entries(key))
         return next(filter(None, map(_read, entries)), None)
 
     def prepare(self) -> None:
-        """Find out before any reply is paid for whether it can be kept."""
+        """Check that the cache is writable, before any reply is paid for."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
@@ -40,7 +41,7 @@ class ReplyCache:
             raise self._unwritable(error) from None
 
     def store(self, key: object, reply: TeacherReply) -> None:
-        """Nothing is replaced: beside an entry that cannot be read, the reply gets a new name."""
+        """Save a reply. An unreadable entry is never replaced: the reply gets a new name."""
         partial = self.folder / f"{uuid4().hex}.partial"  # runs may share the cache
         try:
             partial.write_text(versioned_json(vars(reply)))
@@ -58,11 +59,8 @@ class ReplyCache:
 
 
 def _read(path: Path) -> TeacherReply | None:
-    try:
-        entry = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None
-    match entry:
-        case {"format_version": version, "text": str(text), "finish_reason": str(finish)}:
-            return TeacherReply(text, finish) if version == FORMAT_VERSION else None
+    with suppress(OSError, ValueError):
+        match json.loads(path.read_bytes()):
+            case {"format_version": version, "text": str(text), "finish_reason": str(finish)}:
+                return TeacherReply(text, finish) if version == FORMAT_VERSION else None
     return None

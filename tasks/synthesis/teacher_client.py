@@ -32,7 +32,7 @@ _FAULTS_OF_ONE_REQUEST = (400, 413, 422)
 class TeacherRequest:
     system: str
     user: str
-    place: str = field(default="", compare=False)  # for messages
+    place: str = field(default="", compare=False)  # names the problem in error messages
 
     def messages(self) -> list[ChatCompletionMessageParam]:
         return [{"role": "system", "content": self.system}, {"role": "user", "content": self.user}]
@@ -40,15 +40,15 @@ class TeacherRequest:
 
 @dataclass(frozen=True)
 class Refusal:
-    """The server turned down one request. This is not cached: a server may be set up anew."""
+    """The server turned down one request. This is not cached: a server may be reconfigured."""
 
     reason: str
 
 
-class Endpoint:
+class TeacherClient:
     def __init__(self, teacher: Teacher) -> None:
-        """Checks the settings, and sends nothing."""
-        self._teacher = teacher
+        """Check the teacher's settings, without sending anything."""
+        self._concurrency = teacher.concurrency
         if not teacher.url:
             raise UserError(
                 f"traces=teacher needs teacher.url: an OpenAI-compatible server, {EXAMPLE}"
@@ -64,18 +64,18 @@ class Endpoint:
     def ask(
         self, requests: Sequence[TeacherRequest], progress: Callable[[int, int], None] | None = None
     ) -> dict[TeacherRequest, TeacherReply | Refusal]:
-        """An outcome for each distinct request. Those in the cache count as done from the start."""
+        """Get a reply or a refusal for each distinct request, sending only the uncached ones."""
         distinct = dict.fromkeys(requests)
         outcomes: dict[TeacherRequest, TeacherReply | Refusal] = {
             request: reply
             for request in distinct
-            if (reply := self._cache.load(self._identity(request)))
+            if (reply := self._cache.load(self._cache_key(request)))
         }
         report = progress or (lambda done, total: None)
 
         def record(request: TeacherRequest, outcome: TeacherReply | Refusal) -> None:
             if isinstance(outcome, TeacherReply):
-                self._cache.store(self._identity(request), outcome)
+                self._cache.store(self._cache_key(request), outcome)
             outcomes[request] = outcome
             report(len(outcomes), len(distinct))
 
@@ -98,7 +98,7 @@ class Endpoint:
         requests: Sequence[TeacherRequest],
         record: Callable[[TeacherRequest, TeacherReply | Refusal], None],
     ) -> None:
-        teacher, queue = self._teacher, iter(requests)
+        queue = iter(requests)
         client = self._connection.client(on_retry=self._warn_of_waiting)
 
         async def work() -> None:
@@ -107,7 +107,7 @@ class Endpoint:
 
         try:
             async with client, asyncio.TaskGroup() as workers:
-                for _ in range(teacher.concurrency):
+                for _ in range(self._concurrency):
                     workers.create_task(work())
         except BaseExceptionGroup as faults:
             raise faults.exceptions[0] from None
@@ -153,5 +153,5 @@ class Endpoint:
             return None
         return TeacherReply(self._connection.hide_key(text, _SHORTEST_SECRET), finish)
 
-    def _identity(self, request: TeacherRequest) -> object:
+    def _cache_key(self, request: TeacherRequest) -> object:
         return [self._url, self._model, request.messages()]

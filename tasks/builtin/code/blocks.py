@@ -16,7 +16,7 @@ def fenced(program: str, language: str = "python") -> str:
 
 
 def as_response(solution: str) -> str:
-    """A reference solution is bare source, or prose that has its code block already."""
+    """Put a reference solution in a code block, unless it is prose that has one already."""
     if last_program(solution) is not None:
         try:
             # Source may hold a block too, in a docstring. Compiling runs nothing.

@@ -1,4 +1,4 @@
-"""The problems that `code` draws: a function `solve` that chains small helpers on a list."""
+"""The problems that `code` generates: a function `solve` that chains small helpers on a list."""
 
 import json
 import re
@@ -115,7 +115,7 @@ def program(helpers: Sequence[Helper]) -> str:
     return "\n\n".join([*(h.source() for h in helpers), f"def solve(xs):\n    return {call}"])
 
 
-def draw_puzzle(rng: Random, size: int, repair: bool) -> Puzzle:
+def sample_puzzle(rng: Random, size: int, repair: bool) -> Puzzle:
     while True:
         steps = rng.sample(_LIST_STEPS, size)
         if rng.random() < 0.5:
@@ -123,24 +123,24 @@ def draw_puzzle(rng: Random, size: int, repair: bool) -> Puzzle:
         helpers = tuple(_helper(step, rng.choice(_CONSTANTS)) for step in steps)
         culprit = rng.choice(helpers)
         bug = rng.choice(culprit.broken())
-        # Later helpers may hide a bug, or leave nothing of any list. Such a chain is drawn anew.
+        # Later helpers may hide a bug, or leave nothing of any list. Such a chain is resampled.
         for _ in range(_TRIES):
-            puzzle = Puzzle(helpers, xs := _draw_list(rng), bug)
+            puzzle = Puzzle(helpers, xs := _sample_list(rng), bug)
             right = solve(helpers, xs)
             if right and right != solve(puzzle.given(), xs) and culprit(xs) != bug(xs):
                 return puzzle if repair else replace(puzzle, bug=None)
 
 
-def draw_tests(puzzle: Puzzle, rng: Random) -> str:
-    """Every known bug of every helper fails one of these."""
+def sample_tests(puzzle: Puzzle, rng: Random) -> str:
+    """Sample unit tests for a puzzle, so that every known bug of every helper fails one."""
     lines = []
     for helper in puzzle.helpers:
         for bug in helper.broken():
-            xs = _draw_list(rng)
+            xs = _sample_list(rng)
             while helper(xs) == bug(xs):
-                xs = _draw_list(rng)
+                xs = _sample_list(rng)
             lines.append(f"assert {helper.name}({xs}) == {helper(xs)}")
-    lists = [puzzle.example, [], *(_draw_list(rng) for _ in range(_SOLVE_TESTS))]
+    lists = [puzzle.example, [], *(_sample_list(rng) for _ in range(_SOLVE_TESTS))]
     return "\n".join([*lines, *(f"assert solve({x}) == {solve(puzzle.helpers, x)}" for x in lists)])
 
 
@@ -176,5 +176,5 @@ def _function(expression: str) -> Callable[[Value], Value]:
     return function
 
 
-def _draw_list(rng: Random) -> list[int]:
+def _sample_list(rng: Random) -> list[int]:
     return [rng.randint(-9, 9) for _ in range(rng.randint(4, 8))]

@@ -15,16 +15,10 @@ from forkwise.data.markup import Branch, escape, race, spawn
 from forkwise.data.problems import Problem
 from forkwise.errors import UserError
 from forkwise.rewards.code.execution import ExecutionResult, check_tests, run_tests
+from forkwise.tasks.builtin.code import puzzles
 from forkwise.tasks.builtin.code.blocks import as_response, fenced, last_program
 from forkwise.tasks.builtin.code.files import read_row
-from forkwise.tasks.builtin.code.puzzles import (
-    Helper,
-    Puzzle,
-    draw_puzzle,
-    draw_tests,
-    program,
-    recognise,
-)
+from forkwise.tasks.builtin.code.puzzles import Helper, Puzzle
 from forkwise.tasks.builtin.common import check_range, check_share, random_cuts, runs
 
 _MAX_HELPERS = 8
@@ -50,21 +44,22 @@ class Code:
         check_range("helpers", self.helpers, 2, _MAX_HELPERS)
 
     def draw(self, rng: Random) -> Problem:
-        puzzle = draw_puzzle(rng, rng.randint(*self.helpers), rng.random() < self.repair_share)
+        size, repair = rng.randint(*self.helpers), rng.random() < self.repair_share
+        puzzle = puzzles.sample_puzzle(rng, size, repair)
         level = f"{len(puzzle.helpers)} helpers"
-        return Problem(puzzle.question(), draw_tests(puzzle, rng), difficulty=level)
+        return Problem(puzzle.question(), puzzles.sample_tests(puzzle, rng), difficulty=level)
 
     def read(self, columns: Mapping[str, Any]) -> Problem | None:
-        """A row of MBPP or HumanEval. None for any other layout."""
+        """Read a row of MBPP or HumanEval. Returns None for any other layout."""
         return read_row(columns)
 
     def trace(self, problem: Problem, rng: Random, limits: Threads) -> str | None:
-        puzzle = recognise(problem.question)
+        puzzle = puzzles.recognise(problem.question)
         if puzzle is None:
             return escape(as_response(problem.solution)) if problem.solution.strip() else None
         widest = min(limits.max_width, len(puzzle.helpers)) if limits.max_depth else 1
         work = _search(puzzle, widest) if puzzle.bug else _write(puzzle, widest, rng)
-        return work + escape(f"The whole program:\n{fenced(program(puzzle.helpers))}")
+        return work + escape(f"The whole program:\n{fenced(puzzles.program(puzzle.helpers))}")
 
     def is_correct(self, response: str, problem: Problem) -> bool:
         if self.execute is not True:
@@ -87,7 +82,7 @@ class Code:
 
 
 def _write(puzzle: Puzzle, widest: int, rng: Random) -> str:
-    """Each run of neighbouring helpers gets a thread, which returns their source."""
+    """Write a fork in which each thread returns the source of some neighbouring helpers."""
 
     def work(helpers: Sequence[Helper]) -> str:
         return "".join(
@@ -98,21 +93,15 @@ def _write(puzzle: Puzzle, widest: int, rng: Random) -> str:
 
     if widest == 1:
         return escape(work(puzzle.helpers))
-    cuts = random_cuts(len(puzzle.helpers), widest, rng)
-    return spawn(
-        [
-            Branch(
-                "Write " + " and ".join(helper.name for helper in run),
-                work(run),
-                "\n\n".join(helper.source() for helper in run),
-            )
-            for run in runs(puzzle.helpers, cuts)
-        ]
-    )
+    branches = []
+    for group in runs(puzzle.helpers, random_cuts(len(puzzle.helpers), widest, rng)):
+        task = "Write " + " and ".join(helper.name for helper in group)
+        branches.append(Branch(task, work(group), "\n\n".join(h.source() for h in group)))
+    return spawn(branches)
 
 
 def _search(puzzle: Puzzle, widest: int) -> str:
-    """Suspects are checked in order, `widest` at a time, until one proves to have the bug."""
+    """Write a search that checks helpers in order, `widest` at a time, until it finds the bug."""
     checks = [
         _check(right, given, puzzle.example)
         for right, given in zip(puzzle.helpers, puzzle.given(), strict=True)
@@ -132,9 +121,8 @@ def _search(puzzle: Puzzle, widest: int) -> str:
 
 def _check(right: Helper, given: Helper, xs: list[int]) -> Branch:
     task = f"Check {right.name}"
-    work = (
-        f"For {xs}, {right.name} should return {right(xs)}. `{given.expression}` gives {given(xs)}."
-    )
+    expected = f"For {xs}, {right.name} should return {right(xs)}."
+    work = f"{expected} `{given.expression}` gives {given(xs)}."
     if given == right:
         return Branch(task, f"{work} It is fine.\n", None)
     return Branch(task, f"{work} That is the bug.\n", right.source())

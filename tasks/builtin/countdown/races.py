@@ -20,7 +20,7 @@ from forkwise.tasks.builtin.countdown.search import Node, Step
 
 @dataclass(frozen=True)
 class Walk:
-    """What one thread does if nothing cancels it."""
+    """The lines and races that one thread writes if nothing cancels it, and its solution."""
 
     events: tuple[str | _Race, ...]
     solution: str | None
@@ -29,7 +29,7 @@ class Walk:
         return sum(1 if isinstance(event, str) else event.time() for event in self.events)
 
     def text(self, lines: int) -> str:
-        """The text form of what is written in the time of so many lines."""
+        """The text form of the walk, cut off after the time that `lines` lines take."""
         text = ""
         for event in self.events:
             if lines <= 0:
@@ -57,9 +57,8 @@ class _Race:
         for task, walk in zip(self.tasks, self.walks, strict=True):
             ended = walk.time() <= lines and (walk is winner or not walk.solution)
             result = walk.solution if ended else None
-            branches.append(
-                Branch(task, walk.text(lines), result, nested=True, cancelled=not ended)
-            )
+            work = walk.text(lines)
+            branches.append(Branch(task, work, result, nested=True, cancelled=not ended))
         return race(branches)
 
 

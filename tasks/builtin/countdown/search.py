@@ -31,12 +31,8 @@ class Step:
     calculation: str  # "100-93"
     left: tuple[Term, ...]  # its result, then the numbers that it did not touch
 
-    @property
-    def value(self) -> int:
-        return self.left[0].value
-
     def __str__(self) -> str:
-        return f"{self.calculation}={self.value}"
+        return f"{self.calculation}={self.left[0].value}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +46,7 @@ class Node:
 
 
 def search(numbers: Sequence[int], target: int, beam: int, max_steps: int) -> tuple[Node, ...]:
-    """The first `max_steps` nodes of the tree. Only the first step is not held to the beam."""
+    """Build the search tree's first `max_steps` nodes. The beam limits all steps but the first."""
     budget = iter(range(max_steps))
 
     def ranked(terms: Sequence[Term]) -> list[Step]:

@@ -24,7 +24,7 @@ _MAX_VALUE = 999_999
 _MAX_STEPS = 1000  # any step may become a thread, and the parser takes few more than these
 
 _MAX_STATES = 300
-_MAX_DRAWS = 200
+_MAX_TRIES = 200
 
 # Column names in order of preference.
 _NUMBERS = ("nums", "numbers", "input")
@@ -53,15 +53,15 @@ class Countdown:
     def draw(self, rng: Random) -> Problem:
         count = rng.randint(*self.count)
         low, high = self.target
-        for _ in range(_MAX_DRAWS):
+        for _ in range(_MAX_TRIES):
             numbers = [rng.randint(*self.numbers) for _ in range(count)]
-            # Each target is as likely. The end of one random route mostly needs no search.
+            # Sample targets uniformly: the end of one random route mostly needs no search.
             if targets := [end for end in _reachable(numbers, rng) if low <= end <= high]:
                 return _problem(numbers, rng.choice(targets))
         raise UserError("task.options.target is seldom or never within reach of such numbers")
 
     def read(self, columns: Mapping[str, Any]) -> Problem | None:
-        """A row of numbers and a target. None leaves it to the question and answer columns."""
+        """Read a row of numbers and a target. Returns None where the standard columns apply."""
         numbers = next((name for name in _NUMBERS if name in columns), None)
         target = next((name for name in _TARGET if name in columns), None)
         if numbers and target:
@@ -75,7 +75,7 @@ class Countdown:
         raise UserError(f"the column '{numbers or target}' needs one named {missing} beside it")
 
     def trace(self, problem: Problem, rng: Random, limits: Threads) -> str | None:
-        """None if the search finds nothing within `beam` and `max_steps`."""
+        """Write the search, or return None if it finds nothing within `beam` and `max_steps`."""
         walk = explore(search(*_puzzle(problem), self.beam, self.max_steps), rng, limits)
         return f"{walk.text(walk.time())}\\boxed{{{walk.solution}}}" if walk.solution else None
 
@@ -87,7 +87,7 @@ class Countdown:
 
 
 def _reachable(numbers: Sequence[int], rng: Random) -> list[int]:
-    """What can be made through whole numbers: all of it for up to four, and else a sample."""
+    """The targets reachable through whole numbers: all for up to four numbers, else a sample."""
     states = [tuple(sorted(numbers))]
     for size in range(len(numbers), 1, -1):
         following = set()
@@ -109,16 +109,15 @@ def _problem(numbers: Sequence[int], target: int) -> Problem:
 
 
 def _puzzle(problem: Problem) -> tuple[list[int], int]:
-    """The numbers are the one list in the question, so that it may be worded in any way."""
+    """Read a problem's numbers and target. Any wording will do that lists the numbers once."""
     listed, place = _LIST.findall(problem.question), problem.place()
     if len(set(listed)) > 1:
         raise UserError(
             f"{place}: the numbers could be {listed[0]} or {listed[-1]}; list them once"
         )
     numbers = re.findall(r"\d+", listed[0]) if listed else []
-    return _numbers(numbers, f"{place}: the question"), _whole(
-        problem.answer, f"{place}: the answer"
-    )
+    given = _numbers(numbers, f"{place}: the question")
+    return given, _whole(problem.answer, f"{place}: the answer")
 
 
 def _numbers(value: Any, where: str) -> list[int]:
