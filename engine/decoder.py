@@ -1,4 +1,4 @@
-"""What the scheduler asks of whatever produces tokens."""
+"""The `Decoder` protocol: what the scheduler needs from anything that samples tokens."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from forkwise.errors import UserError
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Read `inserted`, then sample until a token in `stops`, or `max_tokens` of them."""
+    """A request to prefill `inserted`, then sample until a token in `stops` or `max_tokens`."""
 
     inserted: Ids
     max_tokens: int
@@ -21,7 +21,7 @@ class Request:
     temperature: float | None = None  # in place of the decoder's own
 
 
-class Failure(UserError):
+class RequestError(UserError):
     """A request could not be served. The decoder can go on with the other episodes."""
 
     def __init__(self, message: str, episode: int) -> None:
@@ -30,15 +30,15 @@ class Failure(UserError):
 
 
 class Decoder(Protocol):
-    """Holds contexts, each a sequence of tokens that grows, and names them by number."""
+    """A sampler that holds contexts. Each is a growing sequence of tokens, named by a number."""
 
     context_length: int
 
     def open(self, prefix: Ids) -> int:
-        """A new context."""
+        """Create a context that holds `prefix`."""
 
     def fork(self, context: int, keep: int | None = None) -> int:
-        """A new context that starts as a copy of an idle one, or of its first `keep` tokens.
+        """Create a context as a copy of an idle one, or of its first `keep` tokens.
 
         `keep` is a length at which the context, or one that it is a copy of, was forked before.
         """
@@ -56,7 +56,7 @@ class Decoder(Protocol):
         """
 
     def peek(self, context: int) -> Span:
-        """What a context's unfinished request, if any, has sampled so far."""
+        """Return what a context's unfinished request, if any, has sampled so far."""
 
     def close(self, context: int) -> Span:
         """Free a context. Returns what its unfinished request, if any, had sampled."""

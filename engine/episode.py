@@ -1,4 +1,4 @@
-"""One answer while the scheduler works on it."""
+"""The state of one answer and its threads while the scheduler works on it."""
 
 from __future__ import annotations
 
@@ -26,17 +26,17 @@ class Sampling:
 
 
 @dataclass(eq=False)
-class Running:
-    """A thread, with its place in the decoder and in time."""
+class ThreadState:
+    """A thread that is being generated: its tokens, its decoder context and its clock."""
 
-    draft: ThreadBuilder
+    builder: ThreadBuilder
     seed: int
-    parent: Running | None = None
+    parent: ThreadState | None = None
     path: tuple[int, ...] = ()  # child indices from the root, which sort in reading order
     context: int | None = None  # none before it starts, and once it is freed
     length: int = 0  # the next position in its context
     clock: int = 0  # sampled tokens on the longest path to here
-    children: list[Running] = field(default_factory=list)
+    children: list[ThreadState] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -44,13 +44,13 @@ class Episode:
     number: int
     prompt: Ids
     sampling: Sampling
-    root: Running
-    running: set[Running] = field(default_factory=set)  # each holds a worker
-    waiting: set[Running] = field(default_factory=set)  # for a worker
+    root: ThreadState
+    running: set[ThreadState] = field(default_factory=set)  # each holds a worker
+    waiting: set[ThreadState] = field(default_factory=set)  # for a worker
     status: Status | None = None  # until it ends
-    began: float = 0.0
+    start_time: float = 0.0
     seconds: float = 0.0  # from its start to its end
 
     def trace(self) -> Trace:
         assert self.status
-        return Trace(self.prompt, self.root.draft.thread(), self.status)
+        return Trace(self.prompt, self.root.builder.thread(), self.status)

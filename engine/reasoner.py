@@ -1,14 +1,12 @@
 """A model that answers questions with threads."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, Self
 
 from transformers import PreTrainedModel
 
@@ -16,7 +14,7 @@ from forkwise.configs.schema import InferenceConfig
 from forkwise.data.problems import Problem
 from forkwise.data.response import Prompt, Response, respond, turns_of
 from forkwise.data.trace import Thread
-from forkwise.engine.decoder import Decoder, Failure
+from forkwise.engine.decoder import Decoder, RequestError
 from forkwise.engine.episode import Episode, FixedFork, Sampling
 from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.engine.remote.decoder import RemoteDecoder
@@ -28,10 +26,10 @@ from forkwise.models.metadata import read_metadata
 from forkwise.models.precision import best_device, compute_dtype, move_to_device
 from forkwise.models.support import enable_trees
 
-_COLDEST = 1e-6
-_LOADED = ("engine", "server", "template")  # the sections of settings that loading depends on
+_MIN_TEMP = 1e-6
+_LOAD_SECTIONS = ("engine", "server", "template")  # changing one of these reloads the model
 
-Watch = Callable[[Callable[[], Thread]], None]  # after each step; it may ask for the tree so far
+Watch = Callable[[Callable[[], Thread]], None]  # called each step, with a getter of the tree
 
 
 class Reasoner:
@@ -49,11 +47,11 @@ class Reasoner:
         self._rng = Random(seed)
         self._load()
 
-    def using(self, *settings: str, **sections: Any) -> Reasoner:
-        """The same weights under other settings, given as to the constructor."""
+    def using(self, *settings: str, **sections: Any) -> Self:
+        """Return a reasoner with the same weights and other settings, given as to `Reasoner`."""
         other = copy(self)
         other.usage = _overridden(self.usage, settings, sections)
-        if any(getattr(other.usage, key) != getattr(self.usage, key) for key in _LOADED):
+        if any(getattr(other.usage, key) != getattr(self.usage, key) for key in _LOAD_SECTIONS):
             other._load()
         return other
 
@@ -103,8 +101,8 @@ class Reasoner:
         """
         if batch_size is not None and batch_size < 1:
             raise UserError(f"the batch size must be 1 or more, not {batch_size}")
-        if temperature and not _COLDEST <= temperature < math.inf:
-            raise UserError(f"the temperature must be 0, or {_COLDEST} or more, not {temperature}")
+        if temperature and not _MIN_TEMP <= temperature < math.inf:
+            raise UserError(f"the temperature must be 0, or {_MIN_TEMP} or more, not {temperature}")
         if fixed and fixed.tag not in self.vocabulary.ids:
             raise UserError(f"{self.name} has no {fixed.tag} tag, so it cannot be made to fork")
         scheduler = self.scheduler(decoder := self._take_decoder())
@@ -125,10 +123,10 @@ class Reasoner:
                 if done > len(episodes) - len(waiting):
                     for index in [index for index, episode in waiting.items() if episode.status]:
                         yield index, self.response(questions[index], waiting.pop(index))
-        except Failure:
+        except RequestError:
             scheduler.cancel_all()
             raise
-        self._idle.append(decoder)  # not after an interruption, which leaves requests in it
+        self._idle_decoders.append(decoder)  # not if interrupted: it would still hold requests
 
     def scheduler(self, decoder: Decoder | None = None) -> Scheduler:
         rules, workers = self.usage.threads, self.usage.latency.workers
@@ -151,19 +149,19 @@ class Reasoner:
             enable_trees(self.weights)
             move_to_device(self.weights, dtype, best_device())
         self.vocabulary = load_vocabulary(self.name, self.config, self.usage.template)
-        self._idle = [self._new_decoder()]  # kept between calls, for CUDA graphs or connections
+        self._idle_decoders = [self._new_decoder()]  # reused, for CUDA graphs or connections
 
     def _take_decoder(self) -> Decoder:
-        return self._idle.pop() if self._idle else self._new_decoder()
+        return self._idle_decoders.pop() if self._idle_decoders else self._new_decoder()
 
     def _new_decoder(self) -> Decoder:
         if self.weights is not None:
             return LocalDecoder(self.weights, self.vocabulary, engine=self.usage.engine)
-        from forkwise.engine.remote.openai import Completions
+        from forkwise.engine.remote.openai import CompletionsBackend
 
         rows = self.config.get_text_config().vocab_size
         # A tokenizer is not safe to use from two threads.
-        backend = Completions(self.usage.server, self.name, deepcopy(self.vocabulary), rows)
+        backend = CompletionsBackend(self.usage.server, self.name, deepcopy(self.vocabulary), rows)
         self.served_model = backend.model
         return RemoteDecoder(backend, context_length(self.config))
 

@@ -11,14 +11,14 @@ from forkwise.data.grammar import Next, ThreadBuilder, Violation
 from forkwise.data.trace import End, Fork, Ids, Span, Status, Tag, Thread, Trace
 from forkwise.data.vocabulary import Vocabulary
 from forkwise.engine.decoder import Decoder, Request
-from forkwise.engine.episode import Episode, Running, Sampling
+from forkwise.engine.episode import Episode, Sampling, ThreadState
 
 
 class Scheduler:
-    """With `mask_limits`, the tag of a fork past a limit cannot be sampled. Training leaves it off,
-    so that it scores one fixed distribution, and such a fork ends the episode.
+    """Drives a decoder. Each episode has `workers`, handed out as `data/latency.py` describes.
 
-    `workers` is for each episode, and is handed out as `data/latency.py` describes.
+    With `mask_limits`, the tag of a fork past a limit cannot be sampled. Training leaves it off,
+    so that it scores one fixed distribution, and such a fork ends the episode.
     """
 
     def __init__(
@@ -36,17 +36,14 @@ class Scheduler:
         self._workers = workers
         self._mask_limits = mask_limits
         self._stops = vocabulary.ends | vocabulary.tags.keys()
-        self._owners: dict[int, tuple[Episode, Running]] = {}  # by context
+        self._owners: dict[int, tuple[Episode, ThreadState]] = {}  # by context
         self._prompts: dict[Ids, int] = {}  # contexts that later episodes will start from
         self._numbers = count()
 
     def run(
-        self,
-        prompts: Sequence[Ids],
-        at_once: int | None = None,
-        seeds: Sequence[int] = (),
+        self, prompts: Sequence[Ids], at_once: int | None = None, seeds: Sequence[int] = ()
     ) -> list[Trace]:
-        """One trace for each prompt. An episode's seed is by default its number."""
+        """Generate one trace for each prompt. An episode's seed is by default its number."""
         pairs = zip(prompts, seeds or range(len(prompts)), strict=True)
         episodes = [self.prepare(prompt, Sampling(seed)) for prompt, seed in pairs]
         for _ in self.steps(episodes, at_once):
@@ -54,12 +51,12 @@ class Scheduler:
         return [episode.trace() for episode in episodes]
 
     def prepare(self, prompt: Ids, sampling: Sampling) -> Episode:
-        """Its samples follow from its seed, whatever runs beside it."""
-        root = Running(ThreadBuilder(self._vocabulary, self._rules), sampling.seed)
+        """Create an episode. Its samples follow from its seed, whatever else is in the batch."""
+        root = ThreadState(ThreadBuilder(self._vocabulary, self._rules), sampling.seed)
         return Episode(next(self._numbers), prompt, sampling, root)
 
     def steps(self, episodes: Sequence[Episode], at_once: int | None = None) -> Iterator[int]:
-        """Yields after each step how many have ended. Equal prompts are read once.
+        """Run episodes, yielding after each step how many have ended. Equal prompts share KV.
 
         At most `at_once` episodes are under way, and the next starts as soon as one has ended.
         """
@@ -68,34 +65,34 @@ class Scheduler:
         while queue or live:
             while queue and len(live) != at_once:
                 episode = queue.popleft()
-                self.start(episode, more_of_its_prompt=last_use[episode.prompt] is not episode)
+                self.start(episode, keep_prompt=last_use[episode.prompt] is not episode)
                 if episode.status is None:
                     live.add(episode)
             if live:
                 live -= self.advance()
             yield len(episodes) - len(queue) - len(live)
 
-    def start(self, episode: Episode, *, more_of_its_prompt: bool = False) -> None:
+    def start(self, episode: Episode, *, keep_prompt: bool = False) -> None:
         prompt, root = episode.prompt, episode.root
-        episode.began = time.perf_counter()
+        episode.start_time = time.perf_counter()
         if len(prompt) >= self._decoder.context_length:
             episode.status = Status.CONTEXT_FULL
             return
         if prompt not in self._prompts:
             self._prompts[prompt] = self._decoder.open(prompt)
-        self._own(episode, root, self._decoder.fork(self._prompts[prompt]), len(prompt))
+        self._attach(episode, root, self._decoder.fork(self._prompts[prompt]), len(prompt))
         fixed = episode.sampling.fixed
         opening = tuple(self._vocabulary.ids[tag] for tag in (fixed.tag, Tag.TASK)) if fixed else ()
         for token in opening:  # they count as sampled, since the model would have had to
-            root.draft.extend((token,))
+            root.builder.extend((token,))
             root.clock += 1
         self._submit(episode, root, opening)
-        if not more_of_its_prompt:
+        if not keep_prompt:
             self._decoder.close(self._prompts.pop(prompt))
 
     def advance(self) -> set[Episode]:
-        """One step. Returns the episodes that it ended."""
-        stopped: dict[Episode, list[tuple[Running, Next | Status]]] = {}
+        """Run one decoding step, and return the episodes that it ended."""
+        stopped: dict[Episode, list[tuple[ThreadState, Next | Status]]] = {}
         for context, span in self._decoder.advance():
             episode, thread = self._owners[context]
             stopped.setdefault(episode, []).append((thread, self._record(thread, span)))
@@ -113,12 +110,12 @@ class Scheduler:
             self._decoder.close(self._prompts.popitem()[1])
 
     def threads(self) -> int:
-        """How many hold a context."""
+        """Count the threads that hold a decoder context."""
         return len(self._owners)
 
-    def so_far(self, thread: Running) -> Thread:
-        """With the tokens that the decoder has not yet handed over."""
-        parts = (written := thread.draft.thread()).parts
+    def so_far(self, thread: ThreadState) -> Thread:
+        """Return a thread's tree so far, with the tokens that the decoder has yet to hand over."""
+        parts = (written := thread.builder.thread()).parts
         if thread.children and isinstance(fork := parts[-1], Fork):
             parts = (*parts[:-1], replace(fork, children=tuple(map(self.so_far, thread.children))))
         elif thread.context is not None and (pending := self._decoder.peek(thread.context)).ids:
@@ -126,18 +123,18 @@ class Scheduler:
         return Thread(parts, written.end)
 
     def is_decided(self, parent: ThreadBuilder) -> bool:
-        """Whether a fork is ready for its join."""
+        """Say whether a fork is ready for its join."""
         return bool(parent.winner()) or all(child.end for child in parent.children)
 
-    def _record(self, thread: Running, span: Span) -> Next | Status:
+    def _record(self, thread: ThreadState, span: Span) -> Next | Status:
         thread.length += len(span.ids)
         thread.clock += len(span.ids)
         try:
-            return thread.draft.extend(span.ids, span.logprobs)
+            return thread.builder.extend(span.ids, span.logprobs)
         except Violation as violation:
             return violation.status
 
-    def _step(self, episode: Episode, outcomes: list[tuple[Running, Next | Status]]) -> None:
+    def _step(self, episode: Episode, outcomes: list[tuple[ThreadState, Next | Status]]) -> None:
         """Act on the threads that stopped in one step. Joins go before anything is resumed."""
         for thread, outcome in outcomes:
             if isinstance(outcome, Status) or (outcome is Next.END and thread is episode.root):
@@ -154,29 +151,30 @@ class Scheduler:
             if episode.status is None and len(episode.running) != self._workers:
                 self._resume(episode, thread)
 
-    def _fork(self, episode: Episode, parent: Running) -> None:
-        seed, clock = parent.seed, parent.clock
+    def _fork(self, episode: Episode, parent: ThreadState) -> None:
+        seed, clock, path = parent.seed, parent.clock, parent.path
         parent.children = [
-            Running(draft, hash((seed, clock, index)), parent, (*parent.path, index), clock=clock)
-            for index, draft in enumerate(parent.draft.children)
+            ThreadState(builder, hash((seed, clock, index)), parent, (*path, index), clock=clock)
+            for index, builder in enumerate(parent.builder.children)
         ]
         episode.waiting.update(parent.children)
 
-    def _return(self, episode: Episode, child: Running) -> None:
+    def _return(self, episode: Episode, child: ThreadState) -> None:
         parent = child.parent
         assert parent is not None
         assert parent.context is not None
-        if self._rules.join != "cache" or (child.draft.end is End.GAVE_UP and parent.draft.races()):
+        left_race = child.builder.end is End.GAVE_UP and parent.builder.races()
+        if self._rules.join != "cache" or left_race:
             self._free(episode, child)
-        if not self.is_decided(parent.draft):
+        if not self.is_decided(parent.builder):
             return
-        winner = parent.draft.winner()
+        winner = parent.builder.winner()
         for other in parent.children:
-            if other.draft.end is None:  # first, so that the fork holds its last tokens
+            if other.builder.end is None:  # first, so that the fork holds its last tokens
                 self._free(episode, other)
-            if winner in (None, other.draft):
+            if winner in (None, other.builder):
                 parent.clock = max(parent.clock, other.clock)
-        for joined in [parent.children[index] for index in parent.draft.join()]:
+        for joined in [parent.children[index] for index in parent.builder.join()]:
             if self._rules.join == "cache":
                 assert joined.context is not None
                 self._decoder.absorb(parent.context, joined.context)
@@ -186,7 +184,7 @@ class Scheduler:
         parent.children = []
         episode.waiting.add(parent)
 
-    def _resume(self, episode: Episode, thread: Running) -> None:
+    def _resume(self, episode: Episode, thread: ThreadState) -> None:
         episode.waiting.remove(thread)
         if thread.context is None:
             parent = thread.parent
@@ -194,14 +192,14 @@ class Scheduler:
             assert parent.context is not None
             keep = len(episode.prompt) if self._rules.context == "isolated" else None
             context = self._decoder.fork(parent.context, keep)
-            self._own(episode, thread, context, keep or parent.length)
-        self._submit(episode, thread, thread.draft.inserted)
+            self._attach(episode, thread, context, keep or parent.length)
+        self._submit(episode, thread, thread.builder.inserted)
 
-    def _own(self, episode: Episode, thread: Running, context: int, length: int) -> None:
+    def _attach(self, episode: Episode, thread: ThreadState, context: int, length: int) -> None:
         thread.context, thread.length = context, length
         self._owners[context] = episode, thread
 
-    def _submit(self, episode: Episode, thread: Running, inserted: Ids) -> None:
+    def _submit(self, episode: Episode, thread: ThreadState, inserted: Ids) -> None:
         thread.length += len(inserted)
         sampling = episode.sampling
         time_left = min(self._rules.max_tokens, sampling.max_tokens) - thread.clock
@@ -209,25 +207,22 @@ class Scheduler:
         if time_left <= 0 or room_left <= 0:
             self._end(episode, Status.TRUNCATED if time_left <= 0 else Status.CONTEXT_FULL)
             return
-        past = thread.draft.past_limits() if self._mask_limits else []
-        if sampling.fixed and (thread.draft.open_tasks() or MAX_WIDTH) < sampling.fixed.width:
-            past += [Tag.END_SPAWN, Tag.END_RACE]
-        banned = tuple(self._vocabulary.ids[tag] for tag in past if tag in self._vocabulary.ids)
+        tags = thread.builder.past_limits() if self._mask_limits else []  # to ban
+        if sampling.fixed and (thread.builder.open_tasks() or MAX_WIDTH) < sampling.fixed.width:
+            tags += [Tag.END_SPAWN, Tag.END_RACE]
+        banned = tuple(self._vocabulary.ids[tag] for tag in tags if tag in self._vocabulary.ids)
         assert thread.context is not None
-        most, seed = min(time_left, room_left), hash((thread.seed, thread.clock))
-        self._decoder.submit(
-            thread.context,
-            Request(
-                inserted, most, self._stops, banned, episode.number, seed, sampling.temperature
-            ),
-        )
+        limit, seed = min(time_left, room_left), hash((thread.seed, thread.clock))
+        temperature = sampling.temperature
+        request = Request(inserted, limit, self._stops, banned, episode.number, seed, temperature)
+        self._decoder.submit(thread.context, request)
         episode.running.add(thread)
 
     def _end(self, episode: Episode, status: Status) -> None:
-        episode.status, episode.seconds = status, time.perf_counter() - episode.began
+        episode.status, episode.seconds = status, time.perf_counter() - episode.start_time
         self._free(episode, episode.root)
 
-    def _free(self, episode: Episode, thread: Running) -> None:
+    def _free(self, episode: Episode, thread: ThreadState) -> None:
         """Stop a thread and its descendants, and keep what they have sampled."""
         for child in thread.children:
             self._free(episode, child)

@@ -33,15 +33,15 @@ def check_prompts(
 def usable_prompts(
     problems: Sequence[Problem], config: PreTrainedConfig, vocabulary: ModelVocabulary, name: str
 ) -> tuple[list[Problem], LeftOut]:
-    """The training problems that the model can be asked, and the rows of files that it cannot."""
+    """Split training problems into those that fit the model, and rows of files that do not."""
     check_prompts((problem for problem in problems if not problem.source), config, vocabulary)
-    kept, left_out, room = [], LeftOut(), context_length(config)
+    kept, left_out, limit = [], LeftOut(), context_length(config)
     for problem in problems:
         try:
-            if not problem.source or len(vocabulary.conversation(problem.turns())) < room:
+            if not problem.source or len(vocabulary.conversation(problem.turns())) < limit:
                 kept.append(problem)
             else:
-                left_out.add(problem, f"that overflow the model's context of {room} tokens")
+                left_out.add(problem, f"that overflow the model's context of {limit} tokens")
         except UserError as error:
             left_out.add(problem, f"because {error}")
     left_out.refuse_most_of(problems, name)

@@ -1,4 +1,4 @@
-"""The files of a transformers folder, and whether they are whole. No tensor is read."""
+"""The files of a transformers folder, and whether they are intact. No tensor is read."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _NAMES = re.compile(
 
 
 def model_files(folder: Path) -> list[str]:
-    """The names in a folder that saving a model and its tokenizer can give a file."""
+    """List the files in a folder whose names are those of a saved model or tokenizer."""
     paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
     return sorted(filter(_NAMES.fullmatch, (p.relative_to(folder).as_posix() for p in paths)))
 
@@ -28,7 +28,7 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def broken_file(folder: Path) -> Path | None:
-    """The first file that is missing or cut short, as far as the folder itself can tell."""
+    """Find the first file that is missing or truncated, as far as the folder itself can tell."""
     needed = ["config.json", "tokenizer_config.json", "forkwise.json"]
     names = [*needed, _INDEX if (folder / _INDEX).exists() else _WEIGHTS, *model_files(folder)]
     for name in names:
@@ -39,7 +39,7 @@ def broken_file(folder: Path) -> Path | None:
             elif path.suffix == ".json":
                 json.loads(path.read_bytes())
             elif path.suffix == ".safetensors":
-                safe_open(path, "numpy")  # it holds the header against the file's length
+                safe_open(path, "numpy")  # it checks the header against the file's length
         except (OSError, ValueError, KeyError, TypeError, SafetensorError):
             return path
     return None

@@ -36,11 +36,11 @@ def check_gguf(config: PreTrainedConfig) -> None:
 def write_gguf(
     model: PreTrainedModel, vocabulary: ModelVocabulary, path: Path, *, ids_only: bool = False
 ) -> None:
-    """With `ids_only`, the file is for prompts that are token ids, and so takes any tokenizer."""
+    """Write a GGUF file. With `ids_only`, it is for prompts of token ids, so any tokenizer does."""
     check_gguf(config := model.config)
     tokenizer = GgufTokenizer(vocabulary, "rwkv", []) if ids_only else gguf_tokenizer(vocabulary)
     architecture = _ARCHITECTURES[config.model_type]
-    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     base = config.rope_parameters["rope_theta"]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_block_count(config.num_hidden_layers)
@@ -49,8 +49,8 @@ def write_gguf(
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(head)
-    writer.add_value_length(head)
+    writer.add_key_length(head_dim)
+    writer.add_value_length(head_dim)
     writer.add_rope_freq_base(base)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     tokenizer.write(writer, config.vocab_size)
@@ -58,15 +58,14 @@ def write_gguf(
         writer.add_chat_template(template)
     if config.rope_parameters["rope_type"] != "default":
         scaled = model.get_buffer("model.rotary_emb.inv_freq").cpu()
-        writer.add_tensor(
-            "rope_freqs.weight", (base ** (-torch.arange(0, head, 2) / head) / scaled).numpy()
-        )
+        factors = base ** (-torch.arange(0, head_dim, 2) / head_dim) / scaled
+        writer.add_tensor("rope_freqs.weight", factors.numpy())
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     for name, parameter in model.named_parameters():
         tensor = parameter.detach().cpu().float()
-        # For Llama alone, llama.cpp rotates neighbours, and not halves.
+        # For Llama alone, llama.cpp's RoPE pairs neighbouring dimensions, not the two halves.
         if architecture is gguf.MODEL_ARCH.LLAMA and ("q_proj" in name or "k_proj" in name):
-            tensor = tensor.unflatten(0, (-1, 2, head // 2)).transpose(1, 2).flatten(0, 2)
+            tensor = tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
         writer.add_tensor(str(names.get_name(name, (".weight", ".bias"))), tensor.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -18,14 +18,14 @@ _Description = dict[str, Any]  # a part of tokenizer.json
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece spells it
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 _STOP_KEYS = (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)
-_UNFELT = ("trim_offsets",)  # it moves offsets, and no id
+_IGNORED_OPTIONS = ("trim_offsets",)  # it changes offsets, but no token id
 
 
 def _byte_level(use_regex: bool) -> _Description:
     return {"type": "ByteLevel", "add_prefix_space": False, "use_regex": use_regex}
 
 
-def _words_and(digits: str) -> list[_Description]:
+def _word_splitter(digits: str) -> list[_Description]:
     pattern = (
         rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
         r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -39,20 +39,18 @@ def _words_and(digits: str) -> list[_Description]:
 _PRE_TOKENIZERS = [
     ("gpt-2", [_byte_level(use_regex=True)], False),
     ("smollm", [{"type": "Digits", "individual_digits": True}, _byte_level(use_regex=True)], False),
-    ("qwen2", _words_and(r"\p{N}"), False),
-    ("llama-bpe", _words_and(r"\p{N}{1,3}"), True),
-    ("dbrx", _words_and(r"\p{N}{1,3}"), False),
+    ("qwen2", _word_splitter(r"\p{N}"), False),
+    ("llama-bpe", _word_splitter(r"\p{N}{1,3}"), True),
+    ("dbrx", _word_splitter(r"\p{N}{1,3}"), False),
 ]
 
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+_METASPACE = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "never", "split": False}
 # The normalizer's and pre-tokenizer's steps, and whether a space is put before each piece of text.
 _SENTENCE_PIECES = [
     ([{"type": "Prepend", "prepend": _SPACE}, _MARK_SPACES], True),
     ([_MARK_SPACES], False),
-    (
-        [{"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "never", "split": False}],
-        False,
-    ),
+    ([_METASPACE], False),
 ]
 
 
@@ -158,7 +156,7 @@ def _steps(part: _Description | None, members: str) -> list[_Description]:
         return []
     if part["type"] == "Sequence":
         return [step for member in part[members] for step in _steps(member, members)]
-    return [{key: value for key, value in part.items() if key not in _UNFELT}]
+    return [{key: value for key, value in part.items() if key not in _IGNORED_OPTIONS}]
 
 
 def _named(steps: list[_Description]) -> str:

@@ -32,7 +32,7 @@ _START, _END, _UNKNOWN = "<s>", "</s>", "<unk>"
 def starting_vocabulary(
     config: Config, texts: Iterable[str]
 ) -> tuple[PreTrainedConfig, ModelVocabulary]:
-    """The first model's configuration and vocabulary, with no weight read.
+    """Return the config and vocabulary of the model that a run starts from, reading no weights.
 
     A model that is made from scratch takes its tokens from `texts`.
     """
@@ -45,7 +45,7 @@ def starting_vocabulary(
 def tagged_vocabulary(
     name: str, template: Mapping[str, Any]
 ) -> tuple[PreTrainedConfig, ModelVocabulary]:
-    """A model's configuration, and its vocabulary with the tags and further template arguments."""
+    """Load a model's config and vocabulary, adding the tags and further template arguments."""
     model = load_model_config(name)
     own = load_vocabulary(name, model, read_metadata(name).usage.template | dict(template))
     add_tag_tokens(own.tokenizer)
@@ -53,7 +53,7 @@ def tagged_vocabulary(
 
 
 def new_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:
-    """One token for each common piece of the texts. Other pieces are spelled out."""
+    """Build a tokenizer with a token for each common piece of the texts. Others are spelled out."""
     split = pre_tokenizers.Split(Regex(_PIECE), behavior="isolated")
     counts = Counter(piece for text in texts for piece, _ in split.pre_tokenize_str(text))
     words = {word for word, _ in counts.most_common(_MAX_WORDS)}
@@ -80,7 +80,7 @@ def new_model(shape: Scratch, tokenizer: PreTrainedTokenizerBase) -> PreTrainedM
 
 
 def new_config(shape: Scratch, tokenizer: PreTrainedTokenizerBase) -> LlamaConfig:
-    """Adds the tags to the tokenizer. Their rows are random like all others."""
+    """Add the tags to the tokenizer, and configure a Llama for it. The tags' rows start random."""
     add_tag_tokens(tokenizer)
     return LlamaConfig(
         vocab_size=len(tokenizer),
@@ -98,20 +98,15 @@ def new_config(shape: Scratch, tokenizer: PreTrainedTokenizerBase) -> LlamaConfi
 
 @torch.no_grad()
 def add_tags(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Each new tag starts as the mean of the tokens that spelled it, in every table of tokens."""
+    """Add the control tags. A tag's embedding and head rows start as the mean of its spelling's."""
     known = tokenizer.get_vocab()
-    spellings = {
-        tag.value: tokenizer.encode(tag.value, add_special_tokens=False)
-        for tag in Tag
-        if tag not in known
-    }
+    new_tags = [tag.value for tag in Tag if tag not in known]
+    spellings = {tag: tokenizer.encode(tag, add_special_tokens=False) for tag in new_tags}
     add_tag_tokens(tokenizer)
     if len(tokenizer) > model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    tables = {
-        *model.get_input_embeddings().parameters(),
-        *model.get_output_embeddings().parameters(),
-    }
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = {*embedding.parameters(), *head.parameters()}
     for tag, spelling in spellings.items():
         for table in tables:
             table[tokenizer.convert_tokens_to_ids(tag)] = table[spelling].mean(0)

@@ -26,7 +26,7 @@ from forkwise.models.support import check_architecture
 
 
 def load_model_config(name: str | Path) -> PreTrainedConfig:
-    with _reading(name):
+    with _load_errors(name):
         config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
     check_architecture(config)
     return config
@@ -35,8 +35,8 @@ def load_model_config(name: str | Path) -> PreTrainedConfig:
 def load_vocabulary(
     name: str | Path, config: PreTrainedConfig, template: Mapping[str, Any] | None = None
 ) -> ModelVocabulary:
-    """A model's tokenizer and stop tokens. `template` replaces its chat template's arguments."""
-    with _reading(name):
+    """Load a model's tokenizer and stop tokens. `template` sets its chat template's arguments."""
+    with _load_errors(name):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if tokenizer.eos_token is None:
         raise UserError(f"cannot load the model '{name}': its tokenizer has no end token")
@@ -45,10 +45,10 @@ def load_vocabulary(
 
 
 def load_model(name: str | Path) -> tuple[PreTrainedModel, ModelVocabulary]:
-    """A folder or Hub id, in float32 on the CPU, with its own attention."""
+    """Load a folder or Hub id, in float32 on the CPU, with the model's own attention."""
     config = load_model_config(name)
     vocabulary = load_vocabulary(name, config)
-    with _reading(name):
+    with _load_errors(name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
@@ -61,9 +61,8 @@ def load_model(name: str | Path) -> tuple[PreTrainedModel, ModelVocabulary]:
         )
     model, loading = loaded
     # transformers would fill these with random numbers.
-    if unread := sorted(
-        [*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]
-    ):
+    mismatched = [key for key, *_ in loading["mismatched_keys"]]
+    if unread := sorted([*loading["missing_keys"], *mismatched]):
         raise UserError(
             f"cannot load the model '{name}': {len(unread)} tensors are missing "
             f"or do not have the shape that its config gives, such as {unread[0]}"
@@ -72,7 +71,7 @@ def load_model(name: str | Path) -> tuple[PreTrainedModel, ModelVocabulary]:
 
 
 @contextmanager
-def _reading(name: str | Path) -> Iterator[None]:
+def _load_errors(name: str | Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
@@ -80,13 +79,13 @@ def _reading(name: str | Path) -> Iterator[None]:
 
 
 def save_model(
-    folder: Path, model: PreTrainedModel, vocabulary: ModelVocabulary, settings: ModelMetadata
+    folder: Path, model: PreTrainedModel, vocabulary: ModelVocabulary, metadata: ModelMetadata
 ) -> None:
     """Write a model folder that plain transformers prompts and stops as forkwise does."""
     model.save_pretrained(folder)
     vocabulary.tokenizer.save_pretrained(folder)
     write_stop_tokens(folder, vocabulary)
-    write_metadata(folder, settings)
+    write_metadata(folder, metadata)
 
 
 def write_stop_tokens(folder: Path, vocabulary: ModelVocabulary) -> None:

@@ -1,7 +1,7 @@
-"""The trainer's side of the invariant: the distribution that each sampled token came from."""
+"""The logprobs of sampled tokens, under the same distribution that the sampler used."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from forkwise.configs.schema import Engine
 from forkwise.data.packing import Layout
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.models.attention.interface import Attention, tree_logits
-from forkwise.models.attention.sdpa import tiled
+from forkwise.models.attention.sdpa import build_tiled
 from forkwise.models.attention.tiles import TokenRange, padded, positions
 
 # The logit of a token that cannot be sampled. Finite, so that an entropy or a KL has no 0 * inf.
@@ -31,11 +31,11 @@ class PackedBatch:
     targets: Tensor  # [T], the sampled tokens
 
     def logits(self, model: nn.Module) -> Tensor:
-        """[T, vocabulary]"""
+        """Run the model, and return the logits that predict the sampled tokens: [T, vocabulary]."""
         return tree_logits(model, self.ids, self.positions, self.attention, self.sources)
 
     def chosen(self, log_probs: Tensor) -> Tensor:
-        """[T, vocabulary] -> [T], the entry of the token that was sampled."""
+        """Pick each sampled token's logprob [T] out of logprobs [T, vocabulary]."""
         return log_probs.gather(1, self.targets[:, None])[:, 0]
 
 
@@ -49,39 +49,38 @@ class TokenScores:
 
 
 def collate(layout: Layout, device: torch.device, engine: Engine | None = None) -> PackedBatch:
+    """Turn packed traces into tensors, with the tree attention that suits the device."""
     height = _LONG_HEIGHT if layout.extent() > _LONG else _SHORT_HEIGHT
-    spare = -len(layout.ids) % height
+    padding = -len(layout.ids) % height
     whole = [TokenRange(segment, 0, len(segment.slots)) for segment in layout.segments.values()]
-    runs = padded(whole, len(layout.ids) + spare)
+    ranges = padded(whole, len(layout.ids) + padding)
     attention: Attention
     if engine and engine.compile and device.type == "cuda":
         from forkwise.models.attention.flex import FlexAttention
 
-        attention = FlexAttention(layout, lambda: tiled(runs, height, device), device)
+        attention = FlexAttention(layout, lambda: build_tiled(ranges, height, device), device)
     else:
-        attention = tiled(runs, height, device)
-    ids, places, sources, targets = (
-        torch.tensor(values, device=device)
-        for values in (
-            layout.ids + layout.ids[-1:] * spare,
-            positions(runs),
-            layout.sources,
-            layout.targets,
-        )
+        attention = build_tiled(ranges, height, device)
+    columns = (
+        layout.ids + layout.ids[-1:] * padding,
+        positions(ranges),
+        layout.sources,
+        layout.targets,
     )
-    return PackedBatch(ids, places, attention, sources, targets)
+    ids, position_ids, sources, targets = map(partial(torch.tensor, device=device), columns)
+    return PackedBatch(ids, position_ids, attention, sources, targets)
 
 
 def policy(logits: Tensor, vocabulary: ModelVocabulary, temperature: float) -> Tensor:
-    """Log-probabilities over the tokens that can be sampled. Sampler and trainer both use it."""
-    offsets = _offsets(vocabulary, logits.shape[1], logits.device)
-    return torch.add(offsets, logits, alpha=1 / temperature).log_softmax(1)
+    """Turn logits into logprobs over the tokens that can be sampled, for sampler and trainer."""
+    bias = _logit_bias(vocabulary, logits.shape[1], logits.device)
+    return torch.add(bias, logits, alpha=1 / temperature).log_softmax(1)
 
 
 def score(
     model: nn.Module, batch: PackedBatch, vocabulary: ModelVocabulary, temperature: float = 1.0
 ) -> Tensor:
-    """[T, vocabulary]: the policy at each sampled token of the batch."""
+    """Return the policy's logprobs at each sampled token of the batch: [T, vocabulary]."""
     return policy(batch.logits(model), vocabulary, temperature)
 
 
@@ -102,7 +101,7 @@ def token_scores(
 
 @lru_cache(maxsize=4)
 @torch.inference_mode(False)
-def _offsets(vocabulary: ModelVocabulary, rows: int, device: torch.device) -> Tensor:
-    offsets = torch.zeros(rows)
-    offsets[vocabulary.never_sampled(rows)] = _IMPOSSIBLE
-    return offsets.to(device)
+def _logit_bias(vocabulary: ModelVocabulary, rows: int, device: torch.device) -> Tensor:
+    bias = torch.zeros(rows)
+    bias[vocabulary.never_sampled(rows)] = _IMPOSSIBLE
+    return bias.to(device)

@@ -15,7 +15,7 @@ METADATA_FILE = "forkwise.json"
 
 @dataclass(frozen=True)
 class ModelMetadata:
-    """What a model was trained with: its usage, and each task's options, latest last."""
+    """A model's inference settings, and the options of each task it was trained on, latest last."""
 
     usage: InferenceConfig = field(default_factory=InferenceConfig)
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -27,7 +27,7 @@ class ModelMetadata:
 
 
 def read_metadata(name: str | Path) -> ModelMetadata:
-    """Of a folder or Hub id. The defaults, for a model that forkwise did not train."""
+    """Read the metadata of a folder or Hub id. A model that has none gets the defaults."""
     path = Path(name, METADATA_FILE) if Path(name).is_dir() else _download(str(name))
     if path is None or not path.exists():
         return ModelMetadata()
@@ -38,12 +38,12 @@ def read_metadata(name: str | Path) -> ModelMetadata:
         return ModelMetadata(usage, {task: dict(given) for task, given in stored["tasks"].items()})
 
 
-def write_metadata(folder: Path, settings: ModelMetadata) -> None:
+def write_metadata(folder: Path, metadata: ModelMetadata) -> None:
     stored = {
-        "threads": asdict(settings.usage.threads),
-        "latency": asdict(settings.usage.latency),
-        "template": settings.usage.template,
-        "tasks": settings.tasks,
+        "threads": asdict(metadata.usage.threads),
+        "latency": asdict(metadata.usage.latency),
+        "template": metadata.usage.template,
+        "tasks": metadata.tasks,
     }
     (folder / METADATA_FILE).write_text(versioned_json(stored, indent=2) + "\n", encoding="utf-8")
 

@@ -13,7 +13,7 @@ def best_device() -> torch.device:
 
 
 def release_device() -> None:
-    """Hand back what dropped models held, so that other processes can have it."""
+    """Free the GPU memory that deleted models held, so that other processes can have it."""
     if torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()
@@ -26,13 +26,13 @@ def compute_dtype(engine: Engine) -> torch.dtype:
 
 
 def autocast(engine: Engine, device: torch.device) -> torch.autocast:
-    """For training passes. A cache would keep a rounded copy of every sharded weight."""
+    """Set up autocast for training. Its cache is off: it would copy every sharded weight."""
     half = compute_dtype(engine) == torch.bfloat16
     return torch.autocast(device.type, torch.bfloat16, half, cache_enabled=False)
 
 
 def move_to_device(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    """Buffers keep their format: rotary frequencies in bfloat16 would blur the positions."""
+    """Move a model and cast its parameters. Not its buffers: bfloat16 would blur RoPE positions."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(device, dtype)
     model.to(device)

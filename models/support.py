@@ -1,4 +1,4 @@
-"""What the engine can run. Other models, and problems too long for one, are refused by name."""
+"""Which architectures can run tree attention. Others are refused, with the reason."""
 
 from typing import Any
 
@@ -19,8 +19,7 @@ def check_architecture(config: PreTrainedConfig) -> None:
     if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise _refusal(config, "it is not a decoder-only language model")
     text = config.get_text_config()
-    other_layers = set(getattr(text, "layer_types", None) or ()) - _SOFTMAX_LAYERS
-    if other_layers:
+    if other_layers := set(getattr(text, "layer_types", None) or ()) - _SOFTMAX_LAYERS:
         raise _refusal(config, f"it has layers of the kind {', '.join(sorted(other_layers))}")
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if not hasattr(text, "num_attention_heads"):

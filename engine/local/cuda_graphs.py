@@ -10,7 +10,7 @@ Replay = Callable[[], Tensor]
 
 
 class CudaGraphs:
-    """One graph for each shape of the inputs. It holds on to the weights' and cache's addresses."""
+    """One graph for each input shape. A graph fixes the addresses of the weights and KV cache."""
 
     def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
         self._function = function
@@ -19,7 +19,7 @@ class CudaGraphs:
         self._pool: tuple[int, int] | None = None  # never two replays at once, so they share memory
 
     def __call__(self, inputs: Sequence[Tensor]) -> Tensor:
-        """The result is valid until the next call."""
+        """Run the function on the inputs. The result is valid until the next call."""
         shapes = tuple(tensor.shape for tensor in inputs)
         if shapes not in self._graphs:
             buffers = [tensor.to(self._device, copy=True) for tensor in inputs]
@@ -31,19 +31,19 @@ class CudaGraphs:
         return replay()
 
     @cached_property
-    def _side(self) -> torch.cuda.Stream:
-        """One for all graphs, since a pool's memory is used again only on the same stream."""
+    def _side_stream(self) -> torch.cuda.Stream:
+        """The stream for all captures, since a pool's memory is reused only on one stream."""
         return torch.cuda.Stream(self._device)
 
     def _capture(self, run: Replay) -> Replay:
-        """Running a pass twice does no harm: it writes the same keys to the same slots."""
-        side, main = self._side, torch.cuda.current_stream(self._device)
+        """Warm up and capture a forward pass. Reruns only write the same KV slots again."""
+        side, main = self._side_stream, torch.cuda.current_stream(self._device)
         side.wait_stream(main)
         with torch.cuda.stream(side):
             run()  # allocates the cache and the libraries' workspaces
-            waits = _waits_for_the_device(run)
+            synchronizes = _synchronizes(run)
         main.wait_stream(side)
-        if waits:
+        if synchronizes:
             return run
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as NCCL's watchdog, may use the device meanwhile.
@@ -58,8 +58,8 @@ class CudaGraphs:
         return replay
 
 
-def _waits_for_the_device(run: Replay) -> bool:
-    """As a model does that routes to experts, or rescales its rotation. It cannot be captured."""
+def _synchronizes(run: Replay) -> bool:
+    """Detect a host sync, as in expert routing or RoPE rescaling, which rules out a capture."""
     mode = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:

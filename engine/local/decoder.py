@@ -20,8 +20,8 @@ from forkwise.models.attention.tiles import TokenRange
 from forkwise.models.context import context_length
 from forkwise.models.logprobs import policy
 
-# A GPU commits memory when it is allocated, and not as a CPU does when it is written.
-_FIRST_SLOTS_ON_A_GPU = 4096
+# The KV cache starts small on a GPU, which commits memory on allocation, not on the first write.
+_INITIAL_GPU_SLOTS = 4096
 
 
 @dataclass(slots=True)
@@ -37,7 +37,7 @@ class _RunningRequest:
 
 
 class LocalDecoder:
-    """Make a new decoder whenever the weights change. Temperature 0 is greedy."""
+    """A `Decoder` that is valid until the model's weights change. Temperature 0 is greedy."""
 
     def __init__(
         self,
@@ -50,13 +50,13 @@ class LocalDecoder:
         self.context_length = context_length(model.config)
         self.device = model.device
         on_gpu = model.device.type == "cuda"
-        self.cache = KVCache(engine.cache_tokens, _FIRST_SLOTS_ON_A_GPU if on_gpu else None)
+        self.cache = KVCache(engine.cache_tokens, _INITIAL_GPU_SLOTS if on_gpu else None)
         self._vocabulary = vocabulary
         self._temperature = temperature
         self._admission = Admission(self.cache)
         self._reader = ModelRunner(model, self.cache, graphs=engine.compile and on_gpu)
         self._contexts: dict[int, Context] = {}
-        self._jobs: dict[int, _RunningRequest] = {}
+        self._running: dict[int, _RunningRequest] = {}
         self._numbers = count()
 
     def open(self, prefix: Ids) -> int:
@@ -76,25 +76,25 @@ class LocalDecoder:
             self._contexts[context].extend(request.inserted)
         self._contexts[context].episode = request.episode
         temperature = self._temperature if request.temperature is None else request.temperature
-        self._jobs[context] = _RunningRequest(request, Random(request.seed), temperature)
+        self._running[context] = _RunningRequest(request, Random(request.seed), temperature)
 
     def peek(self, context: int) -> Span:
-        job = self._jobs.get(context)
-        return job.span() if job else Span((), sampled=True)
+        state = self._running.get(context)
+        return state.span() if state else Span((), sampled=True)
 
     def close(self, context: int) -> Span:
         self._contexts.pop(context).close(self.cache)
         span = self.peek(context)
-        self._jobs.pop(context, None)
+        self._running.pop(context, None)
         return span
 
     @torch.inference_mode()
     def advance(self) -> list[tuple[int, Span]]:
-        numbers, logits = self._read()
-        jobs = [self._jobs[number] for number in numbers]
-        if banned := [(row, token) for row, job in enumerate(jobs) for token in job.request.banned]:
+        numbers, logits = self._forward()
+        batch = [self._running[number] for number in numbers]
+        if banned := [(row, t) for row, state in enumerate(batch) for t in state.request.banned]:
             logits[tuple(torch.tensor(banned, device=logits.device).T)] = -math.inf
-        scales = [job.temperature or 1.0 for job in jobs]
+        scales = [state.temperature or 1.0 for state in batch]
         if len(set(scales)) > 1:
             logits, scales = logits / logits.new_tensor(scales)[:, None], [1.0]
         log_probs = policy(logits, self._vocabulary, scales[0])
@@ -103,17 +103,17 @@ class LocalDecoder:
         picks = torch.cat([chosen.double(), log_probs.gather(1, chosen).double()], 1).tolist()
 
         ended = []
-        for number, job, (token, logprob) in zip(numbers, jobs, picks, strict=True):
+        for number, state, (token, logprob) in zip(numbers, batch, picks, strict=True):
             if math.isnan(logprob):  # one NaN spreads over its row
                 raise UserError(
                     "the model's probabilities are not numbers: it has diverged "
                     "(lower learning_rate), or the temperature is too small"
                 )
-            job.sampled.append(int(token))
-            job.logprobs.append(logprob)
-            self._contexts[number].extend(job.sampled[-1:])
-            if job.sampled[-1] in job.request.stops or len(job.sampled) >= job.request.max_tokens:
-                ended.append((number, self._jobs.pop(number).span()))
+            state.sampled.append(int(token))
+            state.logprobs.append(logprob)
+            self._contexts[number].extend(state.sampled[-1:])
+            if int(token) in state.request.stops or len(state.sampled) >= state.request.max_tokens:
+                ended.append((number, self._running.pop(number).span()))
         return ended
 
     def _add(self, context: Context) -> int:
@@ -121,30 +121,31 @@ class LocalDecoder:
         self._contexts[number] = context
         return number
 
-    def _read(self) -> tuple[list[int], Tensor]:
-        """The contexts that this step serves, and their logits."""
-        numbers = sorted(self._jobs, key=lambda number: self._jobs[number].request.episode)
-        asking: dict[int, list[Context]] = {}
+    def _forward(self) -> tuple[list[int], Tensor]:
+        """Run the model for one step. Return the contexts that were served, and their logits."""
+        episodes = {number: state.request.episode for number, state in self._running.items()}
+        numbers = sorted(episodes, key=episodes.__getitem__)
+        by_episode: dict[int, list[Context]] = {}
         for number in numbers:
-            asking.setdefault(self._jobs[number].request.episode, []).append(self._contexts[number])
-        served, due = self._admission.admit(asking, self._contexts.values())
-        numbers = [number for number in numbers if self._jobs[number].request.episode in served]
+            by_episode.setdefault(episodes[number], []).append(self._contexts[number])
+        served, unread = self._admission.admit(by_episode, self._contexts.values())
+        numbers = [number for number in numbers if episodes[number] in served]
         lasts = [self._contexts[number].segments[-1] for number in numbers]
         for last in lasts:
-            if last not in due:  # a prompt that an earlier episode has read
-                due[last] = TokenRange(last, len(last.tokens) - 1, len(last.tokens))
-        return numbers, self._reader.read(due, lasts)
+            if last not in unread:  # a prompt that an earlier episode has prefilled
+                unread[last] = TokenRange(last, len(last.tokens) - 1, len(last.tokens))
+        return numbers, self._reader.forward(unread, lasts)
 
     def _choose(self, log_probs: Tensor, contexts: list[int]) -> Tensor:
-        """[contexts, vocabulary] -> [contexts, 1]"""
-        jobs = [self._jobs[number] for number in contexts]
-        greedy = [row for row, job in enumerate(jobs) if not job.temperature]
-        if len(greedy) == len(jobs):
+        """Sample one token for each context: [contexts, vocabulary] -> [contexts, 1]."""
+        batch = [self._running[number] for number in contexts]
+        greedy = [row for row, state in enumerate(batch) if not state.temperature]
+        if len(greedy) == len(batch):
             return log_probs.max(1, keepdim=True).indices
-        # `multinomial` draws a random number for every token of the vocabulary; this draws one.
-        totals = log_probs.exp().cumsum(1, dtype=torch.float64)
-        share = totals.new_tensor([[1 - job.rng.random()] for job in jobs])
-        chosen = torch.searchsorted(totals, share * totals[:, -1:]).clamp_(max=totals.shape[1] - 1)
+        # `multinomial` takes a random number for every token of the vocabulary; this takes one.
+        cdf = log_probs.exp().cumsum(1, dtype=torch.float64)
+        quantile = cdf.new_tensor([[1 - state.rng.random()] for state in batch])
+        chosen = torch.searchsorted(cdf, quantile * cdf[:, -1:]).clamp_(max=cdf.shape[1] - 1)
         if greedy:
             chosen[greedy] = log_probs[greedy].max(1, keepdim=True).indices
         return chosen

@@ -1,4 +1,4 @@
-"""A decoder's keys and values: one pool of slots, shared by all threads."""
+"""The KV cache: one pool of slots, the contexts that share it, and admission and eviction."""
 
 from __future__ import annotations
 
@@ -13,9 +13,13 @@ from torch import Tensor
 from forkwise.data.packing import Segment
 from forkwise.models.attention.tiles import TokenRange, power_of_two
 
+# An episode is admitted only if every thread can then go on for this many steps. With no headroom,
+# the last one admitted would be evicted and prefilled again all the time.
+_HEADROOM = 64
+
 
 class KVCache:
-    """Memory is allocated for `first` slots, by default for all, and doubles when they run out."""
+    """A pool of KV slots. Memory is allocated for `first` (by default all), and then doubles."""
 
     def __init__(self, capacity: int, first: int | None = None) -> None:
         self.capacity = capacity
@@ -38,16 +42,16 @@ class KVCache:
         self._free += slots
 
     def allocated(self) -> int:
-        """In the next pass. When this changes, the keys move."""
+        """Count the slots that the next forward pass allocates. If it grows, the cache moves."""
         enough = self._first if self.peak <= self._first else power_of_two(self.peak, 1)
         return min(self.capacity, enough)
 
     def writer(self, slots: Tensor) -> Callable[[Tensor], Tensor]:
-        """For one forward pass: a function that each attention layer calls in turn."""
-        order, rows = count(), self.allocated()
+        """Return the function by which each layer of one forward pass in turn fills `slots`."""
+        layer_indices, rows = count(), self.allocated()
 
         def write(new: Tensor) -> Tensor:
-            index = next(order)
+            index = next(layer_indices)
             if index == len(self._layers):
                 # Left unwritten, so that on a CPU a slot takes memory only once it is used.
                 self._layers.append(new.new_empty(rows, *new.shape[1:]))
@@ -60,11 +64,11 @@ class KVCache:
 
 @dataclass(eq=False, slots=True)
 class CachedSegment(Segment):
-    """A segment keeps its tokens, so that its keys can be dropped and computed again."""
+    """A segment that keeps its tokens, so that its KV entries can be evicted and recomputed."""
 
     slots: array[int]  # of the tokens that have been read
     tokens: list[int] = field(default_factory=list)
-    holders: int = 1
+    references: int = 1
 
     def drop(self, cache: KVCache) -> None:
         cache.release(self.slots.tolist())
@@ -72,11 +76,13 @@ class CachedSegment(Segment):
 
 
 class Context:
+    """The segments that one thread attends to. Forks share them, by reference counting."""
+
     def __init__(self, segments: Iterable[CachedSegment] = ()) -> None:
         self.segments: tuple[CachedSegment, ...] = ()  # each comes after those that it sees
         self.episode: int | None = None  # of its latest request
         self._own: CachedSegment | None = None  # the last segment, while no other context has it
-        self._hold(segments)
+        self._attach(segments)
 
     def extend(self, tokens: Iterable[int]) -> None:
         if self._own is None:
@@ -96,46 +102,43 @@ class Context:
     def absorb(self, child: Context) -> None:
         self._own = child._own = None
         known = set(self.segments)
-        self._hold(segment for segment in child.segments if segment not in known)
+        self._attach(segment for segment in child.segments if segment not in known)
 
     def close(self, cache: KVCache) -> None:
         for segment in self.segments:
-            segment.holders -= 1
-            if not segment.holders:
+            segment.references -= 1
+            if not segment.references:
                 segment.drop(cache)
 
-    def _hold(self, segments: Iterable[CachedSegment]) -> None:
+    def _attach(self, segments: Iterable[CachedSegment]) -> None:
         new = tuple(segments)
         for segment in new:
-            segment.holders += 1
+            segment.references += 1
         self.segments += new
 
 
-# An episode is let in only if every thread can then go on for this many steps. With none,
-# the last one in would be put out and read again all the time.
-_HEADROOM = 64
-
-
 class Admission:
+    """The policy that decides which episodes get KV cache slots in a step, oldest first."""
+
     def __init__(self, cache: KVCache) -> None:
         self._cache = cache
         self._served: set[int] = set()  # in the step before
 
     def admit(
-        self, asking: Mapping[int, Sequence[Context]], contexts: Collection[Context]
+        self, by_episode: Mapping[int, Sequence[Context]], contexts: Collection[Context]
     ) -> tuple[set[int], dict[CachedSegment, TokenRange]]:
-        """Of the contexts with a request, by episode: those served, and the tokens due to be read.
+        """Choose the episodes to serve, given the contexts of each that have a request.
 
-        These have been given slots. They come in an order in which they can be read.
+        Return them with their unread tokens, which now have slots, in an order fit for reading.
         """
         cache, before, threads = self._cache, self._served, 0
         self._served = set()
-        due: dict[CachedSegment, TokenRange] = {}
-        for episode in sorted(asking):
-            seen = (segment for context in asking[episode] for segment in context.segments)
+        to_read: dict[CachedSegment, TokenRange] = {}
+        for episode in sorted(by_episode):
+            seen = (segment for context in by_episode[episode] for segment in context.segments)
             unread = {s: n for s in seen if (n := len(s.tokens) - len(s.slots))}
             needed = sum(unread.values())
-            threads += len(asking[episode])
+            threads += len(by_episode[episode])
             if self._served and episode not in before:
                 if needed + threads * _HEADROOM > cache.room():
                     break
@@ -145,15 +148,15 @@ class Admission:
                 cache.capacity += max(needed, cache.capacity // 4)  # alone, so nothing can wait
             self._served.add(episode)
             for segment, tokens in unread.items():
-                due[segment] = TokenRange(segment, len(segment.slots), len(segment.tokens))
+                to_read[segment] = TokenRange(segment, len(segment.slots), len(segment.tokens))
                 segment.slots.extend([cache.take() for _ in range(tokens)])
-        return self._served, due
+        return self._served, to_read
 
     def _evict(self, needed: int, episode: int, contexts: Collection[Context]) -> bool:
-        """Take keys from the latest episodes until there is room. Returns whether there is."""
-        ranks = {c: float("inf") if c.episode is None else c.episode for c in contexts}
-        kept = {segment for c in contexts if ranks[c] <= episode for segment in c.segments}
-        for context in sorted(ranks, key=ranks.__getitem__)[::-1]:
+        """Evict the latest episodes until `needed` slots are free. Return whether they are."""
+        priorities = {c: float("inf") if c.episode is None else c.episode for c in contexts}
+        kept = {segment for c in contexts if priorities[c] <= episode for segment in c.segments}
+        for context in sorted(priorities, key=priorities.__getitem__)[::-1]:
             for segment in reversed(context.segments):
                 if segment not in kept and needed > self._cache.room():
                     segment.drop(self._cache)

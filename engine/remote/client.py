@@ -28,7 +28,7 @@ _ADVICE = {
 
 
 class Connection:
-    """`section` is the name that the settings go by. Making one checks them and sends nothing."""
+    """The checked settings of a server, which messages call `section`. It sends nothing itself."""
 
     def __init__(self, settings: Server | Teacher, section: str) -> None:
         self._settings, self._section = settings, section
@@ -52,7 +52,7 @@ class Connection:
         self._key = key
 
     def client(self, **options: Any) -> AsyncOpenAI:
-        """It backs off and tries again by itself."""
+        """Create an OpenAI client, which backs off and retries by itself."""
         import openai
 
         timeout = self._settings.timeout
@@ -67,14 +67,14 @@ class Connection:
         )
 
     def headers(self, client: AsyncOpenAI) -> dict[str, Any]:
-        """The client fills headers from OPENAI_* variables, which are meant for another server."""
+        """Return headers that replace those from OPENAI_* variables, meant for another server."""
         from openai import omit
 
         unwanted = {name: omit for name in client.default_headers if name not in _SENT_HEADERS}
         return {**unwanted, "Authorization": f"Bearer {self._key}" if self._key else omit}
 
     def fault(self, error: APIError, what: str) -> str:
-        """Completes "the server ...". `what` was asked for."""
+        """Describe a failed request for `what`, as the end of the sentence "the server ..."."""
         import openai
 
         section = self._section
@@ -92,7 +92,7 @@ class Connection:
         return f"an error {self.quote(body or error)}"
 
     def quote(self, said: object) -> str:
-        """A server's words on one short line. Some servers repeat the key that they reject."""
+        """Put a server's words on one short line, hiding the key, which some servers repeat."""
         words = "".join(c if c.isprintable() else " " for c in self.hide_key(str(said))).split()
         return f"({' '.join(words)[:_QUOTED_CHARACTERS] or 'it said nothing'})"
 
@@ -101,7 +101,7 @@ class Connection:
 
 
 def _base_url(url: str, section: str) -> str:
-    """The messages do not repeat the URL, which may hold a key."""
+    """Check a URL and return its API root. No message repeats the URL, which may hold a key."""
     try:
         parts = urlsplit(url)
         host = (parts.hostname or "").encode("idna").decode()
@@ -117,8 +117,5 @@ def _base_url(url: str, section: str) -> str:
             f"{section}.url takes no user name, password or query. "
             f"Put a key in an environment variable, and name that in {section}.key_variable"
         )
-    return (
-        re.sub(r"(/chat)?/completions$", "", url.rstrip("/"))
-        if parts.path[1:]
-        else f"{url.rstrip('/')}/v1"
-    )
+    url = url.rstrip("/")
+    return re.sub(r"(/chat)?/completions$", "", url) if parts.path[1:] else f"{url}/v1"

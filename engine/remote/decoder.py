@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 from forkwise.data.trace import Ids, Span
 from forkwise.engine.decoder import Request
 
-LOWEST_BIAS = -100  # of a token, that such engines take
+LOWEST_BIAS = -100  # the lowest logit bias that such engines accept
 
 
 class StreamUpdate(NamedTuple):
@@ -22,6 +22,8 @@ class StreamUpdate(NamedTuple):
 
 
 class Backend(Protocol):
+    """An engine that runs whole requests, each named by a key."""
+
     def start(self, key: int, context: Ids, request: Request) -> None: ...
 
     def cancel(self, key: int) -> None: ...
@@ -37,7 +39,7 @@ class _RemoteRequest:
     logprobs: list[float] = field(default_factory=list)
     done: bool = False
 
-    def reach(self) -> int:
+    def end_time(self) -> int:
         return self.start + len(self.ids)
 
     def span(self, until: int) -> Span:
@@ -48,7 +50,7 @@ class _RemoteRequest:
 @dataclass
 class _Timeline:
     clock: int = 0
-    jobs: dict[int, _RemoteRequest] = field(default_factory=dict)
+    requests: dict[int, _RemoteRequest] = field(default_factory=dict)
 
 
 class RemoteDecoder:
@@ -76,25 +78,25 @@ class RemoteDecoder:
     def submit(self, context: int, request: Request) -> None:
         self._contexts[context] += request.inserted
         timeline = self._timelines.setdefault(request.episode, _Timeline())
-        timeline.jobs[context] = _RemoteRequest(timeline.clock)
+        timeline.requests[context] = _RemoteRequest(timeline.clock)
         self._episodes[context], self._unsent[context] = request.episode, request
 
     def peek(self, context: int) -> Span:
-        """No further than a race may yet cut it, and without the token that ends it."""
+        """Return the tokens so far that no race can still cut, without the one that ends them."""
         if context not in self._episodes:
             return Span((), sampled=True)
-        jobs = self._timelines[self._episodes[context]].jobs
-        return jobs[context].span(min(job.reach() - job.done for job in jobs.values()))
+        requests = self._timelines[self._episodes[context]].requests
+        return requests[context].span(min(r.end_time() - r.done for r in requests.values()))
 
     def close(self, context: int) -> Span:
         del self._contexts[context]
         if context not in self._episodes:
             return Span((), sampled=True)
         clock = self._timelines[self._episodes[context]].clock
-        job = self._remove(context)
-        if self._unsent.pop(context, None) is None and not job.done:
+        pending = self._remove(context)
+        if self._unsent.pop(context, None) is None and not pending.done:
             self._backend.cancel(context)
-        return job.span(clock)
+        return pending.span(clock)
 
     def advance(self) -> list[tuple[int, Span]]:
         for context, request in self._unsent.items():
@@ -104,28 +106,28 @@ class RemoteDecoder:
             return ended
         for context, span, done in self._backend.poll():
             self._changed.add(episode := self._episodes[context])
-            job = self._timelines[episode].jobs[context]
-            job.ids += span.ids
-            job.logprobs += span.logprobs
-            job.done = done
+            pending = self._timelines[episode].requests[context]
+            pending.ids += span.ids
+            pending.logprobs += span.logprobs
+            pending.done = done
         return self._move_clocks()
 
     def _move_clocks(self) -> list[tuple[int, Span]]:
         ended = []
         changed, self._changed = sorted(self._changed & self._timelines.keys()), set()
         for timeline in [self._timelines[episode] for episode in changed]:
-            now = min(job.reach() for job in timeline.jobs.values())
-            for context, job in list(timeline.jobs.items()):
-                if job.done and job.reach() == now:
+            now = min(pending.end_time() for pending in timeline.requests.values())
+            for context, pending in list(timeline.requests.items()):
+                if pending.done and pending.end_time() == now:
                     timeline.clock = now
                     self._contexts[context] += tuple(self._remove(context).ids)
-                    ended.append((context, job.span(now)))
+                    ended.append((context, pending.span(now)))
         return ended
 
     def _remove(self, context: int) -> _RemoteRequest:
-        """A clock is of use only against other requests, so it goes with the last."""
+        """Remove a context's request, and with the episode's last request its timeline."""
         self._changed.add(episode := self._episodes.pop(context))
-        job = self._timelines[episode].jobs.pop(context)
-        if not self._timelines[episode].jobs:
+        pending = self._timelines[episode].requests.pop(context)
+        if not self._timelines[episode].requests:
             del self._timelines[episode]
-        return job
+        return pending

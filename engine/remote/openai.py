@@ -19,21 +19,15 @@ import openai
 from forkwise.configs.schema import Server
 from forkwise.data.trace import Ids, Span
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.engine.decoder import Failure, Request
+from forkwise.engine.decoder import Request, RequestError
 from forkwise.engine.remote.client import Connection
 from forkwise.engine.remote.decoder import LOWEST_BIAS, StreamUpdate
 from forkwise.errors import UserError
 
 _POLL_SECONDS = 0.02
-_FIRST_PAUSE = 0.5  # seconds, before a broken stream is asked for again
-# A server fills these in from its own defaults, or from the model's generation config.
-_PLAIN_SAMPLING = {
-    "top_p": 1,
-    "top_k": -1,
-    "min_p": 0,
-    "repetition_penalty": 1,
-    "repeat_penalty": 1,
-}
+_RETRY_SECONDS = 0.5  # the pause before a broken stream is retried, times the attempt
+# Plain sampling. A server would fill these in from its defaults, or the model's generation config.
+_NEUTRAL = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1, "repeat_penalty": 1}
 # vLLM and SGLang give ids for the first, and llama.cpp inside the second.
 _WITH_IDS = {"return_token_ids": True, "logprobs": 1}
 
@@ -48,22 +42,22 @@ class _Call:
 
 
 class _BrokenStream(Exception):
-    """A stream that began did not end. The client tries again only what has not begun."""
+    """A stream broke off. The OpenAI client retries only requests that have not begun."""
 
 
-class Completions:
-    """A `Backend`. Requests run on an event loop in a thread of its own."""
+class CompletionsBackend:
+    """A `Backend` for a completions server. Requests run on an event loop in its own thread."""
 
     def __init__(self, settings: Server, name: str, vocabulary: ModelVocabulary, rows: int) -> None:
         self._settings, self._vocabulary = settings, vocabulary
-        self._never, self._rows = vocabulary.never_sampled(rows), rows
+        self._never, self._vocab_size = vocabulary.never_sampled(rows), rows
         self._connection = Connection(settings, "server")
         self._connection.read_key()
         self._client = self._connection.client()
         self._headers = self._connection.headers(self._client)
-        self._slots = asyncio.Semaphore(settings.concurrency)
+        self._semaphore = asyncio.Semaphore(settings.concurrency)
         self._calls: dict[int, _Call] = {}
-        self._news: SimpleQueue[tuple[_Call, StreamUpdate | BaseException]] = SimpleQueue()
+        self._updates: SimpleQueue[tuple[_Call, StreamUpdate | BaseException]] = SimpleQueue()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=(self._loop, self._client), daemon=True).start()
         weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop).atexit = False
@@ -79,15 +73,15 @@ class Completions:
 
     def poll(self) -> Iterator[StreamUpdate]:
         with suppress(Empty):
-            for taken in range(self._news.qsize() + 1):
-                call, news = self._news.get(timeout=0 if taken else _POLL_SECONDS)
+            for taken in range(self._updates.qsize() + 1):
+                call, update = self._updates.get(timeout=0 if taken else _POLL_SECONDS)
                 if self._calls.get(call.key) is not call:
                     continue
-                if isinstance(news, BaseException):
-                    raise news
-                if news.done:
+                if isinstance(update, BaseException):
+                    raise update
+                if update.done:
                     del self._calls[call.key]
-                yield news
+                yield update
 
     def _run(self, work: Any) -> Future[Any]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -97,25 +91,25 @@ class Completions:
             page = await self._client.models.list(extra_headers=self._headers)
             served = [model.id for model in page.data]
         except openai.APIError as error:
-            raise UserError(self._say(self._connection.fault(error, "its models"))) from None
+            raise UserError(self._phrase(self._connection.fault(error, "its models"))) from None
         except (AttributeError, TypeError, ValueError):
-            raise UserError(self._say("sent no list of models. Check server.url.")) from None
+            raise UserError(self._phrase("sent no list of models. Check server.url.")) from None
         if name not in served and len(served) != 1:
-            raise UserError(self._say(f"has {self._connection.quote(served)}: set server.model"))
+            raise UserError(self._phrase(f"has {self._connection.quote(served)}: set server.model"))
         return name if name in served else served[0]
 
     async def _complete(self, call: _Call) -> None:
         try:
-            async with self._slots:
+            async with self._semaphore:
                 await self._stream_with_retries(call)
         except UserError as error:
-            self._news.put((call, Failure(self._say(str(error)), call.request.episode)))
+            self._updates.put((call, RequestError(self._phrase(str(error)), call.request.episode)))
         except Exception as error:
-            self._news.put((call, error))
+            self._updates.put((call, error))
 
     async def _stream_with_retries(self, call: _Call) -> None:
         for attempt in range(self._settings.retries + 1):
-            await asyncio.sleep(_FIRST_PAUSE * attempt)
+            await asyncio.sleep(_RETRY_SECONDS * attempt)
             try:
                 return await self._stream(call)
             except _BrokenStream as error:
@@ -123,7 +117,7 @@ class Completions:
         raise UserError(f"broke off a reply {cause}. See server.timeout and server.retries.")
 
     async def _stream(self, call: _Call) -> None:
-        """It goes on from the tokens that have come."""
+        """Stream one completion, continuing after the tokens that have already arrived."""
         request = call.request
         fields = {
             "prompt": [*call.context, *call.ids],
@@ -132,7 +126,7 @@ class Completions:
             "seed": (request.seed + len(call.ids)) % 2**31,
             "logit_bias": {str(token): LOWEST_BIAS for token in (*self._never, *request.banned)},
             "stop_token_ids": sorted(request.stops),
-            **_PLAIN_SAMPLING,
+            **_NEUTRAL,
             **_WITH_IDS,
         }
         try:
@@ -147,7 +141,7 @@ class Completions:
             )
         except openai.APIError as error:
             raise UserError(self._connection.fault(error, "a completion")) from None
-        patience = self._settings.timeout  # the client's own starts anew with every keep-alive
+        patience = self._settings.timeout  # the client's timeout restarts with every keep-alive
         try:
             async with (
                 stream,
@@ -156,7 +150,7 @@ class Completions:
             ):
                 async for choice in choices:
                     before = len(call.ids)
-                    if self._take(call, choice):
+                    if self._add_tokens(call, choice):
                         return
                     if len(call.ids) > before:
                         limit.reschedule(self._loop.time() + patience)
@@ -164,8 +158,8 @@ class Completions:
             raise _BrokenStream("no token came in time") from None
         raise _BrokenStream("it ended early")
 
-    def _take(self, call: _Call, choice: dict[str, Any]) -> bool:
-        """Returns whether the request is done."""
+    def _add_tokens(self, call: _Call, choice: dict[str, Any]) -> bool:
+        """Pass on the tokens of one streamed chunk. Return whether the request is done."""
         ids, request, finish = self._ids(choice), call.request, choice.get("finish_reason")
         if finish == "stop":  # llama.cpp may keep an end token to itself
             ids.append(self._vocabulary.end)
@@ -178,7 +172,8 @@ class Completions:
                 f"ended a reply at {len(call.context) + len(call.ids)} tokens of context. "
                 "Give it a longer context, or lower threads.max_tokens."
             )
-        self._news.put((call, StreamUpdate(call.key, Span(tuple(ids[:stop]), sampled=True), done)))
+        span = Span(tuple(ids[:stop]), sampled=True)
+        self._updates.put((call, StreamUpdate(call.key, span, done)))
         return done
 
     def _ids(self, choice: dict[str, Any]) -> list[int]:
@@ -189,7 +184,7 @@ class Completions:
                 raise UserError(
                     "sends no token ids. It needs return_token_ids, or to be llama.cpp."
                 )
-        if not all(type(token) is int and 0 <= token < self._rows for token in ids):
+        if not all(type(token) is int and 0 <= token < self._vocab_size for token in ids):
             raise UserError("sent a token that the model does not have. Does it serve another?")
         # Of a character in several tokens, llama.cpp names only the last.
         at_risk = "token_ids" not in choice and not text.isascii() and "\ufffd" not in text
@@ -197,7 +192,7 @@ class Completions:
             return list(self._vocabulary.encode(text))
         return list(ids)
 
-    def _say(self, fault: str) -> str:
+    def _phrase(self, fault: str) -> str:
         return f"the server at {self._connection.url} {fault}"
 
 

@@ -13,13 +13,13 @@ from starlette.exceptions import HTTPException as AnyHttpError
 from starlette.requests import ClientDisconnect
 
 from forkwise.data.response import Response, Row
-from forkwise.engine.decoder import Failure
+from forkwise.engine.decoder import RequestError
 from forkwise.engine.server import connections
 from forkwise.engine.server.protocol import ChatRequest, ChatResponse, error_body
 from forkwise.engine.server.service import Event, PendingRequest, QueueFull, Service
 from forkwise.errors import UserError
 
-_GONE = 499  # no one reads it
+_CLIENT_CLOSED = 499  # an HTTP status that no client is left to read
 
 
 def chat_app(service: Service, name: str, key: str | None, max_bytes: int) -> FastAPI:
@@ -29,9 +29,8 @@ def chat_app(service: Service, name: str, key: str | None, max_bytes: int) -> Fa
     async def authorize(request: Request) -> None:
         given = request.headers.get("authorization", "").partition(" ")[2]
         if key and not secrets.compare_digest(given.encode(), key.encode()):
-            raise HTTPException(
-                401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"}
-            )
+            challenge = {"WWW-Authenticate": "Bearer"}
+            raise HTTPException(401, "the API key is missing or wrong", challenge)
 
     @app.exception_handler(AnyHttpError)
     async def refuse(_: Request, error: AnyHttpError) -> JSONResponse:
@@ -49,27 +48,27 @@ def chat_app(service: Service, name: str, key: str | None, max_bytes: int) -> Fa
 
     @app.post("/v1/chat/completions", dependencies=[Depends(authorize)], response_model=None)
     async def complete(request: Request) -> JSONResponse | StreamingResponse:
-        asked, loop = await _read(request, max_bytes), asyncio.get_running_loop()
+        chat, loop = await _read(request, max_bytes), asyncio.get_running_loop()
         events = asyncio.Queue[Event]()
 
-        def tell(event: Event) -> None:
+        def notify(event: Event) -> None:
             with suppress(RuntimeError):  # the server has shut down
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        order = PendingRequest(asked.turns(), asked.sampling(), tell, bool(asked.stream))
+        pending = PendingRequest(chat.turns(), chat.sampling(), notify, bool(chat.stream))
         try:
-            service.submit(order)
+            service.submit(pending)
         except QueueFull:
             raise HTTPException(429, "the queue is full", {"Retry-After": "1"}) from None
-        watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, order)))
+        watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, pending)))
         watcher.add_done_callback(watchers.discard)
         first = await events.get()
         if not isinstance(first, str | Response):
-            raise _refusal(first)
-        if isinstance(first, Response) and not asked.stream:
-            return JSONResponse(ChatResponse(name).whole(first))
-        counts = bool(asked.stream_options and asked.stream_options.include_usage)
-        lines = _server_sent(_chunks(ChatResponse(name), first, events, counts))
+            raise _http_error(first)
+        if isinstance(first, Response) and not chat.stream:
+            return JSONResponse(ChatResponse(name).completion(first))
+        include_usage = bool(chat.stream_options and chat.stream_options.include_usage)
+        lines = _server_sent_events(_chunks(ChatResponse(name), first, events, include_usage))
         return StreamingResponse(lines, media_type="text/event-stream")
 
     return app
@@ -91,29 +90,29 @@ async def _read(request: Request, max_bytes: int) -> ChatRequest:
         late = f"the request took over {connections.PATIENCE_SECONDS:g} s to arrive"
         raise HTTPException(408, late, {"Connection": "close"}) from None
     except ClientDisconnect:
-        raise _refusal(None) from None
+        raise _http_error(None) from None
     except ValidationError as error:
         fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"][:3])) or "the request"
-        raise HTTPException(400, f"{place}: {fault['msg'].removeprefix('Value error, ')}") from None
+        field = ".".join(map(str, fault["loc"][:3])) or "the request"
+        raise HTTPException(400, f"{field}: {fault['msg'].removeprefix('Value error, ')}") from None
 
 
-async def _cancel_when_gone(request: Request, order: PendingRequest) -> None:
-    """The same message comes once the reply is sent, and then changes nothing."""
+async def _cancel_when_gone(request: Request, pending: PendingRequest) -> None:
+    """Cancel a request when its client disconnects. After the reply, that changes nothing."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    order.cancelled = True
+    pending.cancelled = True
 
 
-def _refusal(event: Exception | None) -> HTTPException:
+def _http_error(event: Exception | None) -> HTTPException:
     if event is None:
-        return HTTPException(_GONE, "the client has left")
-    status = 502 if isinstance(event, Failure) else 400 if isinstance(event, UserError) else 500
-    return HTTPException(status, str(event))
+        return HTTPException(_CLIENT_CLOSED, "the client has left")
+    code = 502 if isinstance(event, RequestError) else 400 if isinstance(event, UserError) else 500
+    return HTTPException(code, str(event))
 
 
 async def _chunks(
-    reply: ChatResponse, event: Event, events: asyncio.Queue[Event], counts: bool
+    reply: ChatResponse, event: Event, events: asyncio.Queue[Event], include_usage: bool
 ) -> AsyncIterator[Row]:
     yield reply.chunk({"role": "assistant", "content": ""})
     sent = 0
@@ -124,15 +123,15 @@ async def _chunks(
             sent = len(text)
         if isinstance(event, Response):
             yield reply.chunk({}, event)
-            if counts:
+            if include_usage:
                 yield reply.usage_chunk(event)
             return
         event = await events.get()
-    refusal = _refusal(event)
-    yield error_body(refusal.status_code, refusal.detail)
+    error = _http_error(event)
+    yield error_body(error.status_code, error.detail)
 
 
-async def _server_sent(rows: AsyncIterator[Row]) -> AsyncIterator[str]:
+async def _server_sent_events(rows: AsyncIterator[Row]) -> AsyncIterator[str]:
     async for row in rows:
         yield f"data: {json.dumps(row)}\n\n"
     yield "data: [DONE]\n\n"

@@ -12,15 +12,15 @@ from forkwise.data.response import Response, Row
 from forkwise.data.trace import Status
 from forkwise.engine.episode import Sampling
 
-_COLDEST = 0.01  # below this, decoding is greedy
+_MIN_TEMPERATURE = 0.01  # below this, decoding is greedy
 # These would change the answer, so any value but the neutral one is refused, and not ignored.
 _NEUTRAL: dict[str, Any] = {
     **{"n": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "logprobs": False},
     **{"stop": [], "tools": [], "functions": [], "logit_bias": {}},
     **{"top_k": -1, "min_p": 0, "repetition_penalty": 1, "response_format": {"type": "text"}},
 }
-_CUTOFFS = ("top_p", "top_k", "min_p")  # which greedy decoding does not feel
-_FIGURES = ("conclusion", "status", "critical_path", "latency", "total_tokens", "widths", "depth")
+_CUTOFFS = ("top_p", "top_k", "min_p")  # these do not affect greedy decoding
+_METRICS = ("conclusion", "status", "critical_path", "latency", "total_tokens", "widths", "depth")
 
 
 class _Part(BaseModel):
@@ -31,6 +31,11 @@ class _Part(BaseModel):
 class _ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[_Part]
+
+    def turn(self) -> Turn:
+        content = self.content
+        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
+        return "system" if self.role == "developer" else self.role, text
 
 
 class _StreamOptions(BaseModel):
@@ -51,8 +56,8 @@ class ChatRequest(BaseModel):
     @model_validator(mode="after")
     def _check(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            felt = name in _NEUTRAL and (name not in _CUTOFFS or self.sampling().temperature)
-            if felt and value not in (None, "", _NEUTRAL[name]):
+            matters = name in _NEUTRAL and (name not in _CUTOFFS or self.sampling().temperature)
+            if matters and value not in (None, "", _NEUTRAL[name]):
                 raise ValueError(f"{name} is not supported: leave it out")
         role, text = self.turns()[-1]
         if role != "user" or not text.strip():
@@ -60,41 +65,31 @@ class ChatRequest(BaseModel):
         return self
 
     def turns(self) -> list[Turn]:
-        return [
-            (
-                "system" if message.role == "developer" else message.role,
-                said if isinstance(said, str) else "\n".join(part.text for part in said),
-            )
-            for message in self.messages
-            for said in [message.content]
-        ]
+        return [message.turn() for message in self.messages]
 
     def sampling(self) -> Sampling:
         return Sampling(
             secrets.randbits(60) if self.seed is None else self.seed,
-            self.temperature if (self.temperature or 0) >= _COLDEST else 0.0,
+            self.temperature if (self.temperature or 0) >= _MIN_TEMPERATURE else 0.0,
             self.max_completion_tokens or self.max_tokens or sys.maxsize,
         )
 
 
 class ChatResponse:
     def __init__(self, model: str) -> None:
-        self._head = {
-            "id": f"chatcmpl-{secrets.token_hex(12)}",
-            "created": int(time.time()),
-            "model": model,
-        }
+        completion_id = f"chatcmpl-{secrets.token_hex(12)}"
+        self._head = {"id": completion_id, "created": int(time.time()), "model": model}
 
-    def whole(self, response: Response) -> Row:
+    def completion(self, response: Response) -> Row:
         message = {"role": "assistant", "content": response.text}
         choice = {"index": 0, "message": message, "finish_reason": _finish_reason(response)}
         body = {"object": "chat.completion", "choices": [choice], "usage": _usage(response)}
-        return self._head | body | _own(response)
+        return self._head | body | _forkwise_metrics(response)
 
     def chunk(self, delta: Row, last: Response | None = None) -> Row:
         choice = {"index": 0, "delta": delta, "finish_reason": last and _finish_reason(last)}
         body = {"object": "chat.completion.chunk", "choices": [choice]}
-        return self._head | body | (_own(last) if last else {})
+        return self._head | body | (_forkwise_metrics(last) if last else {})
 
     def usage_chunk(self, response: Response) -> Row:
         return self.chunk({}) | {"choices": [], "usage": _usage(response)}
@@ -114,5 +109,5 @@ def _usage(response: Response) -> Row:
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 
-def _own(response: Response) -> Row:
-    return {"forkwise": {name: getattr(response, name) for name in _FIGURES}}
+def _forkwise_metrics(response: Response) -> Row:
+    return {"forkwise": {name: getattr(response, name) for name in _METRICS}}

@@ -1,4 +1,4 @@
-"""A training pass on a GPU: block-sparse attention, by PyTorch's flex_attention.
+"""Tree attention for training on a GPU: block-sparse, by PyTorch's flex_attention.
 
 Lengths are padded to powers of two, so that few kernels are compiled. Empty blocks cost nothing.
 """
@@ -18,22 +18,22 @@ from forkwise.models.attention.sdpa import TiledAttention, Variant
 from forkwise.models.attention.tiles import power_of_two
 
 BLOCK = 128
-_LEAST = 1024  # tokens, and segments
-_NARROWEST_HEAD = 16  # that the kernel takes
-_KERNELS = 256  # past its limit, torch.compile would fall back to a dense mask
+_MIN_PADDED = 1024  # for the number of tokens, and for that of segments
+_MIN_HEAD_DIM = 16  # that the kernel takes
+_RECOMPILE_LIMIT = 256  # past this limit, torch.compile would fall back to a dense mask
 
 
 class FlexAttention:
-    """A layer that the kernel cannot run goes to `otherwise`."""
+    """The attention of one packed batch. A layer that the kernel cannot run goes to `fallback`."""
 
     def __init__(
-        self, layout: Layout, otherwise: Callable[[], TiledAttention], device: torch.device
+        self, layout: Layout, fallback: Callable[[], TiledAttention], device: torch.device
     ) -> None:
-        self._otherwise = cache(otherwise)
+        self._fallback = cache(fallback)
         self._masks: dict[int | None, BlockMask] = {}
         numbers = {segment: number for number, segment in enumerate(layout.segments.values())}
-        self._length = power_of_two(len(layout.ids), _LEAST)
-        count = power_of_two(len(numbers) + 1, _LEAST)
+        self._length = power_of_two(len(layout.ids), _MIN_PADDED)
+        count = power_of_two(len(numbers) + 1, _MIN_PADDED)
         sees = np.zeros((count, count), dtype=np.bool_)
         segments = np.full(self._length, count - 1)  # padding sees nothing, and is not seen
         positions = np.zeros(self._length, dtype=np.int64)
@@ -69,16 +69,15 @@ class FlexAttention:
         return self._masks[window]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
-        if variant.sinks is not None or min(key.shape[3], value.shape[3]) < _NARROWEST_HEAD:
-            return self._otherwise().attend(query, key, value, variant)
+        if variant.sinks is not None or min(key.shape[3], value.shape[3]) < _MIN_HEAD_DIM:
+            return self._fallback().attend(query, key, value, variant)
         tokens = query.shape[2]
-        padded = [
-            pad(x, (0, 0, 0, self._length - tokens)).contiguous() for x in (query, key, value)
-        ]
-        with torch._dynamo.config.patch(recompile_limit=_KERNELS):
+        padding = 0, 0, 0, self._length - tokens
+        padded = [pad(x, padding).contiguous() for x in (query, key, value)]
+        with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT):
             output: Tensor = _kernel()(
                 *padded,
-                score_mod=_capped(variant.softcap) if variant.softcap else None,
+                score_mod=_softcap_mod(variant.softcap) if variant.softcap else None,
                 block_mask=self.block_mask(variant.window),
                 scale=variant.scale,
                 enable_gqa=key.shape[1] != query.shape[1],
@@ -91,7 +90,7 @@ def _kernel() -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=False)
 
 
-def _capped(cap: float) -> Callable[..., Tensor]:
+def _softcap_mod(cap: float) -> Callable[..., Tensor]:
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return torch.tanh(score / cap) * cap
 

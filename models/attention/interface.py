@@ -17,13 +17,13 @@ TREE_ATTENTION = "forkwise_tree"
 
 class Attention(Protocol):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
-        """[1, H, N, D] each, where keys and values may have fewer heads -> [1, N, H, D]"""
+        """Attend over [1, H, N, D] inputs, giving [1, N, H, D]. KV heads may be fewer than H."""
 
 
 def tree_logits(
     model: nn.Module, ids: Tensor, positions: Tensor, attention: Attention, wanted: Tensor
 ) -> Tensor:
-    """The logits after the `wanted` ones of N tokens, [len(wanted), vocabulary], in float32."""
+    """Run N tokens, and return float32 logits [len(wanted), vocabulary] after the `wanted` ones."""
     # Every model hands a 4-D mask to its layers as it is, while some drop extra arguments.
     carrier = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=ids.device)
     vars(carrier)["tree_attention"] = attention
@@ -39,7 +39,7 @@ def tree_logits(
 
 
 def use_tree_attention(model: PreTrainedModel) -> None:
-    """From here on the model runs through `tree_logits` only. Saved copies are unaffected."""
+    """Switch a model to run through `tree_logits` only. Saved copies are unaffected."""
     AttentionInterface.register(TREE_ATTENTION, _attend)
     model.set_attn_implementation(TREE_ATTENTION)
     use_fast_products(model)
@@ -59,13 +59,13 @@ def _attend(
 ) -> tuple[Tensor, None]:
     attention: Attention = attention_mask.tree_attention
     window = others["sliding_window"] if "sliding_window" in others else _window(module)
-    if query.dtype != value.dtype:  # under autocast, the rotation leaves them in float32
+    if query.dtype != value.dtype:  # under autocast, RoPE leaves queries and keys in float32
         query, key = query.to(value.dtype), key.to(value.dtype)
     return attention.attend(query, key, value, Variant(scaling, window, softcap, s_aux)), None
 
 
 def _window(module: Any) -> int | None:
-    """The window of a layer that leaves it to transformers' mask, and so does not pass it."""
+    """Find the sliding window of a layer that leaves it to transformers' mask."""
     config = getattr(module, "config", None)
     if not hasattr(type(config), "sliding_window"):
         return None

@@ -1,4 +1,4 @@
-"""Attention tile by tile. Decoding and training both use it; they differ in where the keys live."""
+"""Tree attention by SDPA, tile by tile: on a KV cache in decoding, and without one in training."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from forkwise.models.attention.tiles import Tiles, TokenRange, by_width, cut, stack
+from forkwise.models.attention.tiles import Tiles, TokenRange, cut_into_tiles, group_by_width, stack
 
-# A wider tile keeps neither its mask nor its keys: memory would grow with the square of a trace.
-_WIDEST_KEPT = 512
+# A wider tile recomputes its mask and keys, or memory would grow with the square of a trace.
+_MAX_KEPT_WIDTH = 512
 
 # Stores a layer's new keys and values [N, H, D], and returns those of all slots.
-Store = Callable[[Tensor], Tensor]
+KVWriter = Callable[[Tensor], Tensor]
 
 
 class Variant(NamedTuple):
@@ -33,49 +33,49 @@ class TiledAttention:
 
     groups: list[Tiles]
     order: Tensor | None = None  # the tiles' indices, group by group; none with a single group
-    cache: Store | None = None  # with none, the slots are this pass's own tokens
+    cache: KVWriter | None = None  # with none, the slots are this pass's own tokens
     _masks: dict[tuple[object, ...], Tensor] = field(default_factory=dict)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
-        _, heads, tokens, size = query.shape
-        shared, height = key.shape[1], self.groups[0].positions.shape[1]
-        pairs = paired(key, value)
+        _, heads, tokens, head_dim = query.shape
+        kv_heads, height = key.shape[1], self.groups[0].positions.shape[1]
+        kv = concat_kv(key, value)
         if self.cache is not None:
-            pairs = self.cache(pairs)
-        # The heads that share a key count as more queries, so that each key is read once.
-        grid = query.transpose(1, 2).reshape(-1, height, shared, heads // shared, size)
+            kv = self.cache(kv)
+        # The heads that share a KV head count as more queries, so that each key is read once.
+        grid = query.transpose(1, 2).reshape(-1, height, kv_heads, heads // kv_heads, head_dim)
         if self.order is None:
-            output = self._attend(0, grid, pairs, variant)
+            output = self._attend(0, grid, kv, variant)
         else:
             parts = grid.index_select(0, self.order).split([len(t.keys) for t in self.groups])
-            outputs = [self._attend(i, part, pairs, variant) for i, part in enumerate(parts)]
+            outputs = [self._attend(i, part, kv, variant) for i, part in enumerate(parts)]
             output = torch.cat(outputs).index_select(0, self.order.argsort())
         return output.reshape(1, tokens, heads, -1)
 
-    def _attend(self, group: int, grid: Tensor, pairs: Tensor, variant: Variant) -> Tensor:
-        tiles, copies = self.groups[group], grid.shape[3]
-        if tiles.keys.shape[1] > _WIDEST_KEPT and pairs.requires_grad:
+    def _attend(self, group: int, grid: Tensor, kv: Tensor, variant: Variant) -> Tensor:
+        tiles, repeats = self.groups[group], grid.shape[3]
+        if tiles.keys.shape[1] > _MAX_KEPT_WIDTH and kv.requires_grad:
             output: Tensor = checkpoint(
-                _attend_tiles, tiles, grid, pairs, variant, None, use_reentrant=False
+                _attend_tiles, tiles, grid, kv, variant, None, use_reentrant=False
             )
             return output
-        name = group, copies, variant.window
-        if name not in self._masks and (self.cache or tiles.keys.shape[1] <= _WIDEST_KEPT):
-            self._masks[name] = _mask(tiles, variant.window, copies, grid.dtype)
-        return _attend_tiles(tiles, grid, pairs, variant, self._masks.get(name))
+        name = group, repeats, variant.window
+        if name not in self._masks and (self.cache or tiles.keys.shape[1] <= _MAX_KEPT_WIDTH):
+            self._masks[name] = _mask(tiles, variant.window, repeats, grid.dtype)
+        return _attend_tiles(tiles, grid, kv, variant, self._masks.get(name))
 
 
-def paired(key: Tensor, value: Tensor) -> Tensor:
-    """[1, H, N, D] each -> [N, H, D + D]"""
+def concat_kv(key: Tensor, value: Tensor) -> Tensor:
+    """Join keys and values, each [1, H, N, D], into the KV cache's layout [N, H, D + D]."""
     return torch.cat([key.transpose(1, 2), value.transpose(1, 2)], 3).squeeze(0)
 
 
-def tiled(
-    runs: Sequence[TokenRange], height: int, device: torch.device, cache: Store | None = None
+def build_tiled(
+    ranges: Sequence[TokenRange], height: int, device: torch.device, cache: KVWriter | None = None
 ) -> TiledAttention:
-    """Of runs that hold a multiple of `height` tokens."""
-    tiles = cut(runs, height)
-    groups = by_width(tiles, height)
+    """Build the attention for token ranges whose total length is a multiple of `height`."""
+    tiles = cut_into_tiles(ranges, height)
+    groups = group_by_width(tiles, height)
     order = [index for group in groups for index in group]
     return TiledAttention(
         [stack([tiles[index] for index in group], device) for group in groups],
@@ -84,32 +84,32 @@ def tiled(
     )
 
 
-def _mask(tiles: Tiles, window: int | None, copies: int, dtype: torch.dtype) -> Tensor:
-    """Additive, [T, 1, copies * Q, K]. Every query sees at least itself."""
+def _mask(tiles: Tiles, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
+    """Build the additive mask [T, 1, repeats * Q, K]. Every query sees at least itself."""
     allowed = tiles.allowed(window)
     mask = torch.full_like(allowed, -torch.inf, dtype=dtype).masked_fill_(allowed, 0)
-    return mask[:, None].repeat(1, 1, copies, 1) if copies > 1 else mask[:, None]
+    return mask[:, None].repeat(1, 1, repeats, 1) if repeats > 1 else mask[:, None]
 
 
 def _attend_tiles(
-    tiles: Tiles, grid: Tensor, pairs: Tensor, variant: Variant, mask: Tensor | None
+    tiles: Tiles, grid: Tensor, kv: Tensor, variant: Variant, mask: Tensor | None
 ) -> Tensor:
-    """[T, Q, key heads, copies, D] -> the same"""
-    count, height, shared, copies, size = grid.shape
+    """Attend within each tile. `grid` and the result are [T, Q, KV heads, repeats, D]."""
+    count, height, kv_heads, repeats, head_dim = grid.shape
     if mask is None:
-        mask = _mask(tiles, variant.window, copies, grid.dtype)
-    query = grid.permute(0, 2, 3, 1, 4).reshape(count, shared, -1, size)
-    seen = pairs.index_select(0, tiles.keys.view(-1)).view(count, -1, *pairs.shape[1:])
-    key, value = (x.transpose(1, 2) for x in seen.split([size, pairs.shape[2] - size], 3))
+        mask = _mask(tiles, variant.window, repeats, grid.dtype)
+    query = grid.permute(0, 2, 3, 1, 4).reshape(count, kv_heads, -1, head_dim)
+    seen = kv.index_select(0, tiles.keys.view(-1)).view(count, -1, *kv.shape[1:])
+    key, value = (x.transpose(1, 2) for x in seen.split([head_dim, kv.shape[2] - head_dim], 3))
     if variant.softcap is None and variant.sinks is None:
         output = scaled_dot_product_attention(query, key, value, mask, scale=variant.scale)
     else:
-        output = _weights(query, key, mask, variant, height) @ value
-    return output.view(count, shared, copies, height, -1).permute(0, 3, 1, 2, 4)
+        output = _softmax(query, key, mask, variant, height) @ value
+    return output.view(count, kv_heads, repeats, height, -1).permute(0, 3, 1, 2, 4)
 
 
-def _weights(query: Tensor, key: Tensor, mask: Tensor, variant: Variant, height: int) -> Tensor:
-    """For what the fused kernel lacks."""
+def _softmax(query: Tensor, key: Tensor, mask: Tensor, variant: Variant, height: int) -> Tensor:
+    """Compute attention weights with soft-capping or sinks, which the fused kernel lacks."""
     scores = query @ key.mT * (variant.scale or query.shape[-1] ** -0.5)
     if variant.softcap is not None:
         scores = torch.tanh(scores / variant.softcap) * variant.softcap

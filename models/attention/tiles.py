@@ -1,6 +1,6 @@
 """Cutting a forward pass into tiles: neighbouring tokens, with only the keys that they can see.
 
-No mask over all tokens is ever made. A tile's own comes from a table of segments, when it is due.
+No mask over all tokens is ever made. Each tile builds its own from a table of segments.
 """
 
 from array import array
@@ -14,13 +14,13 @@ from torch import Tensor
 
 from forkwise.data.packing import Segment
 
-# Both count pairs of a query and a key. One more call costs about as much as this much padding.
+# Both count query-key pairs. One more kernel call costs about as much as this much padding.
 _PADDING_WORTH_A_CALL = 2**15
-_LARGEST_CALL = 2**20
+_MAX_PAIRS_PER_CALL = 2**20
 
 
 class TokenRange(NamedTuple):
-    """Those tokens of a segment that a pass reads."""
+    """The tokens of a segment that one forward pass reads."""
 
     segment: Segment
     start: int
@@ -29,9 +29,9 @@ class TokenRange(NamedTuple):
 
 @dataclass
 class Tile:
-    runs: list[TokenRange]
-    lengths: dict[Segment, int] = field(default_factory=dict)  # how much it sees of each
-    width: int = 0  # its keys
+    ranges: list[TokenRange]
+    lengths: dict[Segment, int] = field(default_factory=dict)  # the tokens that it sees of each
+    width: int = 0  # the number of keys that it sees
 
 
 class Tiles(NamedTuple):
@@ -44,53 +44,53 @@ class Tiles(NamedTuple):
     key_segments: Tensor  # [T, K], indices into S
 
     def allowed(self, window: int | None) -> Tensor:
-        """[T, Q, K], bool. A sliding window counts positions, not slots."""
+        """Say which keys each query sees: [T, Q, K]. A window counts positions, not slots."""
         columns = self.key_segments[:, None].expand(-1, self.sees.shape[1], -1)
         keys, queries = self.key_positions[:, None], self.positions[:, :, None]
         allowed = self.sees.gather(2, columns) & (keys <= queries)
         return allowed if window is None else allowed & (keys > queries - window)
 
 
-def power_of_two(size: int, least: int) -> int:
-    return max(least, 1 << (size - 1).bit_length())
+def power_of_two(size: int, minimum: int) -> int:
+    return max(minimum, 1 << (size - 1).bit_length())
 
 
-def padded(runs: Sequence[TokenRange], tokens: int) -> list[TokenRange]:
-    """With the last token repeated until there are this many. A copy computes the same again."""
-    segment, _, stop = runs[-1]
-    return [*runs, *[TokenRange(segment, stop - 1, stop)] * (tokens - size(runs))]
+def padded(ranges: Sequence[TokenRange], tokens: int) -> list[TokenRange]:
+    """Pad to `tokens` by repeating the last token. A repeat only computes the same values again."""
+    segment, _, stop = ranges[-1]
+    return [*ranges, *[TokenRange(segment, stop - 1, stop)] * (tokens - token_count(ranges))]
 
 
-def size(runs: Sequence[TokenRange]) -> int:
-    return sum(stop - start for _, start, stop in runs)
+def token_count(ranges: Sequence[TokenRange]) -> int:
+    return sum(stop - start for _, start, stop in ranges)
 
 
-def positions(runs: Sequence[TokenRange]) -> list[int]:
-    return [segment.position + i for segment, start, stop in runs for i in range(start, stop)]
+def positions(ranges: Sequence[TokenRange]) -> list[int]:
+    return [segment.position + i for segment, start, stop in ranges for i in range(start, stop)]
 
 
-def chunks(runs: Sequence[TokenRange], tokens: int) -> Iterator[list[TokenRange]]:
-    """This many tokens at a time. The last chunk may be shorter."""
+def chunks(ranges: Sequence[TokenRange], tokens: int) -> Iterator[list[TokenRange]]:
+    """Split ranges into chunks of `tokens` tokens. The last chunk may be shorter."""
     chunk: list[TokenRange] = []
     room = tokens
-    for run in runs:
-        while run.stop - run.start > room:
+    for piece in ranges:
+        while piece.stop - piece.start > room:
             if room:
-                chunk.append(run._replace(stop=run.start + room))
-                run = run._replace(start=run.start + room)
+                chunk.append(piece._replace(stop=piece.start + room))
+                piece = piece._replace(start=piece.start + room)
             yield chunk
             chunk, room = [], tokens
-        chunk.append(run)
-        room -= run.stop - run.start
+        chunk.append(piece)
+        room -= piece.stop - piece.start
     yield chunk
 
 
-def cut(runs: Sequence[TokenRange], height: int) -> list[Tile]:
-    """A run must come after those that it sees."""
-    tiles = [Tile(chunk) for chunk in chunks(runs, height)]
+def cut_into_tiles(ranges: Sequence[TokenRange], height: int) -> list[Tile]:
+    """Cut ranges into tiles of `height` tokens. A range must come after those that it sees."""
+    tiles = [Tile(chunk) for chunk in chunks(ranges, height)]
     for tile in tiles:
         lengths = tile.lengths
-        for segment, _, stop in tile.runs:
+        for segment, _, stop in tile.ranges:
             for seen in segment.sees:
                 lengths[seen] = len(seen.slots)
             lengths[segment] = stop
@@ -98,14 +98,14 @@ def cut(runs: Sequence[TokenRange], height: int) -> list[Tile]:
     return tiles
 
 
-def by_width(tiles: Sequence[Tile], height: int) -> list[list[int]]:
-    """The indices of the tiles, in groups that are worth padding to one width."""
+def group_by_width(tiles: Sequence[Tile], height: int) -> list[list[int]]:
+    """Sort the tiles' indices into groups that are worth padding to one width."""
     groups: list[list[int]] = []
     widest = padding = 0
     for index in sorted(range(len(tiles)), key=lambda index: -tiles[index].width):
         padding += (widest - tiles[index].width) * height
         area = (len(groups[-1]) + 1) * widest * height if groups else 0
-        if not groups or padding > _PADDING_WORTH_A_CALL or area > _LARGEST_CALL:
+        if not groups or padding > _PADDING_WORTH_A_CALL or area > _MAX_PAIRS_PER_CALL:
             groups.append([])
             widest, padding = tiles[index].width, 0
         groups[-1].append(index)
@@ -113,39 +113,39 @@ def by_width(tiles: Sequence[Tile], height: int) -> list[list[int]]:
 
 
 def stack(tiles: Sequence[Tile], device: torch.device, width: int = 0, segments: int = 0) -> Tiles:
-    """Of tiles that hold equally many tokens. K and S are at least `width` and `segments`."""
+    """Turn tiles of equal height into tensors. K and S are at least `width` and `segments`."""
     width = max(width, *(tile.width for tile in tiles))
     segments = max(segments, *(len(tile.lengths) + 1 for tile in tiles))
     keys = array("q")
-    key_runs: list[int] = []  # three numbers each: column, first position, length
-    runs: list[int] = []  # likewise, with the run's own number in place of a column
-    seen: list[int] = []  # the true cells of a table [runs, S]
+    key_spans: list[int] = []  # three numbers each: column, first position, length
+    query_spans: list[int] = []  # likewise, with the range's row in place of a column
+    seen: list[int] = []  # the true cells of a table [ranges, S]
     for tile in tiles:
         columns = {}
         for column, (segment, length) in enumerate(tile.lengths.items()):
             columns[segment] = column
             keys.extend(segment.slots[:length])
-            key_runs += column, segment.position, length
+            key_spans += column, segment.position, length
         # Padding is a segment that nobody sees. It repeats a key, as other slots may hold NaN.
         keys.extend(keys[-1:] * (width - tile.width))
-        key_runs += len(columns), 0, width - tile.width
-        for segment, start, stop in tile.runs:
-            row = len(runs) // 3
+        key_spans += len(columns), 0, width - tile.width
+        for segment, start, stop in tile.ranges:
+            row = len(query_spans) // 3
             seen += [row * segments + columns[other] for other in (*segment.sees, segment)]
-            runs += row, segment.position + start, stop - start
+            query_spans += row, segment.position + start, stop - start
 
-    table = np.zeros(len(runs) // 3 * segments, dtype=np.bool_)
+    table = np.zeros(len(query_spans) // 3 * segments, dtype=np.bool_)
     table[seen] = True
-    rows, positions = _by_token(runs, len(tiles))
-    key_segments, key_positions = _by_token(key_runs, len(tiles))
+    rows, positions = _by_token(query_spans, len(tiles))
+    key_segments, key_positions = _by_token(key_spans, len(tiles))
     slots = np.frombuffer(keys, dtype=np.int64).reshape(len(tiles), width)
     arrays = positions, table.reshape(-1, segments)[rows], slots, key_positions, key_segments
     return Tiles(*(torch.from_numpy(values).to(device) for values in arrays))
 
 
-def _by_token(runs: list[int], tiles: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each token's label and position, [tiles, -1], from triples of label, position and length."""
-    labels, firsts, lengths = np.array(runs).reshape(-1, 3).T
+def _by_token(spans: list[int], tiles: int) -> tuple[np.ndarray, np.ndarray]:
+    """Expand (label, position, length) triples to each token's label and position, [tiles, -1]."""
+    labels, firsts, lengths = np.array(spans).reshape(-1, 3).T
     shifts = np.repeat(firsts + lengths - lengths.cumsum(), lengths)
     positions = shifts + np.arange(len(shifts))
     return np.repeat(labels, lengths).reshape(tiles, -1), positions.reshape(tiles, -1)

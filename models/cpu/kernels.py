@@ -12,7 +12,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from forkwise.models.attention.sdpa import Store, TiledAttention, Variant, paired, tiled
+from forkwise.models.attention.sdpa import KVWriter, TiledAttention, Variant, build_tiled, concat_kv
 from forkwise.models.attention.tiles import TokenRange
 
 _NAME = "forkwise.models.cpu._kernels"
@@ -23,8 +23,8 @@ AVX512 = _CAPABILITY == "AVX512"
 native = import_module(_NAME) if _CAPABILITY in ("AVX2", "AVX512") and find_spec(_NAME) else None
 
 
-def multiplies(x: Tensor, weight: Tensor) -> bool:
-    """Whether `linear` takes these, which must be contiguous float32 on the CPU."""
+def supports_linear(x: Tensor, weight: Tensor) -> bool:
+    """Say whether `linear` can multiply these two contiguous float32 CPU tensors."""
     return native is not None and x.shape[-1] == weight.shape[1] and not x.shape[-1] % _LANES
 
 
@@ -40,14 +40,14 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class InPlace:
-    """Attention that reads each token's keys where they lie in the cache, with no mask or copy."""
+    """Attention that reads keys and values in place in the KV cache, with no mask or copy."""
 
-    def __init__(self, runs: Sequence[TokenRange], height: int, cache: Store) -> None:
-        self._runs = runs
+    def __init__(self, ranges: Sequence[TokenRange], height: int, cache: KVWriter) -> None:
+        self._ranges = ranges
         self._height = height  # of the tiles, for a layer that the kernel does not take
         self._cache = cache
         self._slots, self._spans = array("q"), array("q")
-        for segment, start, stop in runs:
+        for segment, start, stop in ranges:
             first = len(self._slots)
             for seen in segment.sees:
                 self._slots.extend(seen.slots)
@@ -55,30 +55,29 @@ class InPlace:
             self._slots.extend(segment.slots)
             for own in range(start + 1, stop + 1):
                 self._spans.extend((first, before + own))
-        self._most = max(self._spans[1::2])
+        self._max_keys = max(self._spans[1::2])
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         assert native
-        _, heads, tokens, width = query.shape
-        shared = key.shape[1]
+        _, heads, tokens, head_dim = query.shape
+        kv_heads = key.shape[1]
         plain = variant.window is None and variant.softcap is None and variant.sinks is None
-        fits = key.shape == value.shape == (1, shared, len(self._spans) // 2, width) and not (
-            width % _LANES or heads % shared or tokens != key.shape[2]
-        )
+        shaped = key.shape == value.shape == (1, kv_heads, len(self._spans) // 2, head_dim)
+        fits = shaped and not (head_dim % _LANES or heads % kv_heads or tokens != key.shape[2])
         if not (plain and fits and query.dtype is torch.float32):
             return self._tiled.attend(query, key, value, variant)
-        pairs = self._cache(paired(key, value))
+        kv = self._cache(concat_kv(key, value))
         query = query.transpose(1, 2).contiguous()
         output = torch.empty_like(query)
         native.attend(
-            *(query.data_ptr(), pairs.data_ptr()),
+            *(query.data_ptr(), kv.data_ptr()),
             *(self._slots.buffer_info()[0], self._spans.buffer_info()[0], output.data_ptr()),
-            *(tokens, heads, shared, width, self._most),
-            width**-0.5 if variant.scale is None else variant.scale,
+            *(tokens, heads, kv_heads, head_dim, self._max_keys),
+            head_dim**-0.5 if variant.scale is None else variant.scale,
             torch.get_num_threads(),
         )
         return output
 
     @cached_property
     def _tiled(self) -> TiledAttention:
-        return tiled(self._runs, self._height, torch.device("cpu"), self._cache)
+        return build_tiled(self._ranges, self._height, torch.device("cpu"), self._cache)

@@ -1,4 +1,4 @@
-"""Which routine multiplies by a weight matrix, on a CPU in float32."""
+"""Linear layers that pick the fastest matrix product for their shape, on a CPU in float32."""
 
 from typing import Any
 
@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from forkwise.models.cpu import kernels
 
-# From here on, repacking the weights pays, and the libraries are as fast as the C kernel.
-_MOST_ROWS = 64 if kernels.AVX512 else 128
+# With more rows, repacking the weights pays, and the libraries are as fast as the C kernel.
+_MAX_KERNEL_ROWS = 64 if kernels.AVX512 else 128
 # oneDNN compiles a kernel for each shape, which a smaller matrix never earns back.
-_LEAST_WEIGHTS = 2**16
+_MIN_ONEDNN_WEIGHTS = 2**16
 
 
 def use_fast_products(model: nn.Module) -> None:
@@ -24,10 +24,10 @@ class Linear(nn.Linear):
         weight, bias = self.weight, self.bias
         if not (_is_plain(x) and _is_plain(weight)) or torch.is_autocast_enabled("cpu"):
             return super().forward(x)
-        few = x.numel() <= _MOST_ROWS * self.in_features
-        if few and torch.is_inference_mode_enabled() and kernels.multiplies(x, weight):
+        few = x.numel() <= _MAX_KERNEL_ROWS * self.in_features
+        if few and torch.is_inference_mode_enabled() and kernels.supports_linear(x, weight):
             y = kernels.linear(x, weight)
-        elif not few and kernels.AVX512 and weight.numel() >= _LEAST_WEIGHTS:
+        elif not few and kernels.AVX512 and weight.numel() >= _MIN_ONEDNN_WEIGHTS:
             y = _OneDnn.apply(x.flatten(0, -2), weight)  # type: ignore[no-untyped-call]
             y = y.unflatten(0, x.shape[:-1])
         else:
@@ -40,20 +40,20 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 class _OneDnn(torch.autograd.Function):
-    """PyTorch leaves float32 to MKL, which on AMD's AVX-512 processors runs at half the speed."""
+    """A product by oneDNN. PyTorch's own choice, MKL, is half as fast on AMD's AVX-512 CPUs."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
-        context.save_for_backward(x, weight)
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
         return _times_transposed(x, weight)
 
     @staticmethod
-    def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (x, weight), (gradient,) = context.saved_tensors, outer
-        by_x, by_weight = context.needs_input_grad
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (x, weight), (gradient,) = ctx.saved_tensors, grad_outputs
+        needs_x, needs_weight = ctx.needs_input_grad
         return (
-            _times_transposed(gradient, weight.T) if by_x else None,
-            _times_transposed(gradient.T, x.T) if by_weight else None,
+            _times_transposed(gradient, weight.T) if needs_x else None,
+            _times_transposed(gradient.T, x.T) if needs_weight else None,
         )
 
 
