@@ -10,19 +10,19 @@ import torch
 from forkwise.models.precision import compute_dtype
 from forkwise.rl.spec import StageSpec
 
-_ROUNDED_GAP = 1.0  # in bfloat16, whose logits have three significant digits
+_BFLOAT16_GAP = 1.0  # the limit of logprob_gap where logits have three significant digits
 _WINDOW = 20  # steps
 
 
 @dataclass(frozen=True)
 class _Rule:
-    """Raised when the sum of some metrics, as a mean over the window, passes a limit."""
+    """An alarm that is raised when the sum of some metrics, averaged over steps, passes a limit."""
 
     metrics: tuple[str, ...]
     limit: float
     message: str
     below: bool = False
-    at_once: bool = False  # by one step alone
+    single_step: bool = False  # one step can raise it, with no full window
 
 
 _RULES = {
@@ -63,13 +63,13 @@ _RULES = {
         1e-3,
         "the trainer's log-probability of a token is {:.1g} away from the sampler's, so the "
         "gradient is not that of the policy that was sampled.",
-        at_once=True,
+        single_step=True,
     ),
 }
 
 
 class Alarms:
-    """For one GRPO stage. Each alarm is raised once."""
+    """Watches the metrics of one GRPO stage. Each alarm is raised at most once."""
 
     def __init__(self, spec: StageSpec) -> None:
         self._rules = dict(_RULES)
@@ -77,17 +77,17 @@ class Alarms:
         if spec.latency.workers == 1 or threads.max_width == 1 or threads.max_depth == 0:
             del self._rules["never_spawns"]  # threads cannot pay
         if compute_dtype(spec.engine) != torch.float32 or spec.vllm.mode != "none":
-            self._rules["logprob_gap"] = replace(_RULES["logprob_gap"], limit=_ROUNDED_GAP)
+            self._rules["logprob_gap"] = replace(_RULES["logprob_gap"], limit=_BFLOAT16_GAP)
         window = min(_WINDOW, spec.stage.steps)
         self._recent: deque[Mapping[str, float]] = deque(maxlen=window)
 
     def observe(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
-        """The name and the message of each alarm that this step raises."""
+        """Take a step's metrics, and yield the name and message of each alarm that they raise."""
         self._recent.append(metrics)
         for name, rule in list(self._rules.items()):
-            if not rule.at_once and len(self._recent) != self._recent.maxlen:
+            if not rule.single_step and len(self._recent) != self._recent.maxlen:
                 continue
-            steps = [metrics] if rule.at_once else self._recent
+            steps = [metrics] if rule.single_step else self._recent
             value = fmean(sum(step[key] for key in rule.metrics) for step in steps)
             if value <= rule.limit if rule.below else value >= rule.limit:
                 del self._rules[name]

@@ -21,11 +21,11 @@ class CheckpointCallback(TrainerCallback):
         self._spec = spec
         self._world = world
         self._log = log
-        past = read_progress(spec.checkpointing.checkpoints).metrics if spec.checkpointing else []
-        self._metrics = past
+        checkpointing = spec.checkpointing
+        self._metrics = read_progress(checkpointing.checkpoints).metrics if checkpointing else []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._saved = time.monotonic()
+        self._last_save = time.monotonic()
         if self._spec.checkpointing and (folder := latest(self._spec.checkpointing.checkpoints)):
             load_optimizer(folder, kwargs["model"], kwargs["optimizer"], self._world)
             kwargs["lr_scheduler"].last_epoch = state.global_step - 1
@@ -33,9 +33,9 @@ class CheckpointCallback(TrainerCallback):
                 kwargs["lr_scheduler"].step()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """Dropout follows from the step, so a checkpoint needs no random state."""
-        place = self._spec.seed, self._spec.name, state.global_step, self._world.group
-        torch.manual_seed(Random(str(place)).getrandbits(60))
+        """Seed dropout from the step number, so that a checkpoint needs no random state."""
+        seed = self._spec.seed, self._spec.name, state.global_step, self._world.group
+        torch.manual_seed(Random(str(seed)).getrandbits(60))
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         logs, step = kwargs["logs"], state.global_step
@@ -56,14 +56,13 @@ class CheckpointCallback(TrainerCallback):
     def _save_if_due(self, model: Any, optimizer: Any) -> None:
         if (checkpointing := self._spec.checkpointing) is None:
             return
-        late = time.monotonic() - self._saved >= 60 * checkpointing.minutes
-        due, stop = self._world.gather(
-            (late, self._world.rank == 0 and checkpointing.stop.exists())
-        )[0]
+        late = time.monotonic() - self._last_save >= 60 * checkpointing.minutes
+        asked_to_stop = self._world.rank == 0 and checkpointing.stop.exists()
+        due, stop = self._world.gather((late, asked_to_stop))[0]  # the first rank decides
         if due or stop:
             progress = StageProgress(checkpointing.data, self._metrics)
             save_checkpoint(checkpointing.checkpoints, progress, model, optimizer, self._world)
-            self._saved = time.monotonic()
+            self._last_save = time.monotonic()
         if stop:
-            self._world.gather(None)  # until the checkpoint has its name
+            self._world.gather(None)  # wait until the checkpoint is complete
             raise Paused

@@ -1,4 +1,4 @@
-"""The checkpoints of an unfinished stage, but for their tensors. Importing this needs no torch."""
+"""Finding, checking and pruning a stage's checkpoints. Importing this needs no torch."""
 
 import json
 import re
@@ -25,24 +25,24 @@ class StageProgress:
 
 
 def checkpoint_output(checkpoints: Path, step: int) -> Output:
-    """Each has a record of its own in the stage's folder, since the ranks write it."""
+    """Locate one step's checkpoint. It has its own record of files, since the ranks write it."""
     return Output(checkpoints / str(step), checkpoints.parent / _RECORD.format(step))
 
 
 def numbered(checkpoints: Path) -> dict[int, Path]:
-    """Whatever has a step for its name, in order."""
+    """Map steps to the paths that are named after them, in order, checkpoints or not."""
     paths = (path for path in checkpoints.glob("*") if re.fullmatch(r"[1-9][0-9]*", path.name))
     return dict(sorted((int(path.name), path) for path in paths))
 
 
 def latest(checkpoints: Path) -> Path | None:
-    """A checkpoint is a folder that is named by its step, once it is whole."""
+    """Find the newest checkpoint. Its folder is named after its step only once it is complete."""
     found = reversed(numbered(checkpoints).items())
     return next((folder for step, folder in found if _is_checkpoint(folder, step)), None)
 
 
 def _is_checkpoint(folder: Path, step: int) -> bool:
-    """A copy under another number is none. A damaged one is, so that it gets named."""
+    """Reject a copy under another step's number. Accept a damaged one, so that it is reported."""
     try:
         return len(json.loads((folder / _FILE).read_bytes())["metrics"]) == step
     except (OSError, ValueError, KeyError, TypeError):
@@ -50,7 +50,7 @@ def _is_checkpoint(folder: Path, step: int) -> bool:
 
 
 def check_latest(checkpoints: Path) -> None:
-    """Refuse to go on from a checkpoint that is not as it was saved."""
+    """Refuse to resume from a checkpoint that has changed since it was saved."""
     if folder := latest(checkpoints):
         if changed := checkpoint_output(checkpoints, int(folder.name)).changed():
             raise damaged(folder, f"{changed[0].name} is missing or has changed")

@@ -1,7 +1,7 @@
 """A checkpoint's tensors: for each trained parameter one file, with its weight and optimizer state.
 
-They are whole, so that any number of ranks and any sharding can go on from them. The ranks write
-side by side, each holding one parameter's at a time.
+The tensors are unsharded, so that any world size and sharding can resume from them. The ranks write
+in parallel, each holding the tensors of one parameter at a time.
 """
 
 import hashlib
@@ -17,11 +17,7 @@ from torch import Tensor, nn
 
 from forkwise.errors import UserError
 from forkwise.rl.checkpoint import StageProgress, checkpoint_output, damaged, prune
-from forkwise.rl.distributed.gather import (
-    gather_param,
-    gather_tensor_parallel,
-    tensor_parallel_shard,
-)
+from forkwise.rl.distributed.gather import gather_param, gather_tp_shards, tp_shard
 from forkwise.rl.distributed.world import World
 from forkwise.rl.distributed.zero import unwrap_optimizer
 from forkwise.storage.files import flush
@@ -32,77 +28,73 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 def save_checkpoint(
     checkpoints: Path, progress: StageProgress, model: nn.Module, optimizer: Any, world: World
 ) -> None:
-    """A collective. The one before is removed only when this one is whole."""
+    """Save a checkpoint, and remove the previous one once it is complete. This is a collective."""
     output = checkpoint_output(checkpoints, len(progress.metrics))
     digests: dict[str, str] = {}  # each rank hashes what it writes, so that nothing is read back
-    with output.folder(digests) if world.rank == 0 else nullcontext() as begun:
-        draft = world.gather(begun)[0]
-        assert draft is not None
-        trained = _trained(model)
-        for start in range(0, len(trained), world.size):
+    with output.folder(digests) if world.rank == 0 else nullcontext() as opened:
+        staging = world.gather(opened)[0]
+        assert staging is not None
+        trainable = _trainable(model)
+        for start in range(0, len(trainable), world.size):
             mine = {}
-            for rank, (name, parameter) in enumerate(trained[start : start + world.size]):
+            for rank, (name, parameter) in enumerate(trainable[start : start + world.size]):
                 tensors = {"weight": gather_param(name, parameter, world)}
-                for key, value in _state(parameter, unwrap_optimizer(optimizer)).items():
-                    tensors[key] = (
-                        gather_tensor_parallel(name, value, world) if value.ndim else value
-                    )
+                for key, value in _optimizer_state(parameter, unwrap_optimizer(optimizer)).items():
+                    tensors[key] = gather_tp_shards(name, value, world) if value.ndim else value
                 if rank == world.rank:
                     mine[name] = tensors
             for name, tensors in mine.items():
                 check_finite(name, tensors.values())
-                digests[f"{name}.safetensors"] = _write(draft / f"{name}.safetensors", tensors)
+                digests[f"{name}.safetensors"] = _write(staging / f"{name}.safetensors", tensors)
         for theirs in world.gather(dict(digests)):
             digests.update(theirs)
         if world.rank == 0:
-            progress.write(draft)
+            progress.write(staging)
     if world.rank == 0:
         prune(checkpoints)
 
 
 @torch.no_grad()
 def load_weights(folder: Path, model: nn.Module) -> None:
-    """Before the model is sharded."""
-    for name, parameter in _trained(model):
+    """Load a checkpoint's weights into a model that is not yet sharded."""
+    for name, parameter in _trainable(model):
         parameter.copy_(_read(folder, name)["weight"])
 
 
 def load_optimizer(folder: Path, model: nn.Module, optimizer: Any, world: World) -> None:
-    """After DeepSpeed has taken the optimizer over, and before its first step."""
+    """Restore the optimizer's state, after DeepSpeed has wrapped it and before its first step."""
     inner = unwrap_optimizer(optimizer)
-    for name, parameter in _trained(model):
+    for name, parameter in _trainable(model):
         state = {
-            key: (tensor_parallel_shard(name, value, world) if value.ndim else value)
-            .to(parameter.device)
-            .clone()
-            for key, value in _read(folder, name).items()
+            key: (tp_shard(name, t, world) if t.ndim else t).to(parameter.device).clone()
+            for key, t in _read(folder, name).items()
             if key != "weight"
         }
         if not _is_partitioned(parameter):
             inner.state[parameter].update(state)
         elif state:
             if not inner.state:
-                _allocate(optimizer.optimizer, state["step"])
+                _allocate_adam_state(optimizer.optimizer, state["step"])
             for key in _MOMENTS:
                 _set_moment(parameter, key, state[key], world)
 
 
 def check_finite(name: str, tensors: Iterable[Tensor]) -> None:
-    """A step can ruin the weights and still have a finite loss."""
+    """Refuse to save NaN or infinity. A step can ruin the weights and still have a finite loss."""
     if not all(tensor.isfinite().all() for tensor in tensors):
         raise UserError(f"{name} has diverged, so this stage is not saved; lower its learning_rate")
 
 
-def _trained(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
+def _trainable(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
     return [(name, p) for name, p in model.named_parameters() if p.requires_grad]
 
 
 def _is_partitioned(parameter: nn.Parameter) -> bool:
-    """Whether ZeRO keeps its optimizer state, in flat pieces."""
+    """Say whether ZeRO keeps a parameter's optimizer state, in flat partitions."""
     return hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping")
 
 
-def _state(parameter: nn.Parameter, inner: torch.optim.Optimizer) -> dict[str, Tensor]:
+def _optimizer_state(parameter: nn.Parameter, inner: torch.optim.Optimizer) -> dict[str, Tensor]:
     if not _is_partitioned(parameter):
         return dict(inner.state.get(parameter, {}))
     from deepspeed.utils import safe_get_full_optimizer_state
@@ -117,14 +109,14 @@ def _set_moment(parameter: Any, key: str, value: Tensor, world: World) -> None:
     if not hasattr(parameter, "ds_id"):
         safe_set_full_optimizer_state(parameter, value, key)
         return
-    # Under ZeRO-3 the former reads past the end of a tensor that the ranks do not divide.
+    # Under ZeRO-3 that call reads past the end of a tensor that the ranks do not divide.
     size = parameter.ds_tensor.numel()
     piece = value.flatten()[world.group * size :][:size]
     safe_set_local_optimizer_state(parameter, nn.functional.pad(piece, (0, size - len(piece))), key)
 
 
-def _allocate(zero: Any, step: Tensor) -> None:
-    """Adam would make its state in its first step. Each piece counts its own steps."""
+def _allocate_adam_state(zero: Any, step: Tensor) -> None:
+    """Create the state that Adam would make in its first step. Each partition counts steps."""
     pieces = getattr(zero, "fp32_partitioned_groups_flat", None)
     for piece in pieces or zero.single_partition_of_fp32_groups:
         moments = {key: torch.zeros_like(piece) for key in _MOMENTS}
@@ -134,10 +126,10 @@ def _allocate(zero: Any, step: Tensor) -> None:
 
 
 def _write(path: Path, tensors: dict[str, Tensor]) -> str:
-    """Returns the file's SHA-256."""
+    """Write tensors to a file, and return its SHA-256."""
     data = save({key: tensor.contiguous() for key, tensor in tensors.items()})
     path.write_bytes(data)
-    flush(path)  # on a network's file system, only the writer can
+    flush(path)  # on a network file system, only the rank that wrote a file can flush it
     return hashlib.sha256(data).hexdigest()
 
 

@@ -49,7 +49,7 @@ class GrpoBatch(PackedBatch):
 def grpo_loss(
     batch: GrpoBatch, scores: TokenScores, tokens: float, kl_weight: float, max_weight: float | None
 ) -> Tensor:
-    """One micro-batch's part of the mean loss over a step's `tokens`.
+    """Compute one micro-batch's part of the mean loss over a step's `tokens`.
 
     vLLM samples from slightly other probabilities than the trainer's. With `max_weight`, each token
     is corrected for that by an importance weight, truncated as TRL truncates it.
@@ -63,7 +63,7 @@ def grpo_loss(
 
 
 class TreeGRPOTrainer(RolloutTrainer):
-    """Each rank samples equally many rollouts, and then trains on a share of all, by tokens."""
+    """A GRPO trainer whose ranks sample equally many rollouts, then share them out by tokens."""
 
     def __init__(
         self,
@@ -87,8 +87,8 @@ class TreeGRPOTrainer(RolloutTrainer):
             reference = reference.to(self.accelerator.device).eval()
         self._reference = reference
         if self.use_vllm:
-            never = vocabulary.never_sampled(model.config.get_text_config().vocab_size)
-            self._vllm = VllmSampler(self.vllm_generation, never)
+            never_sampled = vocabulary.never_sampled(model.config.get_text_config().vocab_size)
+            self._vllm = VllmSampler(self.vllm_generation, never_sampled)
 
     def collect_rollouts(self, indices: Sequence[int]) -> list[Rollout]:
         """Sample and reward one step's problems. Every rank gets the rollouts of all ranks."""
@@ -121,7 +121,7 @@ class TreeGRPOTrainer(RolloutTrainer):
 
     @contextmanager
     def _decoder(self) -> Iterator[Decoder]:
-        """A decoder that has the policy's current weights."""
+        """Provide a decoder that has the policy's current weights."""
         worker, engine = self.worker, self.worker.spec.engine
         if self.use_vllm:
             self.sync_vllm(partial(self.inference_model.weights, compute_dtype(engine)))
@@ -134,7 +134,7 @@ class TreeGRPOTrainer(RolloutTrainer):
 
     @torch.no_grad()
     def _reference_policy(self, model: Any, batch: PackedBatch) -> Tensor:
-        """The log-probabilities under the stage's first weights. LoRA needs no second model."""
+        """Return the logprobs under the stage's first weights. LoRA needs no second model."""
         vocabulary, temperature = self.worker.vocabulary, self.worker.stage.temperature
         if self._reference is not None:
             return score(self._reference, batch, vocabulary, temperature)
@@ -151,7 +151,7 @@ class TreeGRPOTrainer(RolloutTrainer):
 
 
 def grpo_config(spec: StageSpec, **changes: Any) -> GRPOConfig:
-    """TRL's settings for a stage. Those of the loss make TRL's own agree with `grpo_loss`."""
+    """Build TRL's config for a stage. Its loss settings make TRL's loss agree with `grpo_loss`."""
     assert isinstance(spec.stage, GrpoStage)
     arguments = GRPOConfig(
         **trainer_arguments(spec) | changes,

@@ -18,7 +18,7 @@ _ADAPTER = "default"
 
 
 def add_lora(model: PreTrainedModel, lora: Lora, tags: Sequence[int]) -> None:
-    """In place. The adapted model computes what it did before."""
+    """Add LoRA adapters in place. The model still computes what it did before."""
     inputs, head = model.get_input_embeddings(), model.get_output_embeddings()
     tables = [inputs] if inputs.weight is head.weight else [inputs, head]
     rows = {name: list(tags) for name, module in model.named_modules() if module in tables}
@@ -32,31 +32,31 @@ def add_lora(model: PreTrainedModel, lora: Lora, tags: Sequence[int]) -> None:
 
 
 def merged_lora_weight(
-    model: nn.Module, name: str, whole: Callable[[nn.Parameter], Tensor]
+    model: nn.Module, name: str, gather: Callable[[nn.Parameter], Tensor]
 ) -> Tensor:
-    """The parameter that had this name, with its adapter's update."""
+    """Return the parameter that had this name before LoRA, with its adapter's update added."""
     path, _, kind = name.rpartition(".")
     module: Any = model.get_submodule(path)
     if isinstance(module, TrainableTokensWrapper):
         tokens: Any = module.token_adapter
-        table = whole(getattr(tokens.base_layer, kind))
+        table = gather(getattr(tokens.base_layer, kind))
         if kind != "weight":
             return table
         rows = torch.tensor(tokens.token_indices[_ADAPTER], device=table.device)
-        return table.index_copy(0, rows, whole(tokens.trainable_tokens_delta[_ADAPTER]))
+        return table.index_copy(0, rows, gather(tokens.trainable_tokens_delta[_ADAPTER]))
     if not isinstance(module, LoraLayer):
-        return whole(getattr(module, kind))
+        return gather(getattr(module, kind))
     layer: Any = module
-    base = whole(getattr(layer.base_layer, kind))
+    base = gather(getattr(layer.base_layer, kind))
     if kind != "weight":
         return base
-    update = whole(layer.lora_B[_ADAPTER].weight) @ whole(layer.lora_A[_ADAPTER].weight)
+    update = gather(layer.lora_B[_ADAPTER].weight) @ gather(layer.lora_A[_ADAPTER].weight)
     return base.add(update.T if layer.fan_in_fan_out else update, alpha=layer.scaling[_ADAPTER])
 
 
 @contextmanager
 def lora_disabled(model: nn.Module) -> Iterator[None]:
-    """The stage's first weights, which so need no second copy."""
+    """Turn the adapters off, which gives the stage's first weights with no second copy."""
     layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
     try:
         for layer in layers:

@@ -1,4 +1,4 @@
-"""A step's loss, in as many forward passes as its traces need."""
+"""Gradient accumulation over as many micro-batches as a step's traces need."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -22,29 +22,29 @@ def accumulate_loss(
     world: World,
     accelerator: Accelerator,
 ) -> Tensor:
-    """The summed loss of this rank's share of the traces. Only the last backward is still due.
+    """Sum the loss of this rank's share of the traces. The caller runs the last backward pass.
 
-    A trainer's own accumulation has a fixed number of passes, each of a fixed number of traces.
+    A trainer's own accumulation fixes both the number of micro-batches and the traces in each.
     """
     device, engine = accelerator.device, spec.engine
     share = world.share(traces)
-    rows = pack_within([traces[index] for index in share], spec.stage.micro_tokens)
-    # Under ZeRO a pass is a collective, so a rank that has run out repeats its last with no weight.
-    passes = max(world.gather(len(rows)))
+    microbatches = pack_within([traces[index] for index in share], spec.stage.micro_tokens)
+    # Under ZeRO each micro-batch is a collective: a rank that runs out repeats one at weight 0.
+    count = max(world.gather(len(microbatches)))
     total = torch.zeros((), device=device)
-    for number in range(passes):
+    for number in range(count):
         start = time.perf_counter()
-        indices, layout = rows[min(number, len(rows) - 1)]
+        indices, layout = microbatches[min(number, len(microbatches) - 1)]
         batch = collate(layout, device, engine)
         with autocast(engine, device):
-            loss = loss_of([share[index] for index in indices], batch) * (number < len(rows))
-        if number < passes - 1:
+            loss = loss_of([share[i] for i in indices], batch) * (number < len(microbatches))
+        if number < count - 1:
             accelerator.sync_gradients = False
             accelerator.backward(loss)
             accelerator.sync_gradients = True
             loss = loss.detach()
         total = total + loss
-        if number >= len(rows):
+        if number >= len(microbatches):
             world.idle += time.perf_counter() - start
     world.wait()
     return total

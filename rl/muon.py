@@ -46,7 +46,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """[B, m, n]: keep the singular vectors, and bring the singular values near 1."""
+    """Bring the singular values of matrices [B, m, n] near 1, keeping the singular vectors."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
     a, b, c = _NEWTON_SCHULZ

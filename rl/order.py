@@ -7,7 +7,7 @@ from forkwise.configs.schema import GrpoStage
 from forkwise.data.trace import length
 from forkwise.rl.spec import StageSpec
 
-_BATCHES_A_WINDOW = 16
+_BATCHES_PER_WINDOW = 16
 
 
 def step_indices(spec: StageSpec) -> list[list[int]]:
@@ -24,7 +24,7 @@ def step_indices(spec: StageSpec) -> list[list[int]]:
 
 
 def _epochs(size: int, count: int, rng: Random) -> list[int]:
-    """`count` indices below `size`: all of them, shuffled, as often as it takes."""
+    """List `count` indices below `size`, in as many shuffled epochs as that takes."""
     order: list[int] = []
     while len(order) < count:
         order += rng.sample(range(size), size)
@@ -36,7 +36,7 @@ def _by_length(
 ) -> list[int]:
     """Regroup neighbours into batches of similar length, which are easy to share out evenly."""
     regrouped: list[int] = []
-    window = batch_size * _BATCHES_A_WINDOW
+    window = batch_size * _BATCHES_PER_WINDOW
     for start in range(0, len(order), window):
         near = sorted(order[start : start + window], key=lengths.__getitem__)
         batches = [near[i : i + batch_size] for i in range(0, len(near), batch_size)]

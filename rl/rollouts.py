@@ -25,7 +25,7 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class RolloutWorker:
-    """One rank's part in making rollouts. A group, those of one problem, may span ranks."""
+    """Samples and rewards one rank's rollouts. The group of one problem may span ranks."""
 
     spec: StageSpec
     task: Task
@@ -45,10 +45,9 @@ class RolloutWorker:
         """
         spec, vocabulary = self.spec, self.vocabulary
         rng = Random(f"{spec.seed}/{spec.name}/{step}")
-        seeds = self._own([rng.getrandbits(60) for _ in range(self.stage.traces_per_step())])
-        problems = self._own(
-            [spec.problems[i] for i in indices for _ in range(self.stage.rollouts)]
-        )
+        seeds = self._own_share([rng.getrandbits(60) for _ in range(self.stage.traces_per_step())])
+        repeated = [spec.problems[i] for i in indices for _ in range(self.stage.rollouts)]
+        problems = self._own_share(repeated)
         prompts = {t: vocabulary.conversation(t) for t in {problem.turns() for problem in problems}}
         workers = spec.latency.workers
         scheduler = Scheduler(decoder, vocabulary, spec.threads, workers=workers, mask_limits=False)
@@ -64,7 +63,7 @@ class RolloutWorker:
         rollouts = self._gather(own)
         rewards = [r for g in self._groups(rollouts) for r in group_rewards(g, self.spec.reward)]
         if self.own_reward:
-            pairs = zip(own, self._own(rewards), strict=True)
+            pairs = zip(own, self._own_share(rewards), strict=True)
             rewards = self._gather([self.own_reward(r.response, r.problem, x) for r, x in pairs])
         advantages = [a for group in self._groups(rewards) for a in group_advantages(group)]
         return [
@@ -73,7 +72,7 @@ class RolloutWorker:
         ]
 
     def metrics(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
-        """What a step logs of its rewarded rollouts."""
+        """Compute the metrics that a step logs of its rewarded rollouts."""
         rows = [_metrics(rollout, self.vocabulary) for rollout in rollouts]
         groups = self._groups([rollout.advantage for rollout in rollouts])
         return {
@@ -82,7 +81,7 @@ class RolloutWorker:
             "frac_reward_zero_std": fmean(not any(advantages) for advantages in groups),
         }
 
-    def _own(self, items: Sequence[Item]) -> Sequence[Item]:
+    def _own_share(self, items: Sequence[Item]) -> Sequence[Item]:
         count = len(items) // self.world.size
         return items[self.world.rank * count :][:count]
 

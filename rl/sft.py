@@ -22,7 +22,7 @@ from forkwise.rl.trl_patches import StepwiseTrainer, keep_to_one_device
 
 
 def sft_loss(logprobs: Tensor, tokens: float) -> Tensor:
-    """One micro-batch's part of the mean loss over a step's `tokens`."""
+    """Compute one micro-batch's part of the mean loss over a step's `tokens`."""
     return -logprobs.sum() / tokens
 
 

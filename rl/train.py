@@ -49,9 +49,8 @@ def train_stage(
     with inference_model.filled(torch.float32, device) as model:
         if world.rank == 0:
             check_finite(f"stages.{spec.name}", model.parameters())
-            save_model(
-                spec.out, model, vocabulary, read_metadata(spec.start).trained_on(spec.tasks)
-            )
+            metadata = read_metadata(spec.start).trained_on(spec.tasks)
+            save_model(spec.out, model, vocabulary, metadata)
     return sizes
 
 
@@ -64,16 +63,15 @@ def build_trainer(
     stage, world = spec.stage, World(spec.sharding.tensor)
     model, vocabulary = _load(spec.start)
     usable, _ = usable_prompts(spec.problems, model.config, vocabulary, f"stages.{spec.name}")
-    spec = replace(spec, problems=usable)  # the others were named when the run began
+    spec = replace(spec, problems=usable)  # the others were reported when the run began
     inference_model = InferenceModel(model, world)
     if spec.lora.rank:
         torch.manual_seed(spec.seed)
         add_lora(model, spec.lora, list(vocabulary.tags))
     if checkpoint := spec.checkpointing and latest(spec.checkpointing.checkpoints):
         load_weights(checkpoint, model)
-    steps = Dataset.from_dict(
-        {"indices": step_indices(spec)[int(checkpoint.name) if checkpoint else 0 :]}
-    )
+    steps_done = int(checkpoint.name) if checkpoint else 0
+    steps = Dataset.from_dict({"indices": step_indices(spec)[steps_done:]})
     optimizers = Muon(model, stage.learning_rate) if stage.optimizer == "muon" else None, None
     partition(model, spec.sharding)
     if not isinstance(stage, GrpoStage):

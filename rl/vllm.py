@@ -32,18 +32,18 @@ def trl_arguments(vllm: Vllm, context_length: int) -> dict[str, Any]:
 
 
 class VllmSampler:
-    """`generation` is TRL's `VLLMGeneration`. `never` are the tokens that cannot be sampled."""
+    """Makes a `Backend` of TRL's `VLLMGeneration`, whether vLLM is colocated or a server."""
 
-    def __init__(self, generation: Any, never: list[int]) -> None:
+    def __init__(self, generation: Any, never_sampled: list[int]) -> None:
         self._generation = generation
-        self._never = never
+        self._never_sampled = never_sampled
         # TRL connects only the first rank, and would send every rank's requests in one batch.
         served = generation.mode == "server"
         self._client = VLLMClient(base_url=generation.server_base_url) if served else None
 
     @contextmanager
     def backend(self) -> Iterator[Backend]:
-        """After TRL has sent the weights."""
+        """Provide the backend for one step. Enter this after TRL has sent the weights."""
         if self._client:
             with ThreadPoolExecutor(_CONNECTIONS) as pool:
                 yield _ServerBackend(self, self._client, pool)
@@ -59,8 +59,8 @@ class VllmSampler:
             "temperature": self._generation.temperature,
             "max_tokens": request.max_tokens,
             "stop_token_ids": sorted(request.stops),
-            "ignore_eos": True,  # the stops have every end
-            "logit_bias": dict.fromkeys([*self._never, *request.banned], LOWEST_BIAS),
+            "ignore_eos": True,  # the stop tokens include every end token
+            "logit_bias": dict.fromkeys([*self._never_sampled, *request.banned], LOWEST_BIAS),
             "seed": request.seed,
             "logprobs": 0,  # of the sampled token alone
         }
@@ -76,7 +76,7 @@ class _ColocatedBackend:
         self._engine.add_request(str(key), {"prompt_token_ids": list(context)}, parameters)
 
     def cancel(self, key: int) -> None:
-        """An episode waits for all its requests, so none is ever under way."""
+        """Do nothing: an episode waits for all its requests, so none is ever under way here."""
 
     def poll(self) -> Iterator[StreamUpdate]:
         for output in self._engine.step():
@@ -93,14 +93,12 @@ class _ServerBackend:
         self._keys: dict[Future[Any], int] = {}
 
     def start(self, key: int, context: Ids, request: Request) -> None:
-        settings = self._sampler.parameters(request)
-        reply = self._pool.submit(
-            self._client.generate, [list(context)], generation_kwargs=settings
-        )
+        prompts, settings = [list(context)], self._sampler.parameters(request)
+        reply = self._pool.submit(self._client.generate, prompts, generation_kwargs=settings)
         self._keys[reply] = key
 
     def cancel(self, key: int) -> None:
-        """An episode waits for all its requests, so none is ever under way."""
+        """Do nothing: an episode waits for all its requests, so none is ever under way here."""
 
     def poll(self) -> Iterator[StreamUpdate]:
         for future in wait(self._keys, return_when=FIRST_COMPLETED).done:

@@ -1,11 +1,11 @@
-"""Where one process stands among those of a job. Importing this needs no torch."""
+"""The rank of one process in a distributed job. Importing this needs no torch."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class RankInfo:
-    """Of one rank among all, and among those of its machine."""
+    """A process's rank and the world size, in the whole job and on its own machine."""
 
     rank: int
     ranks: int

@@ -1,4 +1,4 @@
-"""Running under DeepSpeed: joining the ranks, and measuring what each one holds."""
+"""Running under DeepSpeed: the process group, ZeRO-3 partitioning, and the size of each shard."""
 
 import os
 import warnings
@@ -15,12 +15,12 @@ from forkwise.errors import UserError
 from forkwise.rl.distributed.rank import RankInfo
 
 # Ranks wait while others decode, or write a model. One that dies is noticed by other means.
-_PATIENCE = timedelta(hours=3)
+_TIMEOUT = timedelta(hours=3)
 
 
 @dataclass(frozen=True)
 class ShardSizes:
-    """Element counts on one rank, after training."""
+    """How many parameter and optimizer elements one rank holds, after training."""
 
     ranks: int
     parameters_held: int
@@ -28,28 +28,28 @@ class ShardSizes:
 
 
 def name_accelerator() -> None:
-    """Left to guess, DeepSpeed warns on standard output, even when a library only imports it."""
+    """Tell DeepSpeed if there is no GPU. Left to guess, it warns on standard output at import."""
     if not torch.cuda.is_available():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 
-def init_distributed(place: RankInfo, store: torch.distributed.Store) -> None:
-    """Call first in each process of a job, before any trainer's config exists."""
+def init_distributed(info: RankInfo, store: torch.distributed.Store) -> None:
+    """Join the process group. Call it first in each process, before any trainer's config exists."""
     name_accelerator()
     on_gpu = torch.cuda.is_available()
     os.environ.update(
-        RANK=str(place.rank),
-        LOCAL_RANK=str(place.local_rank),
-        WORLD_SIZE=str(place.ranks),
-        LOCAL_WORLD_SIZE=str(place.local_ranks),
+        RANK=str(info.rank),
+        LOCAL_RANK=str(info.local_rank),
+        WORLD_SIZE=str(info.ranks),
+        LOCAL_WORLD_SIZE=str(info.local_ranks),
         ACCELERATE_USE_DEEPSPEED="true",
     )
     if on_gpu:
-        if place.local_rank >= (gpus := torch.cuda.device_count()):
-            raise UserError(f"rank {place.rank} has no GPU of its own: its machine has {gpus}")
-        torch.cuda.set_device(place.local_rank)
+        if info.local_rank >= (gpus := torch.cuda.device_count()):
+            raise UserError(f"rank {info.rank} has no GPU of its own: its machine has {gpus}")
+        torch.cuda.set_device(info.local_rank)
     else:
-        torch.set_num_threads(max(1, torch.get_num_threads() // place.local_ranks))
+        torch.set_num_threads(max(1, torch.get_num_threads() // info.local_ranks))
 
     import deepspeed.ops
     from accelerate import PartialState
@@ -60,13 +60,13 @@ def init_distributed(place: RankInfo, store: torch.distributed.Store) -> None:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     backend = "nccl" if on_gpu else "gloo"
     torch.distributed.init_process_group(
-        backend, store=store, rank=place.rank, world_size=place.ranks, timeout=_PATIENCE
+        backend, store=store, rank=info.rank, world_size=info.ranks, timeout=_TIMEOUT
     )
     PartialState(backend=backend)
 
 
 def partition(model: nn.Module, sharding: Sharding) -> None:
-    """For ZeRO-3, a parameter at a time. DeepSpeed would first move the whole model to the GPU."""
+    """Shard a model for ZeRO-3 parameter by parameter, so that it is never whole on one GPU."""
     if sharding.zero != 3 or sharding.tensor > 1:
         return
     import deepspeed
@@ -85,18 +85,12 @@ def partition(model: nn.Module, sharding: Sharding) -> None:
 
 
 def unwrap_optimizer(optimizer: Any) -> torch.optim.Optimizer:
-    """accelerate and DeepSpeed each wrap the optimizer that has the state."""
+    """Return the optimizer that has the state, which accelerate and DeepSpeed each wrap."""
     return unwrap_optimizer(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
 
 
 def shard_sizes(model: nn.Module, optimizer: Any, ranks: int) -> ShardSizes:
-    return ShardSizes(
-        ranks=ranks,
-        parameters_held=sum(getattr(p, "ds_tensor", p).numel() for p in model.parameters()),
-        optimizer_held=sum(
-            value.numel()
-            for state in unwrap_optimizer(optimizer).state.values()
-            for value in state.values()
-            if torch.is_tensor(value) and value.ndim
-        ),
-    )
+    parameters = sum(getattr(p, "ds_tensor", p).numel() for p in model.parameters())
+    values = (v for state in unwrap_optimizer(optimizer).state.values() for v in state.values())
+    moments = sum(value.numel() for value in values if torch.is_tensor(value) and value.ndim)
+    return ShardSizes(ranks, parameters, moments)
