@@ -1,4 +1,4 @@
-"""What a merge found in each matrix."""
+"""The conflict, gate and correction that a merge measured in each matrix."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from statistics import fmean
 
 @dataclass(frozen=True)
 class Conflict:
-    """Of one stage in one matrix. The last three are Frobenius norms."""
+    """What a merge measured for one stage in one matrix. The last three are Frobenius norms."""
 
     matrix: str
     stage: str

@@ -1,4 +1,4 @@
-"""A tensor with a row for each token, in chunks of rows, since it is among a model's largest."""
+"""Merging embeddings and LM heads: rows are matched by token, and read in chunks to save memory."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,13 +14,16 @@ from forkwise.merge.conflicts import Conflict
 from forkwise.merge.io.checkpoint import Checkpoint
 from forkwise.merge.io.sources import Update
 from forkwise.merge.methods.continual import Method, running_state
-from forkwise.merge.methods.protect import protect_inputs
+from forkwise.merge.methods.protect import Gated, protect_inputs
+
+TokenIds = Mapping[str, int]
 
 _CHUNK = 2**22  # entries that are held in float32 at once
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
 @dataclass(frozen=True)
-class Table:
+class TokenTable:
     """One tensor in several checkpoints, with its rows in the order of the template's."""
 
     values: Mapping[Checkpoint, Tensor]
@@ -32,34 +35,39 @@ class Table:
         height = max(_CHUNK // table[0].numel(), 1)
         return (slice(at, at + height) for at in range(0, len(table), height))
 
-    def last(self, rows: slice) -> Tensor:
+    def template_rows(self, rows: slice) -> Tensor:
         return self.values[self.template][rows].to(torch.float32, copy=True)
 
     def read(self, checkpoint: Checkpoint, rows: slice) -> Tensor:
-        """The template's rows stand in for those that the checkpoint lacks."""
-        found, sources = self.last(rows), self.sources[checkpoint][rows]
+        """Read a checkpoint's rows in float32, taking the template's for those that it lacks."""
+        found, sources = self.template_rows(rows), self.sources[checkpoint][rows]
         found[sources >= 0] = self.values[checkpoint][sources[sources >= 0]].float()
         return found
 
     def delta(self, start: Checkpoint, end: Checkpoint, rows: slice) -> Tensor:
-        """Zero in the rows that either lacks."""
+        """Return `end - start` for some rows, with zeros in the rows that either lacks."""
         change = self.read(end, rows) - self.read(start, rows)
         change[(self.sources[start][rows] < 0) | (self.sources[end][rows] < 0)] = 0
         return change
 
 
 class GatedHead:
-    """What `gcwm-protect` adds to the head's new deltas, which are those from `settled` on."""
+    """The correction that `gcwm-protect` adds to the LM head's deltas from `settled` on."""
 
     def __init__(
-        self, table: Table, updates: Sequence[Update], settled: int, method: Method, device: str
+        self,
+        table: TokenTable,
+        updates: Sequence[Update],
+        settled: int,
+        method: Method,
+        device: str,
     ) -> None:
         self._table, self._base, self._new = table, updates[0].start, updates[settled:]
         counts = range(settled + 1, len(updates) + 1)
         self._gates = [_gate(table, updates[:count], method.memory, device) for count in counts]
         self._squares = torch.zeros(2 + len(self._new))  # of the base, the correction, each delta
         self._share = 1.0
-        if method.cap is not None:  # the cap is of the whole matrix, so it takes a pass
+        if method.cap is not None:  # the cap is of the whole matrix, so all rows are read first
             squares = torch.zeros(2)
             for added, deltas in map(self._uncapped, table.chunks()):
                 squares += torch.stack([added, torch.stack(deltas).sum(0)]).square().sum((1, 2))
@@ -73,7 +81,7 @@ class GatedHead:
         return added
 
     def _uncapped(self, rows: slice) -> tuple[Tensor, list[Tensor]]:
-        """The correction of some rows, and their new deltas."""
+        """Return the uncapped correction of some rows, and their new deltas."""
         table = self._table
         deltas = [table.delta(update.start, update.end, rows) for update in self._new]
         pairs = zip(deltas, self._gates, strict=True)
@@ -82,7 +90,7 @@ class GatedHead:
         return added, deltas
 
     def conflicts(self, name: str) -> list[Conflict]:
-        """Once every row has had its correction."""
+        """Report each new update's conflict. Call it once every row has had its correction."""
         weight, correction, *sizes = self._squares.sqrt().tolist()
         return [
             Conflict(name, update.name, level, gate, size, weight, correction)
@@ -90,10 +98,8 @@ class GatedHead:
         ]
 
 
-def _gate(
-    table: Table, updates: Sequence[Update], memory: Memory, device: str
-) -> tuple[Tensor, float, float]:
-    """Of the last update: the (d_in, d_in) factor of its correction, its conflict and its gate."""
+def _gate(table: TokenTable, updates: Sequence[Update], memory: Memory, device: str) -> Gated:
+    """Gate the last update. The tensor is the (d_in, d_in) factor that gives its correction."""
     total: Tensor | int = 0
     for rows in table.chunks():
         *before, delta = (table.delta(update.start, update.end, rows) for update in updates)
@@ -106,13 +112,8 @@ def _gate(
     return passing.cpu(), level, gate
 
 
-TokenIds = Mapping[str, int]
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
-
-
 def read_vocabulary(folders: Sequence[Path]) -> TokenIds | None:
-    """That of the last folder with a tokenizer."""
+    """Read the token ids of the last folder that has a tokenizer."""
     # Given only a config, AutoTokenizer may build an empty tokenizer instead of failing.
     found = [f for f in folders if any((f / name).is_file() for name in _TOKENIZER_FILES)]
     if not found:
@@ -127,13 +128,13 @@ def read_vocabulary(folders: Sequence[Path]) -> TokenIds | None:
 
 
 def match_rows(
-    old: TokenIds, new: TokenIds, old_rows: int, new_rows: int, whole: Collection[str]
+    old: TokenIds, new: TokenIds, old_rows: int, new_rows: int, whole_tokens: Collection[str]
 ) -> Tensor:
-    """For each new row, the old row that it continues, or -1 if it keeps its whole update."""
+    """Map each new row to the old row that it continues, or to -1 if it keeps its whole update."""
     # A row with no token is padding, and continues the old row in its place if that was too.
     taken = set(old.values())
     sources = [-1 if row in taken else row for row in range(new_rows)]
     for token, row in new.items():
         if row < new_rows:
-            sources[row] = -1 if token in whole else old.get(token, -1)
+            sources[row] = -1 if token in whole_tokens else old.get(token, -1)
     return torch.tensor([source if source < old_rows else -1 for source in sources])

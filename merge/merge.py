@@ -26,7 +26,7 @@ def write_merge(
     dtype: torch.dtype | None = None,
     progress: Progress | None = None,
 ) -> list[Conflict]:
-    """Fill an empty folder. With no `dtype`, the last stage's is kept unless it loses an update."""
+    """Merge into an empty folder, by default in the last stage's dtype if it loses no update."""
     merger = Merger(plan)
     entries, conflicts = merger.template.entries, []
     dtype = dtype or _wider_dtype(merger, plan)
@@ -47,7 +47,7 @@ def write_merge(
 
 
 def _wider_dtype(merger: Merger, plan: MergePlan) -> torch.dtype | None:
-    """Each update is judged by the smallest matrix that it changed."""
+    """Return float32 if the stored dtype would blur an update in its smallest changed matrix."""
     entries = merger.template.entries
     stored = entries[merger.matrices[0]].dtype
     if stored.itemsize >= 4 or not plan.step:

@@ -21,7 +21,7 @@ class Choice:
 def choose_step(
     steps: Sequence[float], scorer: Scorer, retained: Sequence[str], floors: Mapping[str, float]
 ) -> Choice:
-    """The step with the best mean of `retained` among those that reach all `floors`.
+    """Choose the step with the best mean of `retained` among those that reach all `floors`.
 
     Floors are measured in their order and only as far as needed, so list cheap ones first.
     """

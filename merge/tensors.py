@@ -13,11 +13,13 @@ from torch import Tensor
 
 from forkwise.errors import UserError
 from forkwise.merge.conflicts import Conflict
-from forkwise.merge.embeddings import GatedHead, Table, match_rows, read_vocabulary
+from forkwise.merge.embeddings import GatedHead, TokenTable, match_rows, read_vocabulary
 from forkwise.merge.io.checkpoint import Checkpoint, check_related
 from forkwise.merge.io.roles import MATRICES, Role
 from forkwise.merge.io.sources import Update
 from forkwise.merge.methods.continual import Method, merge_increment
+
+_Merged = tuple[Tensor, list[Conflict]]
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class MergePlan:
 
 
 class Merger:
-    """Checks the inputs when it is made, so that a mismatch is found before the slow part."""
+    """Merges tensor by tensor. It checks its inputs first, so a mismatch is found at once."""
 
     def __init__(self, plan: MergePlan) -> None:
         self._plan = plan
@@ -55,22 +57,22 @@ class Merger:
         if not self.matrices:
             raise UserError(f"{self.template.name} holds no linear layers.")
         self._sources = {
-            key: {checkpoint: self._rows_behind(key, checkpoint) for checkpoint in self._all}
+            key: {checkpoint: self._source_rows(key, checkpoint) for checkpoint in self._all}
             for key, entry in entries.items()
             if entry.role is Role.TOKENS
         }
 
-    def merge(self, key: str, dtype: torch.dtype | None) -> tuple[Tensor, list[Conflict]]:
-        """With no `dtype`, in the template's."""
+    def merge(self, key: str, dtype: torch.dtype | None) -> _Merged:
+        """Merge one tensor, by default in the template's dtype, and report its conflicts."""
         entry = self.template.entries[key]
         shared = entry.dtype.is_floating_point and all(c.find(key) for c in self._all)
         if entry.role is Role.EXTRA and not shared:
             return entry.load(), []
         dtype = dtype or entry.dtype
-        conflicts: list[Conflict] = []
-        if entry.role is Role.TOKENS:
-            return self._table(key, dtype)
         values = {checkpoint: checkpoint.read(key) for checkpoint in self._all}
+        if entry.role is Role.TOKENS:
+            return self._table(key, values, dtype)
+        conflicts: list[Conflict] = []
         old, new = values[self._running].float(), values[self.template].float()
         for expert in self._experts:
             new = new + (values[expert] - old)
@@ -81,16 +83,14 @@ class Merger:
             merged.add_(correction, alpha=self._plan.step)
         return self._cast(key, merged, dtype), conflicts
 
-    def _correction(
-        self, key: str, values: dict[Checkpoint, Tensor], method: Method
-    ) -> tuple[Tensor, list[Conflict]]:
+    def _correction(self, key: str, values: dict[Checkpoint, Tensor], method: Method) -> _Merged:
         plan, entry = self._plan, self.template.entries[key]
 
-        def turned(matrix: Tensor) -> Tensor:
+        def oriented(matrix: Tensor) -> Tensor:
             return matrix.T if entry.role is Role.TRANSPOSED else matrix
 
         def read(checkpoint: Checkpoint) -> Tensor:
-            return turned(values[checkpoint]).to(plan.device, torch.float32).contiguous()
+            return oriented(values[checkpoint]).to(plan.device, torch.float32).contiguous()
 
         base = read(plan.updates[0].start)
         deltas = [read(update.end) - read(update.start) for update in plan.updates]
@@ -101,18 +101,17 @@ class Merger:
             Conflict(entry.name, update.name, level, gate, float(delta.norm()), weight, added)
             for update, delta, (level, gate) in new
         ]
-        return turned(result.correction).cpu(), conflicts
+        return oriented(result.correction).cpu(), conflicts
 
-    def _table(self, key: str, dtype: torch.dtype) -> tuple[Tensor, list[Conflict]]:
+    def _table(self, key: str, values: dict[Checkpoint, Tensor], dtype: torch.dtype) -> _Merged:
         plan, entry, method = self._plan, self.template.entries[key], self._plan.method
-        values = {checkpoint: checkpoint.read(key) for checkpoint in self._all}
-        table, head = Table(values, self._sources[key], self.template), None
+        table, head = TokenTable(values, self._sources[key], self.template), None
         is_head = self.template.find(self.template.architecture.head) is entry
         if is_head and method and method.name == "gcwm-protect":
             head = GatedHead(table, plan.updates, plan.settled, method, plan.device)
         merged = torch.empty(entry.shape, dtype=dtype)
         for rows in table.chunks():
-            old, new = table.read(self._running, rows), table.last(rows)
+            old, new = table.read(self._running, rows), table.template_rows(rows)
             for expert in self._experts:
                 new += table.delta(self._running, expert, rows)
             if head:
@@ -136,8 +135,8 @@ class Merger:
                 "One of the experts must have the tokens of them all."
             )
 
-    def _rows_behind(self, key: str, earlier: Checkpoint) -> Tensor:
-        """For each of the template's rows, the earlier checkpoint's row for its token, or -1."""
+    def _source_rows(self, key: str, earlier: Checkpoint) -> Tensor:
+        """Map each of the template's rows to the earlier checkpoint's row for its token, or -1."""
         old, new = self._vocabulary(earlier), self._vocabulary(self.template)
         entry = self.template.entries[key]
         old_rows, new_rows = earlier.entry(key).shape[0], entry.shape[0]
@@ -147,5 +146,5 @@ class Merger:
                 f"{entry.name} goes from {old_rows} rows to {new_rows}, "
                 f"and {bare.name} has no tokenizer to match them by."
             )
-        whole = self._plan.whole_tokens
-        return match_rows(old or new or {}, new or old or {}, old_rows, new_rows, whole)
+        whole_tokens = self._plan.whole_tokens
+        return match_rows(old or new or {}, new or old or {}, old_rows, new_rows, whole_tokens)

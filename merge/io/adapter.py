@@ -24,7 +24,7 @@ _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication"),
     *("target_parameters", "alora_invocation_tokens", "arrow_config", "kasa_config"),
 )
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # others rewrite the base
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # others rewrite the base
 _PART = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)(?:\.token_adapter)?\.(?:"
     r"lora_(?:embedding_)?(?P<factor>[AB])(?:\.weight)?|(?P<rows>trainable_tokens_delta)"
@@ -45,7 +45,7 @@ def open_adapter(folder: Path, name: str) -> Adapter:
     except (ValueError, TypeError) as error:
         raise UserError(f"{folder / CONFIG} is not an adapter's config.") from error
     unusual = [key for key in _VARIANTS if config.get(key)]
-    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+    if config.get("init_lora_weights", True) not in _PLAIN_INITS:
         unusual.append("init_lora_weights")
     if config.get("peft_type") != "LORA":
         unusual.append("peft_type")
@@ -57,7 +57,8 @@ def open_adapter(folder: Path, name: str) -> Adapter:
     return Adapter(name, folder, config)
 
 
-def adapted(base: Checkpoint, adapter: Adapter) -> Checkpoint:
+def apply_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
+    """Return the checkpoint that `base` becomes with the adapter. Tensors are folded on reading."""
     architecture, entries = base.architecture, dict(base.entries)
     if (adapter.folder / "config.json").is_file():  # it replaces the base's in the result
         own = read_architecture(adapter.folder).configuration
@@ -83,7 +84,7 @@ def adapted(base: Checkpoint, adapter: Adapter) -> Checkpoint:
 
 
 def _changes(base: Checkpoint, adapter: Adapter) -> dict[str, dict[str, TensorEntry]]:
-    """For each tensor that the adapter changes: `A` and `B`, some `rows`, or the `whole`."""
+    """Map each tensor that the adapter changes to its parts: `A` and `B`, `rows`, or `whole`."""
     changes: dict[str, dict[str, TensorEntry]] = defaultdict(dict)
     for entry in read_entries(adapter.folder / "adapter_model.safetensors"):
         if ".original_module." in entry.name:  # the unused twin of a module that was saved whole
@@ -101,29 +102,26 @@ def _changes(base: Checkpoint, adapter: Adapter) -> dict[str, dict[str, TensorEn
 def _fold(
     before: TensorEntry, parts: Mapping[str, TensorEntry], adapter: Adapter, name: str
 ) -> Tensor:
-    """In float32, since an adapter's update is often below what half precision resolves."""
+    """Fold an adapter into one tensor in float32, since half precision often loses its update."""
     tensor = parts.get("whole", before).load().to(torch.float32, copy=True)
     module = name.removesuffix(".weight")
     try:
         if parts.keys() & {"A", "B"}:
             down, up = parts["A"].load().float(), parts["B"].load().float()
-            turned = before.role is Role.TRANSPOSED or "lora_embedding" in parts["A"].name
+            transposed = before.role is Role.TRANSPOSED or "lora_embedding" in parts["A"].name
             scale = _scale(adapter.config, module, len(down))
-            (tensor.T if turned else tensor).addmm_(up, down, alpha=scale)
+            (tensor.T if transposed else tensor).addmm_(up, down, alpha=scale)
         if "rows" in parts:
-            tensor[_token_indices(adapter.config, parts["rows"].name)] = (
-                parts["rows"].load().float()
-            )
+            indices = _token_indices(adapter.config, parts["rows"].name)
+            tensor[indices] = parts["rows"].load().float()
     except (KeyError, IndexError, TypeError, ValueError, RuntimeError, re.error) as error:
         raise UserError(f"{adapter.name} does not fit {name}: {error!r}") from error
     return tensor
 
 
 def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
-    patterns = config.get("alpha_pattern") or {}
-    matching = (
-        v for pattern, v in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module)
-    )
+    alphas = config.get("alpha_pattern") or {}
+    matching = (v for pattern, v in alphas.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
     alpha: float = next(matching, config["lora_alpha"])
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 

@@ -29,15 +29,13 @@ class TensorEntry:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    name: str  # for messages
+    name: str  # what error messages call it
     folders: tuple[Path, ...]  # of its config and tokenizer; a later one's files take precedence
     architecture: Architecture
-    entries: Mapping[
-        str, TensorEntry
-    ]  # by key, which is the name without the architecture's prefix
+    entries: Mapping[str, TensorEntry]  # by key: the name without the architecture's prefix
 
     def find(self, key: str) -> TensorEntry | None:
-        """A tied tensor is found under either of its names, whichever one was stored."""
+        """Look a tensor up. A tied one is found under either name, whichever was stored."""
         tied = self.architecture.tied
         keys = (key, *tied) if key in tied else (key,)
         return next((self.entries[k] for k in keys if k in self.entries), None)
@@ -48,7 +46,7 @@ class Checkpoint:
         return entry
 
     def read(self, key: str) -> Tensor:
-        """The tensor, in the precision that it is stored in or a higher one."""
+        """Load a tensor in its stored precision or a higher one, and refuse NaN or infinity."""
         tensor = self.entry(key).load()
         # A NaN anywhere gives NaN for both ends, and this needs no second tensor.
         if tensor.numel() and not all(end.isfinite() for end in tensor.aminmax()):
@@ -69,7 +67,7 @@ def open_checkpoint(folder: Path, name: str | None = None) -> Checkpoint:
 
 
 def read_entries(path: Path) -> list[TensorEntry]:
-    """What a safetensors file holds, with no role given yet."""
+    """List the tensors of a safetensors file, with no role given yet."""
 
     def load(name: str) -> Tensor:
         # Opened anew each time, so that no page of the file stays mapped.
@@ -116,7 +114,7 @@ def _mismatch(earlier: Checkpoint, last: Checkpoint) -> str | None:
 
 
 def _untied_by_training(earlier: Checkpoint, last: Checkpoint) -> bool:
-    """A stage may give the head weights of its own, which then start from the embeddings."""
+    """Say whether a stage gave the head its own weights, which started from the embeddings."""
     first, *others = (earlier.entry(key) for key in earlier.architecture.tied)
     was_tied = all(other is first or torch.equal(other.load(), first.load()) for other in others)
     return was_tied and last.architecture.head in last.entries

@@ -51,7 +51,7 @@ def read_configuration(model: PreTrainedModel) -> Configuration:
 
 
 def differences(first: Configuration, second: Configuration) -> list[str]:
-    """A phrase for each setting that has another value in `second`."""
+    """Describe in a phrase each setting that has another value in `second`."""
 
     def shown(configuration: Configuration, key: str) -> str:
         return shorten(json.dumps(configuration.get(key, _IMPLIED.get(key.split(".")[-1]))), 80)
@@ -65,13 +65,13 @@ def differences(first: Configuration, second: Configuration) -> list[str]:
 
 @cache
 def _keys_read_by(module: str) -> set[str]:
-    """A model's code also reads settings that its config class does not declare."""
+    """Find the config keys that a module's code reads. Its config class may not declare all."""
     source = inspect.getsource(import_module(module))
     return set(re.findall(r'config(?:\.|, ")(\w+)', source))
 
 
 def _settings(config: PreTrainedConfig, read: Collection[str]) -> dict[str, Any]:
-    """Other tools leave notes in a config. A key that nothing declares or reads is one of those."""
+    """Keep the settings that matter. A key that nothing declares or reads is some tool's note."""
     known = {"per_layer_config", *read, *(field.name for field in fields(config))}
     values = {
         key: _settings(getattr(config, key), read) if key in config.sub_configs else value
@@ -88,7 +88,7 @@ def _settings(config: PreTrainedConfig, read: Collection[str]) -> dict[str, Any]
 
 
 def _rope(parameters: Mapping[str, Any], config: PreTrainedConfig) -> dict[str, Any]:
-    """The rotary settings, which some models give for each kind of layer."""
+    """Normalize the RoPE settings, which some models give for each kind of layer."""
     values = {
         key: _rope(value, config) if isinstance(value, Mapping) else value
         for key, value in parameters.items()

@@ -47,7 +47,7 @@ class Architecture:
 
 
 def read_architecture(folder: Path) -> Architecture:
-    model = _skeleton(folder)
+    model = _meta_model(folder)
     prefix = f"{model.base_model_prefix}."
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
 
@@ -63,15 +63,8 @@ def read_architecture(folder: Path) -> Architecture:
     tied = tuple(table_names) if len(table_names) > 1 else ()
     (head_path,) = (path for path, module in model.named_modules() if module is head)
     head_name = f"{head_path}.weight".removeprefix(prefix)
-    return Architecture(
-        model.config.model_type,
-        prefix,
-        roles,
-        tied,
-        len(table),
-        head_name,
-        read_configuration(model),
-    )
+    model_type, configuration = model.config.model_type, read_configuration(model)
+    return Architecture(model_type, prefix, roles, tied, len(table), head_name, configuration)
 
 
 def _role(module: nn.Module, parameter: nn.Parameter) -> Role:
@@ -82,8 +75,8 @@ def _role(module: nn.Module, parameter: nn.Parameter) -> Role:
     return Role.PLAIN
 
 
-def _skeleton(folder: Path) -> "transformers.PreTrainedModel":
-    """The model with no memory behind its parameters."""
+def _meta_model(folder: Path) -> "transformers.PreTrainedModel":
+    """Build a folder's model on the meta device, with no memory behind its parameters."""
     path = folder / "config.json"
     if not path.is_file():
         raise UserError(f"{folder} has no config.json.")

@@ -1,4 +1,4 @@
-"""Writing a transformers folder that appears whole or not at all."""
+"""Writing a merged model's folder: its weights in shards, its config and its other small files."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from forkwise.merge.io.roles import Architecture, read_architecture
 SHARD_BYTES = 2 * 2**30  # a shard is held in memory until it is written
 SMALL_BYTES = 64 * 2**20
 
-_LEFT_BEHIND = (
+_NOT_COPIED = (
     *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json"),
     *(".gguf", ".h5", ".msgpack", ".onnx", ".ot", ".tflite"),
     "adapter_config.json",  # with it, transformers would look for an adapter
@@ -58,7 +58,7 @@ def copy_side_files(checkpoint: Checkpoint, folder: Path) -> None:
         if _has_inline_template(source / "tokenizer_config.json"):
             (folder / "chat_template.jinja").unlink(missing_ok=True)
         for path in [*source.iterdir(), *source.glob(f"{_NAMED_TEMPLATES}/*")]:
-            if not path.is_file() or path.name.startswith(".") or path.name.endswith(_LEFT_BEHIND):
+            if not path.is_file() or path.name.startswith(".") or path.name.endswith(_NOT_COPIED):
                 continue
             if path.stat().st_size <= SMALL_BYTES or path.name.startswith("tokenizer"):
                 copy = folder / path.relative_to(source)
@@ -67,7 +67,7 @@ def copy_side_files(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def amend_config(folder: Path, architecture: Architecture, dtype: torch.dtype) -> None:
-    """An adapter may have added tokens or untied the head, and transformers loads in `dtype`."""
+    """Record in config.json the `dtype` to load in, and an adapter's new tokens or untied head."""
     path = folder / "config.json"
     stored = json.loads(path.read_bytes())
     config, name = deepcopy(stored), str(dtype).removeprefix("torch.")

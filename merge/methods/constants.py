@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class GcwmSettings:
-    """Defaults are those of the authors' code, whose gate is steeper than the paper's 10."""
+    """The defaults are those of the authors' code, whose gate is steeper than the paper's 10."""
 
     max_rank: int = 16
     energy: float = 0.9  # share of a delta's squared norm that its kept directions must cover

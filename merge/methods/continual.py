@@ -16,7 +16,13 @@ Gate = tuple[float, float | None]  # a delta's conflict, and the gate that follo
 
 # Adam moves an entry by its rate however small the delta, and so can outweigh an RL stage. The
 # other methods' corrections scale with the delta, and need no cap unless the user sets one.
-_OWN_CAPS = {"gcwm": 0.25}
+_AUTO_CAPS = {"gcwm": 0.25}
+# What each method adds to the plain sum of some deltas.
+_CORRECTIONS: dict[str, Callable[[Sequence[Tensor]], Tensor]] = {
+    "gcwm": lambda deltas: merge_matrix(deltas).correction,
+    "sum": lambda deltas: torch.zeros_like(deltas[0]),
+    "ties": lambda deltas: ties(deltas) - _sum(deltas),
+}
 
 
 @dataclass(frozen=True)
@@ -28,10 +34,10 @@ class Method:
     @property
     def cap(self) -> float | None:
         """The largest norm of a matrix's correction, as a share of that of the new deltas' sum."""
-        return _OWN_CAPS.get(self.name) if self.max_correction == "auto" else self.max_correction
+        return _AUTO_CAPS.get(self.name) if self.max_correction == "auto" else self.max_correction
 
     def allowed_share(self, correction: float, update: float) -> float:
-        """How much of a correction the cap lets through, given its norm and the update's."""
+        """Return the share of a correction that the cap allows, given its norm and the update's."""
         if self.cap is None or correction <= self.cap * update:
             return 1.0
         return self.cap * update / correction
@@ -48,17 +54,17 @@ class Increment:
 def merge_increment(
     base: Tensor, deltas: Sequence[Tensor], settled: int, method: Method
 ) -> Increment:
-    """The merge of all the deltas, less the merge of the first `settled`."""
+    """Return the merge of all the deltas, less the merge of the first `settled`."""
     if method.name == "gcwm-protect":
-        free = _protected(base, deltas, settled, method.memory)
+        uncapped = _protected(base, deltas, settled, method.memory)
     else:
-        free = _merged(base, deltas, settled, method)
-    sizes = float(free.correction.norm()), float(_sum(deltas[settled:]).norm())
-    return Increment(free.correction * method.allowed_share(*sizes), free.gates)
+        uncapped = _merged(base, deltas, settled, method)
+    sizes = float(uncapped.correction.norm()), float(_sum(deltas[settled:]).norm())
+    return Increment(uncapped.correction * method.allowed_share(*sizes), uncapped.gates)
 
 
 def _merged(base: Tensor, deltas: Sequence[Tensor], settled: int, method: Method) -> Increment:
-    """For the methods that take all the deltas at once."""
+    """Compute the increment for the methods that merge all the deltas at once."""
     correct = _CORRECTIONS[method.name]
     gates: list[Gate] = []
     before = correction = torch.zeros_like(base)
@@ -80,13 +86,13 @@ def _merged(base: Tensor, deltas: Sequence[Tensor], settled: int, method: Method
 def running_state(
     base: Tensor, earlier: Sequence[Tensor], memory: Memory
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    """The weight that `gcwm-protect` protects, and the earlier deltas that it remembers."""
+    """Return the weight that `gcwm-protect` protects, and the earlier deltas that it remembers."""
     anchored = memory == "current_anchor" and earlier
     return _sum([base, *earlier]), [_sum(earlier)] if anchored else earlier
 
 
 def _protected(base: Tensor, deltas: Sequence[Tensor], settled: int, memory: Memory) -> Increment:
-    """Each delta in turn passes a gate that the base and the deltas before it set."""
+    """Pass each new delta in turn through a gate that the base and the earlier deltas set."""
     correction = torch.zeros_like(base)
     gates: list[Gate] = []
     for count, delta in enumerate(deltas[settled:], start=settled):
@@ -98,11 +104,3 @@ def _protected(base: Tensor, deltas: Sequence[Tensor], settled: int, memory: Mem
 
 def _sum(deltas: Sequence[Tensor]) -> Tensor:
     return sum(deltas[1:], deltas[0])
-
-
-# What each method adds to the plain sum of some deltas.
-_CORRECTIONS: dict[str, Callable[[Sequence[Tensor]], Tensor]] = {
-    "gcwm": lambda deltas: merge_matrix(deltas).correction,
-    "sum": lambda deltas: torch.zeros_like(deltas[0]),
-    "ties": lambda deltas: ties(deltas) - _sum(deltas),
-}

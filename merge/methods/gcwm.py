@@ -60,7 +60,7 @@ def merge_matrix(
 
 
 def measure_conflict(deltas: Sequence[Tensor]) -> tuple[float, float]:
-    """The conflict and the gate that `merge_matrix` finds at its defaults."""
+    """Measure the conflict and the gate as `merge_matrix` does at its defaults."""
     active, level = [delta for delta in deltas if delta.any()], 0.0
     if len(active) > 1:
         covariances = measure_geometry(active, REFERENCE).covariances
@@ -69,7 +69,7 @@ def measure_conflict(deltas: Sequence[Tensor]) -> tuple[float, float]:
 
 
 def gate(level: float, settings: GcwmSettings) -> float:
-    """The share of the whitened branch. It rises with the level of conflict."""
+    """Return the share of the whitened branch, which rises with the level of conflict."""
     if settings.gate == "none":
         return 1.0
     sigmoid = (1 + math.tanh(settings.gate_steepness * (level - settings.gate_midpoint) / 2)) / 2

@@ -30,7 +30,7 @@ class Geometry:
 
 
 def leading_spectrum(delta: Tensor, settings: GcwmSettings) -> Spectrum:
-    """The largest singular values of a delta, with their right singular vectors."""
+    """Compute the largest singular values of a delta, with their right singular vectors."""
     delta = delta.double()
     wide = delta.shape[0] < delta.shape[1]
     squares, vectors = torch.linalg.eigh(delta @ delta.T if wide else delta.T @ delta)
@@ -46,7 +46,7 @@ def leading_spectrum(delta: Tensor, settings: GcwmSettings) -> Spectrum:
 
 
 def measure_geometry(deltas: Sequence[Tensor], settings: GcwmSettings) -> Geometry:
-    """Each delta's covariance, in one basis that spans the leading directions of them all."""
+    """Compute each delta's covariance, in one basis that spans the leading directions of all."""
     if settings.metric == "dense_mean":
         factors = [delta.double().T for delta in deltas]
         basis = torch.eye(len(factors[0]), dtype=torch.float64, device=factors[0].device)
@@ -58,7 +58,7 @@ def measure_geometry(deltas: Sequence[Tensor], settings: GcwmSettings) -> Geomet
 
 
 def conflict(covariances: Sequence[Tensor], shares: Sequence[float], ridge: float) -> float:
-    """The weighted mean over pairs of the normalised Bures distance, between 0 and 1."""
+    """Average the normalised Bures distance over weighted pairs. The result is between 0 and 1."""
     distances = [_distance(a, b, ridge) for a, b in combinations(covariances, 2)]
     if not distances:
         return 0.0
@@ -71,7 +71,7 @@ def conflict(covariances: Sequence[Tensor], shares: Sequence[float], ridge: floa
 def shared_metric(
     covariances: Sequence[Tensor], shares: Sequence[float], settings: GcwmSettings
 ) -> Tensor:
-    """The Wasserstein barycenter of the covariances, or their mean: (q, q)."""
+    """Compute the Wasserstein barycenter of the covariances, or their mean: (q, q)."""
     if settings.metric != "barycenter":
         return _mix(covariances, shares)
 
@@ -104,7 +104,7 @@ def rescale(matrix: Tensor, basis: Tensor, metric: Tensor, exponent: float, ridg
 
 
 def power(matrix: Tensor, exponent: float, floor: float) -> Tensor:
-    """A power of a symmetric matrix whose eigenvalues are first raised to the floor."""
+    """Raise a symmetric matrix to a power, after clamping its eigenvalues at `floor`."""
     values, vectors = torch.linalg.eigh((matrix + matrix.T) / 2)
     result: Tensor = vectors * values.clamp_min(floor).pow(exponent) @ vectors.T
     return result

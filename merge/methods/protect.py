@@ -10,11 +10,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+Gated = tuple[Tensor, float, float]  # a result, the delta's conflict, and the share that passes
 
-def protect(
-    delta: Tensor, weight: Tensor, earlier: Sequence[Tensor]
-) -> tuple[Tensor, float, float]:
-    """What passes of a delta to the running `weight`, its conflict, and the share that passes.
+
+def protect(delta: Tensor, weight: Tensor, earlier: Sequence[Tensor]) -> Gated:
+    """Damp a delta along the directions that the running `weight` and earlier deltas rely on.
 
     Nothing depends on the scale of the matrices, so a small update fares no worse than a large one.
     """
@@ -26,7 +26,7 @@ def protect(
         return delta, 0.0, 1.0
 
     unit = delta / size
-    inputs, outputs = _Geometry(state), _Geometry([matrix.T for matrix in state])
+    inputs, outputs = _RowSpace(state), _RowSpace([matrix.T for matrix in state])
     del state
     overlap = (inputs.overlap(unit) + outputs.overlap(unit.T)) / 2
     conflict = overlap / (1 + overlap)
@@ -35,10 +35,8 @@ def protect(
     return passed * (size / max(gate, 1.0)), conflict, min(gate, 1.0)
 
 
-def protect_inputs(
-    delta: Tensor, weight: Tensor, earlier: Sequence[Tensor]
-) -> tuple[Tensor, float, float]:
-    """`protect` on the input side alone, given `M'M` of each matrix `M`.
+def protect_inputs(delta: Tensor, weight: Tensor, earlier: Sequence[Tensor]) -> Gated:
+    """Apply `protect` on the input side alone, given the Gram matrix `M'M` of each matrix `M`.
 
     What passes is the delta times the matrix that this returns.
     """
@@ -57,7 +55,7 @@ def protect_inputs(
 
 
 def _scales(size: float, norms: Sequence[float]) -> list[float]:
-    """The factors that bring the weight and the earlier deltas to a norm of 1 together.
+    """Return the factors that bring the weight and the earlier deltas to a joint norm of 1.
 
     An update can disturb an earlier one only in proportion to its size. GRPO works in the very
     directions of the SFT before it, and must not be kept out of them.
@@ -69,7 +67,7 @@ def _scales(size: float, norms: Sequence[float]) -> list[float]:
     return [math.sqrt(share / sum(shares)) / norm if norm else 0.0 for share, norm in pairs]
 
 
-class _Geometry:
+class _RowSpace:
     """The running state's inputs or outputs: the rows of `members`, which have norm 1 together."""
 
     def __init__(self, members: Sequence[Tensor]) -> None:
@@ -79,13 +77,13 @@ class _Geometry:
         self._gram = state @ state.T if self._wide else state.T @ state  # the smaller of the two
 
     def overlap(self, unit: Tensor) -> float:
-        """How much of a delta of norm 1 lies along the rows: 1 if it is random."""
+        """Measure how much of a unit-norm delta lies along the rows. A random one gives 1."""
         if self._wide:
             return float((unit @ self._state.T).norm()) ** 2 * self._width
         return float((unit @ self._gram * unit).sum()) * self._width
 
     def damp(self, delta: Tensor, conflict: float) -> Tensor:
-        """`delta (I + conflict C)^-1`, with C the rows' covariance at a mean eigenvalue of 1.
+        """Return `delta (I + conflict C)^-1`; C is the rows' covariance at mean eigenvalue 1.
 
         It is scaled so that a random delta keeps its size along itself.
         """

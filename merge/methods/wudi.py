@@ -18,7 +18,7 @@ _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 def wudi_offset(
     deltas: Sequence[Tensor], weights: Sequence[float], settings: GcwmSettings
 ) -> Tensor:
-    """How far the walk moves M from the plain sum: (d_out, d_in).
+    """Return how far the Adam steps move M from the plain sum: (d_out, d_in).
 
     Walking the offset, not M, keeps steps of 1e-5 from being rounded away in large entries.
     """
@@ -34,7 +34,7 @@ def wudi_offset(
 
 
 def _gradient(deltas: Sequence[Tensor], weights: Sequence[float]) -> Callable[[Tensor], Tensor]:
-    """The loss is quadratic, so its gradient is the first gradient plus offset @ curvature."""
+    """Build the loss's gradient function. It is linear: the first gradient + offset @ curvature."""
     scaled = [
         delta * (2 * weight / (float(delta.square().sum()) + 1e-12))
         for delta, weight in zip(deltas, weights, strict=True)
