@@ -1,4 +1,4 @@
-"""How much of one forked answer's speed-up in tokens is kept on the clock."""
+"""How much of one forked answer's speed-up in tokens is kept in wall-clock time."""
 
 from functools import partial
 from random import Random
@@ -9,7 +9,7 @@ from torch import Tensor
 from forkwise.bench import stock
 from forkwise.bench.replay import ForcedDecoder, logprobs
 from forkwise.bench.subject import Subject
-from forkwise.bench.timing import Result, check_same, clock, in_turn, result
+from forkwise.bench.timing import Result, check_same, clock, result, run_in_turn
 from forkwise.bench.workload import calls, decode, forked, trace
 from forkwise.data.trace import critical_path, total_tokens
 
@@ -17,7 +17,7 @@ _QUESTION, _LEAD, _THREADS, _TAIL = 64, 12, (64, 40, 56, 48), 16
 
 
 def measure(subject: Subject) -> Result:
-    """Each time is that of the whole answer: its prompt, headers and join count."""
+    """Time a whole forked answer, with prompt, headers and join, against a sequence as long."""
     rng = Random(0)
     question = subject.text(_QUESTION, rng)
     tree = trace(subject, question, forked(subject, rng, _LEAD, _THREADS, _TAIL))
@@ -30,7 +30,7 @@ def measure(subject: Subject) -> Result:
         done = decode(decoder, subject, [trees[name]])
         return clock() - start, logprobs(done)
 
-    seconds, computed = in_turn(subject, {name: partial(answer, name) for name in trees})
+    seconds, computed = run_in_turn(subject, {name: partial(answer, name) for name in trees})
     plain = subject.stock()
     for name, given in trees.items():
         with torch.no_grad():

@@ -15,7 +15,7 @@ from forkwise.configs.schema import MAX_WIDTH, Latency, Threads
 from forkwise.data.latency import latency
 from forkwise.data.trace import Thread
 
-# The model of latency has a worker decode as fast as a lone thread. This much slower still counts.
+# The latency model assumes that workers decode as fast as a lone thread. This slowdown is allowed.
 _SLOWDOWN = 1.5
 _TRACES = 16  # to fit, and as many again to check
 _SPAWN_COSTS = [0.0, *np.geomspace(0.05, 50, 40).round(2).tolist()]
@@ -32,11 +32,11 @@ class Calibration:
 
 
 def calibrate(subject: Subject, threads: Threads) -> Calibration:
-    """Under the context, join and limits of `threads`."""
+    """Fit the latency settings, under the context mode, join and limits of `threads`."""
     rng = Random(0)
     rules = replace(RULES, context=threads.context, join=threads.join)
     decoder = ForcedDecoder(subject.ours(), subject.vocabulary, engine=subject.engine)
-    longest = min(PROMPT_TOKENS, decoder.context_length // 8)  # question
+    longest = min(PROMPT_TOKENS, decoder.context_length // 8)  # the most tokens in a question
 
     def run(text: str, workers: int | None = None) -> Thread:
         given = trace(subject, subject.text(rng.randint(1, longest), rng), text)
@@ -63,7 +63,7 @@ def calibrate(subject: Subject, threads: Threads) -> Calibration:
         lengths = [rng.randint(4, 32) for _ in range(width)]
         lead, tail, result = rng.randint(2, 16), rng.randint(2, 16), rng.choice([1, 3, 12])
         root = run(forked(subject, rng, lead, lengths, tail, result), workers)
-        # The first step reads the prompt, which is no part of the latency.
+        # The first step prefills the prompt, which is no part of the latency.
         timed.append((root, decoder.steps[-1] - decoder.steps[0] + alone))
         subject.progress(done, 2 * _TRACES)
 
@@ -73,7 +73,7 @@ def calibrate(subject: Subject, threads: Threads) -> Calibration:
 
 
 def fit(timed: Sequence[tuple[Thread, float]], workers: int) -> tuple[Latency, float]:
-    """The costs and the seconds a step with the least absolute error in the logarithm of time.
+    """Find the costs and step time that minimise the absolute error in the logarithm of time.
 
     Costs change which thread is the slowest, so this is a search and no regression.
     """

@@ -15,7 +15,7 @@ from torch import Tensor
 from forkwise.bench import rollout
 from forkwise.bench.llama_server import Complete, serving
 from forkwise.bench.subject import Subject
-from forkwise.bench.timing import Result, check_count, check_same, clock, in_turn, result
+from forkwise.bench.timing import Result, check_count, check_same, clock, result, run_in_turn
 from forkwise.bench.workload import calls, rollouts
 from forkwise.data.packing import pack
 from forkwise.data.trace import Fork, Ids, Span, Thread, Trace
@@ -43,20 +43,20 @@ def measure(subject: Subject) -> Result:
             _check_weights(server.complete, subject, calls(traces)[-1].context)
 
         def baseline() -> tuple[float, Tensor]:
-            """A server that had run before would have every prompt in its cache."""
+            """Time a fresh server, since a used one would have every prompt in its cache."""
             with serving(weights, *_FLAGS) as server, ThreadPoolExecutor(len(traces)) as pool:
                 start = clock()
                 sampled = pool.map(lambda t: _run(server.complete, t.prompt, t.root), traces)
                 tokens = torch.tensor([token for ids in sampled for token in ids])
                 return clock() - start, tokens
 
-        seconds, computed = in_turn(subject, {"ours": rollout.ours(subject), "llama": baseline})
+        seconds, computed = run_in_turn(subject, {"ours": rollout.ours(subject), "llama": baseline})
     check_count(computed["ours"], computed["llama"])
     return result(seconds["ours"], seconds["llama"], "seconds", costs=True)
 
 
 def _run(complete: Complete, context: Ids, thread: Thread) -> list[int]:
-    """Returns all that the thread and its children sampled."""
+    """Run a thread and its children on the server, and return all the tokens that they sampled."""
     sampled: list[int] = []
     for part in thread.parts:
         if isinstance(part, Fork):
@@ -64,9 +64,8 @@ def _run(complete: Complete, context: Ids, thread: Thread) -> list[int]:
                 for ids in pool.map(partial(_run, complete, context), part.children):
                     sampled += ids
         elif part.sampled:
-            reply = complete(
-                prompt=context, n_predict=len(part.ids), return_tokens=True, **_SAMPLING
-            )
+            count = len(part.ids)
+            reply = complete(prompt=context, n_predict=count, return_tokens=True, **_SAMPLING)
             sampled += reply["tokens"]
             context += tuple(reply["tokens"])
         else:
@@ -76,7 +75,7 @@ def _run(complete: Complete, context: Ids, thread: Thread) -> list[int]:
 
 @torch.no_grad()
 def _check_weights(complete: Complete, subject: Subject, context: Ids) -> None:
-    """Not timed, since reporting probabilities slows the server."""
+    """Check the server's logprobs against ours. It is not timed, since logprobs slow the server."""
     reply = complete(prompt=context, n_predict=32, n_probs=1, **_SAMPLING)
     picks = reply["completion_probabilities"]
     span = Span(tuple(pick["id"] for pick in picks), sampled=True)

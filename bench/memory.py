@@ -1,4 +1,4 @@
-"""The peak memory of a training pass for each token: of a long trace, against a short one.
+"""The peak training memory for each token of a long trace, against that of a short one.
 
 It always takes the `tiny` shape, whose activations are small enough for a dense mask to show.
 """
@@ -27,7 +27,7 @@ def measure(subject: Subject) -> Result:
 
 
 def peak_bytes(subject: Subject, tokens: int) -> int:
-    """Of all tensors, beyond the weights. Half of the trace is four threads."""
+    """Measure the peak bytes of all tensors but the weights. Half of the trace is four threads."""
     rng, model = Random(0), subject.ours(torch.float32)
     text = forked(subject, rng, tokens // 4, [tokens // 8] * 4, tokens // 4)
     layout = pack(trace(subject, subject.text(8, rng), text))

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from forkwise.bench.subject import Subject
-from forkwise.bench.timing import Result, check_same, clock, in_turn, result
+from forkwise.bench.timing import Result, check_same, clock, result, run_in_turn
 from forkwise.merge.methods.constants import REFERENCE
 from forkwise.merge.methods.gcwm import merge_matrix
 
@@ -17,7 +18,7 @@ _TOLERANCE = 1e-2
 
 
 def measure(subject: Subject) -> Result:
-    """On the CPU and in float32, as runs merge."""
+    """Time both on the CPU and in float32, which is how a run merges."""
     generator = torch.Generator().manual_seed(0)
 
     def delta(rows: int, columns: int) -> Tensor:
@@ -35,20 +36,16 @@ def measure(subject: Subject) -> Result:
         corrections = [correction(pair) for pair in pairs]
         return clock() - start, torch.cat([matrix.flatten() for matrix in corrections])
 
-    seconds, computed = in_turn(
-        subject,
-        {
-            "ours": lambda: side(lambda pair: merge_matrix(pair).correction),
-            "baseline": lambda: side(lambda pair: plain_gcwm(pair) - sum(pair)),
-        },
-    )
-    # The corrections, not the merged deltas, which the plain sum alone would come close to.
+    ours = partial(side, lambda pair: merge_matrix(pair).correction)
+    baseline = partial(side, lambda pair: plain_gcwm(pair) - sum(pair))
+    seconds, computed = run_in_turn(subject, {"ours": ours, "baseline": baseline})
+    # Compare the corrections: the plain sum alone would come close to the merged deltas.
     check_same(computed["ours"], computed["baseline"], torch.float32, _TOLERANCE)
     return result(seconds["ours"], seconds["baseline"], "seconds", costs=True)
 
 
 def plain_gcwm(deltas: list[Tensor]) -> Tensor:
-    """Of two deltas of equal weight: full SVDs, and autograd in the inner merge."""
+    """Merge two deltas of equal weight naively, with full SVDs and autograd in the inner merge."""
     ridge, factors = REFERENCE.ridge, []
     for delta in deltas:
         _, values, vectors = torch.linalg.svd(delta, full_matrices=False)
@@ -90,9 +87,8 @@ def _wudi(deltas: list[Tensor]) -> Tensor:
     optimizer = torch.optim.Adam([merged], lr=REFERENCE.adam_lr)
     for _ in range(REFERENCE.adam_steps):
         optimizer.zero_grad()
-        terms = [
-            ((merged - z) @ z.T).square().sum() / n for z, n in zip(deltas, norms, strict=True)
-        ]
+        pairs = zip(deltas, norms, strict=True)
+        terms = [((merged - z) @ z.T).square().sum() / norm for z, norm in pairs]
         torch.stack(terms).sum().backward()
         optimizer.step()
     return merged.detach()

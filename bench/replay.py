@@ -15,7 +15,7 @@ from forkwise.engine.local.decoder import LocalDecoder
 
 
 class Script:
-    """The tokens that a thread is to sample. Where it forks stands a list of children's scripts."""
+    """The tokens that a thread is to sample, with a list of children's scripts where it forks."""
 
     def __init__(self, tokens: Iterable[int | list[Script]]) -> None:
         self._tokens = deque(tokens)
@@ -23,7 +23,7 @@ class Script:
 
     @classmethod
     def of(cls, thread: Thread) -> Script:
-        """For a tree in which no thread is cancelled."""
+        """Build the script of a tree in which no thread is cancelled."""
         tokens: list[int | list[Script]] = []
         for part in thread.parts:
             if isinstance(part, Fork):
@@ -42,12 +42,12 @@ class Script:
 
 
 class Scripted:
-    """Hands the episodes' scripts to contexts as they are forked."""
+    """A mixin for decoders that hands the episodes' scripts to contexts as they are forked."""
 
     def follow(self, roots: Iterable[Script]) -> Self:
         self.roots = deque(roots)
         self.scripts: dict[int, Script] = {}
-        self.steps: list[float] = []  # when each ended
+        self.steps: list[float] = []  # the time at which each step ended
         return self
 
     def assign(self, parent: int, child: int) -> int:
@@ -57,7 +57,7 @@ class Scripted:
 
 
 class ForcedDecoder(Scripted, LocalDecoder):
-    """It does all of a decoder's work, sampling too, and then takes the script's token."""
+    """A decoder that does all its work, sampling too, and then takes the script's token."""
 
     def fork(self, context: int, keep: int | None = None) -> int:
         return self.assign(context, super().fork(context, keep))
@@ -71,6 +71,6 @@ class ForcedDecoder(Scripted, LocalDecoder):
 
 
 def logprobs(traces: Iterable[Trace]) -> Tensor:
-    """The sampler's, of every sampled token in reading order."""
+    """Collect the sampler's logprob of every sampled token, in reading order."""
     spans = [span for trace in traces for span in sampled_spans(trace.root)]
     return torch.tensor([logprob for span in spans for logprob in span.logprobs])

@@ -8,7 +8,7 @@ from torch import Tensor
 from forkwise.bench import stock
 from forkwise.bench.replay import ForcedDecoder, logprobs
 from forkwise.bench.subject import Subject
-from forkwise.bench.timing import Result, Side, clock, race
+from forkwise.bench.timing import Result, Side, clock, compare_times
 from forkwise.bench.workload import calls, decode, rollouts
 
 
@@ -23,11 +23,11 @@ def measure(subject: Subject) -> Result:
             found |= zip(batch, rows, strict=True)
         return clock() - start, torch.cat([found[index] for index in sorted(found)])
 
-    return race(subject, ours(subject), baseline)
+    return compare_times(subject, ours(subject), baseline)
 
 
 def ours(subject: Subject) -> Side:
-    """As in training, each batch gets a new decoder."""
+    """Build forkwise's side of the comparison. As in training, each batch gets a new decoder."""
     traces = rollouts(subject)
     new = partial(ForcedDecoder, subject.ours(), subject.vocabulary, 1.0, subject.engine)
 

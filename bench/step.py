@@ -16,9 +16,9 @@ from transformers import LogitsProcessorList, PrinterCallback, TrainerCallback
 from trl import GRPOTrainer
 
 from forkwise.bench.replay import ForcedDecoder, Script
-from forkwise.bench.stock import Forcing
+from forkwise.bench.stock import ForcedTokens
 from forkwise.bench.subject import Subject
-from forkwise.bench.timing import Result, clock, race
+from forkwise.bench.timing import Result, clock, compare_times
 from forkwise.bench.train import gradient
 from forkwise.bench.workload import GROUP, PROMPT_TOKENS
 from forkwise.configs.schema import Config, GrpoStage, Reward, TaskConfig, Threads
@@ -37,7 +37,7 @@ class Parity:
     """A task on which about half of the rollouts are right, whatever the model."""
 
     def trace(self, problem: Problem, rng: Random, limits: Threads) -> None:
-        """It has no SFT stage."""
+        """Return no trace, since the task has no SFT stage."""
 
     def is_correct(self, response: str, problem: Problem | None = None) -> bool:
         return len(response.split()) % 2 == 0
@@ -65,11 +65,11 @@ def measure(subject: Subject) -> Result:
         def decoder(*arguments: Any) -> ForcedDecoder:
             return ForcedDecoder(*arguments).follow(map(Script, rows))
 
-        (order,) = step_indices(spec)
+        (indices,) = step_indices(spec)
 
         def baseline() -> tuple[float, Tensor]:
             model: Any = subject.stock(torch.float32)
-            forcing = LogitsProcessorList([Forcing(rows, words)])
+            forcing = LogitsProcessorList([ForcedTokens(rows, words)])
             model.generate = partial(model.generate, logits_processor=forcing)
             arguments = grpo_config(
                 spec,
@@ -78,12 +78,11 @@ def measure(subject: Subject) -> Result:
                 gradient_accumulation_steps=_PROMPTS,
                 bf16=subject.dtype == torch.bfloat16,
             )
-            dataset = Dataset.from_dict({"prompt": [questions[index] for index in order]})
-            return _step(
-                GRPOTrainer(model, _reward, arguments, dataset, processing_class=words.tokenizer)
-            )
+            dataset = Dataset.from_dict({"prompt": [questions[index] for index in indices]})
+            trl = GRPOTrainer(model, _reward, arguments, dataset, processing_class=words.tokenizer)
+            return _step(trl)
 
-        return race(subject, lambda: _step(build_trainer(spec, decoder)[0]), baseline)
+        return compare_times(subject, lambda: _step(build_trainer(spec, decoder)[0]), baseline)
 
 
 def _reward(completions: list[str], **_: Any) -> Any:
@@ -92,12 +91,12 @@ def _reward(completions: list[str], **_: Any) -> Any:
 
 def _step(trainer: Any) -> tuple[float, Tensor]:
     trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(watch := _Watch())
+    trainer.add_callback(timer := _StepTimer())
     trainer.train()
-    return watch.end - watch.start, watch.gradient
+    return timer.end - timer.start, timer.gradient
 
 
-class _Watch(TrainerCallback):
+class _StepTimer(TrainerCallback):
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self.start = clock()
 

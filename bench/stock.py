@@ -1,4 +1,4 @@
-"""Calls as transformers alone serves them, and scores them."""
+"""The baseline: generating and scoring calls with plain transformers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,14 +14,13 @@ from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.models.logprobs import policy
 
 
-class Forcing(LogitsProcessor):
-    """Makes `generate` take given tokens, and notes their log-probabilities."""
+class ForcedTokens(LogitsProcessor):
+    """Makes `generate` take given tokens, and records their logprobs."""
 
     def __init__(self, rows: Sequence[Ids], vocabulary: ModelVocabulary) -> None:
         longest = max(map(len, rows))
-        self._tokens = torch.tensor(
-            [row + (vocabulary.end,) * (longest - len(row)) for row in rows]
-        )
+        padded = [row + (vocabulary.end,) * (longest - len(row)) for row in rows]
+        self._tokens = torch.tensor(padded)
         self._vocabulary = vocabulary
         self.logprobs: list[Tensor] = []
         self.steps: list[float] = []
@@ -36,8 +35,8 @@ class Forcing(LogitsProcessor):
 def generate(
     model: Any, vocabulary: ModelVocabulary, calls: Sequence[Call], *, sample: bool
 ) -> tuple[list[Tensor], list[float]]:
-    """One batch. Returns each call's log-probabilities, and when each step ended."""
-    forcing = Forcing([call.sampled for call in calls], vocabulary)
+    """Generate the calls as one batch. Return each one's logprobs, and when each step ended."""
+    forcing = ForcedTokens([call.sampled for call in calls], vocabulary)
     ids, mask = left_padded([call.context for call in calls], model.device)
     model.generate(
         ids,
@@ -51,7 +50,7 @@ def generate(
 
 
 def scores(model: PreTrainedModel, vocabulary: ModelVocabulary, calls: Sequence[Call]) -> Tensor:
-    """The log-probabilities of the calls' tokens, from one row each and one pass."""
+    """Compute the logprobs of the calls' tokens in one forward pass, with one row for each call."""
     ids, mask = left_padded([call.context + call.sampled for call in calls], model.device)
     lengths = torch.tensor([len(call.sampled) for call in calls], device=model.device)
     longest = int(lengths.max())

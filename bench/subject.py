@@ -56,7 +56,7 @@ class Subject:
 
     @cached_property
     def weights(self) -> PreTrainedModel:
-        """In float32 on the CPU. Whoever runs or changes the model takes a copy."""
+        """The model in float32 on the CPU. Whoever runs or changes it takes a copy."""
         if self.name in SHAPES:
             torch.manual_seed(0)
             config = AutoConfig.for_model(**SHAPES[self.name], max_position_embeddings=32768)
@@ -88,12 +88,13 @@ class Subject:
         return " ".join(str(rng.randrange(1, rows - len(Tag))) for _ in range(tokens))
 
     def stock(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
-        """As transformers runs it."""
+        """Copy the model to the device, to run as plain transformers runs it."""
         model = deepcopy(self.weights)
         move_to_device(model, dtype or self.dtype, best_device())
         return model
 
     def ours(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        """Copy the model to the device, with tree attention."""
         model = deepcopy(self.weights)
         enable_trees(model)
         move_to_device(model, dtype or self.dtype, best_device())

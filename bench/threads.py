@@ -10,7 +10,7 @@ from torch import Tensor
 from forkwise.bench import stock
 from forkwise.bench.replay import ForcedDecoder
 from forkwise.bench.subject import Subject
-from forkwise.bench.timing import Result, check_same, in_turn, result
+from forkwise.bench.timing import Result, check_same, result, run_in_turn
 from forkwise.bench.workload import PROMPT_TOKENS, calls, decode, forked, trace
 from forkwise.data.trace import sampled_spans
 
@@ -38,7 +38,7 @@ def measure(subject: Subject) -> Result:
         rows, steps = stock.generate(plain, words, children[1], sample=False)
         return rate(steps), rows[0]
 
-    rates, computed = in_turn(subject, {0: generate, **{n: partial(ours, n) for n in _WIDTHS}})
+    rates, computed = run_in_turn(subject, {0: generate, **{n: partial(ours, n) for n in _WIDTHS}})
     check_same(computed[1], computed[0], subject.dtype)
     for width in _WIDTHS:
         with torch.no_grad():

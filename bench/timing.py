@@ -1,4 +1,4 @@
-"""Running the sides of a comparison in turn, and holding them to the same result."""
+"""Timing the sides of a comparison in turn, and checking that they compute the same result."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,9 +12,9 @@ from torch import Tensor
 from forkwise.bench.subject import Subject
 
 Name = TypeVar("Name")
-Side = Callable[[], tuple[float, Tensor]]  # a figure, and what was computed
+Side = Callable[[], tuple[float, Tensor]]  # returns a measurement, and what it computed
 
-# Of the norm. Rounding stays well below these, and a wrong mask or position does not.
+# Relative errors. Rounding stays well below these, and a wrong mask or position does not.
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
@@ -24,7 +24,7 @@ class Mismatch(RuntimeError):
 
 @dataclass(frozen=True)
 class Result:
-    """Medians. A spread is the range of the repeats, as a share of their median."""
+    """The medians of both sides. A spread is the range of the repeats, over their median."""
 
     ours: float
     baseline: float
@@ -38,7 +38,7 @@ class Result:
 def result(
     ours: Sequence[float], baseline: Sequence[float], unit: str, *, costs: bool, **details: float
 ) -> Result:
-    """With `costs`, less is better."""
+    """Summarize both sides' measurements. With `costs`, less is better."""
     ratio = (median(ours) / median(baseline)) ** (-1 if costs else 1)
     spreads = [(max(side) - min(side)) / median(side) for side in (ours, baseline)]
     return Result(median(ours), median(baseline), ratio, unit, spreads[0], spreads[1], details)
@@ -50,24 +50,24 @@ def clock() -> float:
     return time.perf_counter()
 
 
-def in_turn(
+def run_in_turn(
     subject: Subject, sides: Mapping[Name, Side]
 ) -> tuple[dict[Name, list[float]], dict[Name, Tensor]]:
-    """Each side's figures, and what it last computed. A GPU gets one more round, to compile."""
-    unused = int(torch.cuda.is_available())
-    figures: dict[Name, list[float]] = {name: [] for name in sides}
+    """Return each side's measurements and last output. A GPU gets a warm-up round, to compile."""
+    warmup = int(torch.cuda.is_available())
+    measurements: dict[Name, list[float]] = {name: [] for name in sides}
     computed: dict[Name, Tensor] = {}
-    turns = [*sides] * (unused + subject.repeats)
+    turns = [*sides] * (warmup + subject.repeats)
     for done, name in enumerate(turns, 1):
-        figure, computed[name] = sides[name]()
-        figures[name].append(figure)
+        measurement, computed[name] = sides[name]()
+        measurements[name].append(measurement)
         subject.progress(done, len(turns))
-    return {name: values[unused:] for name, values in figures.items()}, computed
+    return {name: values[warmup:] for name, values in measurements.items()}, computed
 
 
-def race(subject: Subject, ours: Side, baseline: Side) -> Result:
-    """Of two sides that give their seconds."""
-    seconds, computed = in_turn(subject, {"ours": ours, "baseline": baseline})
+def compare_times(subject: Subject, ours: Side, baseline: Side) -> Result:
+    """Time two sides that return their seconds, and check that they compute the same."""
+    seconds, computed = run_in_turn(subject, {"ours": ours, "baseline": baseline})
     check_same(computed["ours"], computed["baseline"], subject.dtype)
     return result(seconds["ours"], seconds["baseline"], "seconds", costs=True)
 
@@ -78,7 +78,7 @@ def check_count(ours: Tensor, baseline: Tensor) -> None:
 
 
 def check_same(ours: Tensor, baseline: Tensor, dtype: torch.dtype, tolerance: float = 0) -> None:
-    """Around the mean: a random model's log-probabilities are all near that of a guess."""
+    """Compare outputs relative to their spread, as a random model's logprobs are all alike."""
     check_count(ours, baseline)
     ours, baseline = ours.cpu().double(), baseline.cpu().double()
     error = float((ours - baseline).norm() / (baseline - baseline.mean()).norm())

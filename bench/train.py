@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from forkwise.bench import stock
 from forkwise.bench.subject import Subject
-from forkwise.bench.timing import Result, clock, race
+from forkwise.bench.timing import Result, clock, compare_times
 from forkwise.bench.workload import Call, calls, rollouts
 from forkwise.configs.schema import Stage
 from forkwise.data.packing import Layout, pack_within
@@ -31,13 +31,13 @@ def measure(subject: Subject) -> Result:
     def baseline() -> tuple[float, Tensor]:
         plain.zero_grad()
         start = clock()
-        for batch in _batches(calls(traces), Stage.micro_tokens):
+        for batch in _microbatches(calls(traces), Stage.micro_tokens):
             with autocast(subject.engine, plain.device):
                 loss = -stock.scores(plain, words, batch).sum()
             loss.backward()
         return clock() - start, gradient(plain)
 
-    return race(subject, ours, baseline)
+    return compare_times(subject, ours, baseline)
 
 
 def train_on(layout: Layout, model: nn.Module, subject: Subject) -> None:
@@ -49,13 +49,13 @@ def train_on(layout: Layout, model: nn.Module, subject: Subject) -> None:
 
 
 def gradient(model: nn.Module) -> Tensor:
-    """Entries spread evenly over each parameter's."""
+    """Collect gradient entries that are spread evenly over each parameter."""
     flat = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
     return torch.cat([values[:: len(values) // _SAMPLED + 1] for values in flat])
 
 
-def _batches(requests: Sequence[Call], budget: int) -> Iterator[list[Call]]:
-    """Rows of similar length, so that little is padding."""
+def _microbatches(requests: Sequence[Call], budget: int) -> Iterator[list[Call]]:
+    """Group calls of similar length within a token budget, so that little is padding."""
     rows = sorted(requests, key=lambda call: len(call.context + call.sampled))
     while rows:
         count = max(budget // len(rows[-1].context + rows[-1].sampled), 1)

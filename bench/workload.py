@@ -1,4 +1,4 @@
-"""The trees that are timed, and the same as the requests that a stock engine would get."""
+"""The traces that are timed, and the requests that a stock engine would get for them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Call:
 def forked(
     subject: Subject, rng: Random, lead: int, threads: Sequence[int], tail: int, result: int = 3
 ) -> str:
-    """The text of a response: so many plain tokens before a spawn, in each thread, and after."""
+    """Write a response with this many plain tokens before a spawn, in each thread, and after it."""
     branches = [
         Branch(subject.text(2, rng), subject.text(tokens, rng), subject.text(result, rng))
         for tokens in threads
@@ -47,7 +47,7 @@ def trace(subject: Subject, question: str, text: str) -> Trace:
 
 
 def rollouts(subject: Subject) -> list[Trace]:
-    """A third are sequential. The others have two to four threads of 20 to 60 tokens."""
+    """Make groups of traces. A third are sequential; others have 2 to 4 threads of 20-60 tokens."""
     rng, traces = Random(0), []
     for _ in range(_PROMPTS):
         question = subject.text(PROMPT_TOKENS, rng)
@@ -75,7 +75,7 @@ def decode(
 
 
 def calls(traces: Sequence[Trace]) -> list[Call]:
-    """In reading order, for trees that are one deep."""
+    """List the sampled spans of traces that are one fork deep as calls, in reading order."""
     return [call for trace in traces for call in _calls(trace.root, trace.prompt, 0)]
 
 
