@@ -1,4 +1,4 @@
-"""The commands that time this machine."""
+"""The `bench` and `calibrate` commands, which time this machine."""
 
 import json
 import shutil
@@ -22,31 +22,30 @@ from forkwise.models.shapes import SHAPES
 from forkwise.report.terminal.table import benchmark_table
 from forkwise.stdout import result_stream
 
+_NAMES = f"Benchmarks to run ({', '.join(ENTRIES)}), and settings as engine.key=value."
 _MODEL = f"A model folder, a Hub id, or random weights of a shape: {', '.join(SHAPES)}."
 
 
 @dataclass
-class _Machine:
+class _BenchSettings:
     engine: Engine = field(default_factory=Engine)
 
 
 @dataclass
-class _Calibrated(_Machine):
+class _CalibrateSettings(_BenchSettings):
     threads: Threads = field(default_factory=Threads)
 
 
 def bench(
-    names: Annotated[
-        list[str] | None, Argument(help=f"Of {', '.join(ENTRIES)}; and engine.key=value.")
-    ] = None,
+    names: Annotated[list[str] | None, Argument(help=_NAMES)] = None,
     as_json: Json = False,
     model: Annotated[str, Option(help=_MODEL)] = GOAL_SHAPE,
-    repeats: Annotated[int, Option(min=1, help="Timings of each side.")] = 3,
+    repeats: Annotated[int, Option(min=1, help="How many times to time each side.")] = 3,
 ) -> None:
     """Time forkwise against its baselines."""
-    engine = override(_Machine(), [name for name in names or () if "=" in name]).engine
-    chosen = _entries([name for name in names or () if "=" not in name])
-    _check_subject(model)
+    engine = override(_BenchSettings(), [name for name in names or () if "=" in name]).engine
+    chosen = _choose_benchmarks([name for name in names or () if "=" not in name])
+    _check_model(model)
     from forkwise.bench.subject import Subject
     from forkwise.bench.timing import Mismatch
 
@@ -61,7 +60,7 @@ def bench(
     except Mismatch as error:
         console.print(f"error: {name}: {error}")
         raise Exit(1) from error
-    finally:  # an entry takes minutes, so those that ended are never lost
+    finally:  # a benchmark takes minutes, so print those that finished even after a failure
         if results and as_json:
             print(json.dumps(results), file=result_stream())
         elif results:
@@ -72,29 +71,28 @@ def calibrate(
     model: Annotated[str, Argument(help=_MODEL)], overrides: Overrides = None, as_json: Json = False
 ) -> None:
     """Fit the latency settings to this machine, and print them for `run`."""
-    override(_Calibrated(), overrides or ())
-    _check_subject(model)
-    usage = override(
-        InferenceConfig() if model in SHAPES else read_metadata(model).usage, overrides or ()
-    )
+    override(_CalibrateSettings(), overrides or ())
+    _check_model(model)
+    stored = InferenceConfig() if model in SHAPES else read_metadata(model).usage
+    inference = override(stored, overrides or ())
     from forkwise.bench import calibration
     from forkwise.bench.subject import Subject
 
     quiet_libraries()
-    subject = Subject(model, usage.engine)
+    subject = Subject(model, inference.engine)
     console.print(subject.describe())
     with progress_bar("calibrate") as subject.progress:
-        fitted = calibration.calibrate(subject, usage.threads)
+        fitted = calibration.calibrate(subject, inference.threads)
     console.print(
         f"a step takes {fitted.step_seconds * 1000:.3g} ms; "
         f"held-out traces are predicted within {fitted.median_error:.1%} at the median"
     )
     values = asdict(fitted)
-    settings = [f"latency.{key}={values[key]}" for key in asdict(usage.latency)]
+    settings = [f"latency.{key}={values[key]}" for key in asdict(inference.latency)]
     print(json.dumps(values) if as_json else " ".join(settings), file=result_stream())
 
 
-def _entries(names: list[str]) -> list[str]:
+def _choose_benchmarks(names: list[str]) -> list[str]:
     for name in names:
         if name not in ENTRIES:
             raise UserError(f"unknown benchmark '{name}'. {suggest(name, ENTRIES)}")
@@ -105,6 +103,6 @@ def _entries(names: list[str]) -> list[str]:
     return list(dict.fromkeys(names)) or [name for name in ENTRIES if name != "llama"]
 
 
-def _check_subject(model: str) -> None:
+def _check_model(model: str) -> None:
     if model not in SHAPES:
         check_model_name(model)

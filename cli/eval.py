@@ -1,7 +1,7 @@
 """The `eval` command."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,18 +9,8 @@ from typing import Annotated, Any, Literal
 import rich
 from typer import Argument, Option
 
-from forkwise.cli.options import (
-    Json,
-    Model,
-    Overrides,
-    Seed,
-    ServerUrl,
-    TaskName,
-    TaskSettings,
-    _Settings,
-    server_settings,
-    split_settings,
-)
+from forkwise.cli.options import BatchSize, Json, Model, Overrides, Seed, ServerUrl, TaskName
+from forkwise.cli.overrides import ModelAndTask, model_overrides, server_settings
 from forkwise.configs.load import override
 from forkwise.configs.schema import Eval, TaskConfig
 from forkwise.console import console, quiet_libraries
@@ -38,47 +28,8 @@ from forkwise.tasks.registry import BUILT_IN, load_task
 from forkwise.tasks.splits import Split, choose_subset, draw_problems
 from forkwise.tasks.task import ProceduralTask, Task, reader_of
 
-_BASELINE = "sequential, width=N, race=N, vote=N or another model. It may be given several times."
-
-
-def evaluate_model(
-    model: Model,
-    problems: Annotated[str, Argument(help="A task's name, a file or a Hub dataset.")],
-    overrides: Overrides = None,
-    as_json: Json = False,
-    limit: Annotated[int | None, Option(min=1, help="Score a sample of this many.")] = None,
-    seed: Seed = 0,
-    task: TaskName = None,
-    rollouts: Annotated[Path | None, Option(dir_okay=False, help="Save every response.")] = None,
-    temperature: Annotated[
-        float | None, Option(min=0, help="By default 0, and 1 for samples and votes.")
-    ] = None,
-    samples: Annotated[int, Option(min=1, max=1024, help="Of each problem, for pass@k.")] = 1,
-    baseline: Annotated[list[str] | None, Option(help=_BASELINE)] = None,
-    batch_size: Annotated[int, Option(min=1, help="Answers decoded together.")] = Eval.batch_size,
-    server: ServerUrl = None,
-) -> None:
-    """Measure a model's accuracy, critical path and use of threads, and compare it with others."""
-    baselines = {name: read_baseline(name) for name in baseline or ()}
-    for name in [model, *(other.model for other in baselines.values() if other.model)]:
-        check_model_name(name)
-    others, subset = split_subset(overrides or ())
-    settings, given = split_settings(others)
-    remote = server_settings(settings, server)
-    chosen = choose_problems(model, problems, task, given, limit, seed, subset)
-    if rollouts and rollouts.resolve() == Path(problems).resolve():
-        raise UserError(f"--rollouts would overwrite the problems in {problems}")
-    from forkwise.evals.comparison import Measurement
-
-    quiet_libraries()
-    measurement = Measurement(chosen, seed, temperature, samples, batch_size)
-    result = measurement.run(
-        model, settings, remote, baselines, Output(rollouts) if rollouts else None
-    )
-    if as_json:
-        print(json.dumps(result), file=result_stream())
-    else:
-        rich.print(*evaluation_pages("this model", result), file=result_stream())
+_BASELINE = "Compare with sequential, width=N, race=N, vote=N or another model. May be repeated."
+_TEMPERATURE = "The sampling temperature. By default 0, or 1 for several samples and for votes."
 
 
 @dataclass
@@ -87,45 +38,70 @@ class _Subset:
 
 
 @dataclass
-class _EvalSettings(_Settings):
+class _EvalSettings(ModelAndTask):
     eval: _Subset = field(default_factory=_Subset)
 
 
-def split_subset(settings: Sequence[str]) -> tuple[list[str], str]:
-    """Check each `key=value` of `eval`. Returns the others, and the value of `eval.subset`."""
-    subset = override(_EvalSettings(), settings).eval.subset
-    return [setting for setting in settings if not setting.startswith(("eval.", "eval="))], subset
+def evaluate_model(
+    model: Model,
+    problems: Annotated[str, Argument(help="A task's name, a file or a Hub dataset.")],
+    overrides: Overrides = None,
+    as_json: Json = False,
+    limit: Annotated[int | None, Option(min=1, help="Evaluate only this many problems.")] = None,
+    seed: Seed = 0,
+    task: TaskName = None,
+    rollouts: Annotated[Path | None, Option(dir_okay=False, help="A file for all answers.")] = None,
+    temperature: Annotated[float | None, Option(min=0, help=_TEMPERATURE)] = None,
+    samples: Annotated[int, Option(min=1, max=1024, help="Answers per problem, for pass@k.")] = 1,
+    baseline: Annotated[list[str] | None, Option(help=_BASELINE)] = None,
+    batch_size: BatchSize = Eval.batch_size,
+    server: ServerUrl = None,
+) -> None:
+    """Measure a model's accuracy, critical path and use of threads, and compare it with others."""
+    baselines = {name: read_baseline(name) for name in baseline or ()}
+    for name in [model, *(other.model for other in baselines.values() if other.model)]:
+        check_model_name(name)
+    given, settings = override(_EvalSettings(), overrides or ()), model_overrides(overrides)
+    remote = server_settings(settings, server)
+    chosen = _choose_problems(model, problems, task, given, limit, seed)
+    if rollouts and rollouts.resolve() == Path(problems).resolve():
+        raise UserError(f"--rollouts would overwrite the problems in {problems}")
+    from forkwise.evals.comparison import Comparison
+
+    quiet_libraries()
+    comparison = Comparison(chosen, seed, temperature, samples, batch_size)
+    output = Output(rollouts) if rollouts else None
+    result = comparison.run(model, settings, remote, baselines, output)
+    if as_json:
+        print(json.dumps(result), file=result_stream())
+    else:
+        rich.print(*evaluation_pages("this model", result), file=result_stream())
 
 
-def choose_problems(
-    model: str,
-    source: str,
-    name: str | None,
-    given: TaskSettings,
-    limit: int | None,
-    seed: int,
-    subset: str,
+def _choose_problems(
+    model: str, source: str, name: str | None, given: _EvalSettings, limit: int | None, seed: int
 ) -> ProblemSet:
-    """`source` is a task, a file or a Hub dataset. `name` is the task that reads rows."""
+    """Load the problems of a task, or those of a file or Hub dataset as read by the task `name`."""
     has_rows = names_rows(source)
     if source in BUILT_IN or (":" in source and not has_rows):
         if name not in (None, source):
             raise UserError(f"--task is for files; '{source}' judges its own problems")
-        task = _task_for_model(model, source, given.options)
+        task = _task_for_model(model, source, given.task.options)
         if not isinstance(task, ProceduralTask):
             raise UserError(f"the task '{source}' has no problems of its own: give a file")
         return ProblemSet(task, draw_problems(task, Split.TEST, limit or Eval.problems, seed), [])
     if not has_rows:
         raise UserError(f"'{source}' is neither a file nor a task. {suggest(source, BUILT_IN)}")
-    if name is None and not Path(model).is_dir():  # name a bad row before asking the Hub
-        read_problems(source, None, given.columns, need_gold=True)
-    task = _task_for_model(model, name, given.options)
-    rows = read_problems(source, reader_of(task), given.columns, need_gold=True)
-    return ProblemSet(task, choose_subset(rows, limit or len(rows), seed, subset), [], len(rows))
+    if name is None and not Path(model).is_dir():  # report a bad row before asking the Hub
+        read_problems(source, None, given.task.columns, need_gold=True)
+    task = _task_for_model(model, name, given.task.options)
+    rows = read_problems(source, reader_of(task), given.task.columns, need_gold=True)
+    chosen = choose_subset(rows, limit or len(rows), seed, given.eval.subset)
+    return ProblemSet(task, chosen, [], len(rows))
 
 
 def _task_for_model(model: str, name: str | None, given: Mapping[str, Any]) -> Task:
-    """The named task, or else the model's latest, with the options that it was trained with.
+    """Load the named task, or else the model's latest, with the options it was trained with.
 
     A model folder must never cause code to be imported or run.
     """

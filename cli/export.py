@@ -13,9 +13,9 @@ from forkwise.launch.run_folder.folder import RunFolder
 def export(
     run: RunDir,
     repo: Annotated[str | None, Option(help="Upload to this Hub repository, owner/name.")] = None,
-    public: Annotated[bool, Option("--public", help="It is private otherwise.")] = False,
+    public: Annotated[bool, Option("--public", help="Make the repository public.")] = False,
     gguf: Annotated[bool, Option("--gguf", help="Add model.gguf, for llama.cpp.")] = False,
-    licence: Annotated[str | None, Option("--license", help="In place of the base's.")] = None,
+    licence: Annotated[str | None, Option("--license", help="The card's licence.")] = None,
 ) -> None:
     """Check a run's final model, write it with a model card to RUN/export, and upload that."""
     export_run(RunFolder(run), Export(repo, public, gguf, licence))

@@ -3,19 +3,14 @@
 import json
 import time
 from collections.abc import Callable
+from typing import Annotated
 
 from rich.console import Console
 from rich.live import Live
+from typer import Argument, Option
 
-from forkwise.cli.options import (
-    Json,
-    Model,
-    Overrides,
-    Seed,
-    ServerUrl,
-    Temperature,
-    server_settings,
-)
+from forkwise.cli.options import Json, Model, Overrides, Seed, ServerUrl
+from forkwise.cli.overrides import server_settings
 from forkwise.console import console, quiet_libraries
 from forkwise.data.problems import Problem
 from forkwise.data.response import stored_tree
@@ -30,10 +25,10 @@ _FRAME_SECONDS = 0.05
 
 def generate(
     model: Model,
-    question: str,
+    question: Annotated[str, Argument(help="The question to answer.")],
     overrides: Overrides = None,
     as_json: Json = False,
-    temperature: Temperature = 0,
+    temperature: Annotated[float, Option(min=0, help="The sampling temperature; 0 is greedy.")] = 0,
     seed: Seed = 0,
     server: ServerUrl = None,
 ) -> None:
@@ -55,20 +50,20 @@ def generate(
         print(text, file=result_stream())
     else:
         with Live(console=Console(file=result_stream()), auto_refresh=False) as live:
-            due = 0.0
+            next_frame = 0.0
 
-            def draw(tree: Thread) -> None:
-                shown = side_by_side(stored_tree(tree, reasoner.vocabulary), live.console.width)
-                live.update(shown, refresh=True)
+            def show(tree: Thread) -> None:
+                view = side_by_side(stored_tree(tree, reasoner.vocabulary), live.console.width)
+                live.update(view, refresh=True)
 
             def watch(so_far: Callable[[], Thread]) -> None:
-                nonlocal due
-                if time.monotonic() >= due:
-                    draw(so_far())
-                    due = time.monotonic() + _FRAME_SECONDS
+                nonlocal next_frame
+                if time.monotonic() >= next_frame:
+                    show(so_far())
+                    next_frame = time.monotonic() + _FRAME_SECONDS
 
             response = reasoner.generate(question, temperature=temperature, watch=watch)
-            draw(response.trace.root)
+            show(response.trace.root)
     console.print(f"critical path {response.critical_path}, {response.total_tokens} tokens in all")
     if response.status is not Status.COMPLETE:
         console.print(f"warning: the response did not complete: {response.status}")

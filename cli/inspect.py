@@ -8,7 +8,8 @@ from typing import Annotated
 import rich
 from typer import Argument, Option
 
-from forkwise.cli.options import Json, Overrides, TaskName, split_settings
+from forkwise.cli.options import Json, Overrides, TaskName
+from forkwise.cli.overrides import ModelAndTask, model_overrides
 from forkwise.configs.load import override
 from forkwise.console import printable, quiet_libraries
 from forkwise.data.left_out import list_places
@@ -38,11 +39,11 @@ def inspect(
     overrides: Overrides = None,
     as_json: Json = False,
     task: TaskName = None,
-    model: Annotated[str | None, Option(help="Show tokens, loss and sight as it has them.")] = None,
+    model: Annotated[str | None, Option(help="Show this model's tokens and loss mask.")] = None,
 ) -> None:
     """Show how a problem or trace file is read."""
-    usage, given = split_settings(overrides or ())
-    if (usage and not model) or (given.options and not task):
+    given, settings = override(ModelAndTask(), overrides or ()).task, model_overrides(overrides)
+    if (settings and not model) or (given.options and not task):
         raise UserError(
             "inspect takes task.columns, task.options with --task, "
             "and threads and template with --model"
@@ -53,7 +54,7 @@ def inspect(
     problems = read_problems(file, reader_of(checker), given.columns)
     rows = [_row(problem, checker) for problem in problems]
     if model:
-        _add_tokens(rows, problems, model, usage, len(rows) if as_json else _ROWS_SHOWN)
+        _add_tokens(rows, problems, model, settings, len(rows) if as_json else _ROWS_SHOWN)
     out = result_stream()
     if as_json:
         print(*map(json.dumps, rows), sep="\n", file=out)
@@ -88,18 +89,17 @@ def _row(problem: Problem, checker: Task | None) -> Row:
 def _add_tokens(
     rows: list[Row], problems: Sequence[Problem], model: str, settings: list[str], shown: int
 ) -> None:
-    """No weight is read. The tags are added and the join and limits fitted, as in a run."""
+    """Tokenize each row with the tags, join and limits that a run would use. No weight is read."""
     from forkwise.models.context import context_length
     from forkwise.models.init import tagged_vocabulary
 
     quiet_libraries()
-    usage = override((stored := read_metadata(model)).usage, settings)
+    usage = override((metadata := read_metadata(model)).usage, settings)
     config, vocabulary = tagged_vocabulary(model, usage.template)
-    room, trained = context_length(config), bool(stored.tasks)
+    context, trained = context_length(config), bool(metadata.tasks)
     unset = {f"threads.{key}" for key in ("max_width", "max_depth", *["join"] * (not trained))}
-    fit_forks(
-        usage.threads, [problems], unset - {setting.partition("=")[0] for setting in settings}
-    )
+    unset -= {setting.partition("=")[0] for setting in settings}
+    fit_forks(usage.threads, [problems], unset)
     for number, (row, problem) in enumerate(zip(rows, problems, strict=True)):
         trace = Trace((), Thread(()))
         try:
@@ -109,8 +109,8 @@ def _add_tokens(
             row["dropped"] = f"because {error}"
             _log.warning("%s: dropped because %s", problem.place(), error)
         needed = max(pack(trace).extent(), len(trace.prompt) + 1)
-        row |= {"prompt_tokens": len(trace.prompt), "context": needed, "fits": needed <= room}
+        row |= {"prompt_tokens": len(trace.prompt), "context": needed, "fits": needed <= context}
         if number < shown:
             row["spans"] = token_spans(trace, vocabulary)
     if long := [p.place() for p, row in zip(problems, rows, strict=True) if not row["fits"]]:
-        _log.warning("%s: too long for the model's context of %d.", list_places(long), room)
+        _log.warning("%s: too long for the model's context of %d.", list_places(long), context)

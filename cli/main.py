@@ -27,7 +27,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run,
     "plan": plan,
@@ -43,7 +42,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "calibrate": calibrate,
 }
 for name, command in _COMMANDS.items():
-    app.command(name)(reserved_stdout()(command))  # and not the whole app, whose help is a result
+    app.command(name)(reserved_stdout()(command))  # per command, so that --help stays on stdout
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -11,29 +11,28 @@ from forkwise.console import progress_bar, quiet_libraries
 from forkwise.errors import UserError
 from forkwise.merge.conflicts import summarize
 from forkwise.models.files import check_model_name
-from forkwise.report.html.heatmap import write_report
+from forkwise.report.html.heatmap import conflict_files
 from forkwise.stdout import result_stream
 
-if TYPE_CHECKING:
-    pass
+_Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 def merge(
     base: Annotated[str, Argument(help="The folder or Hub id that training started from.")],
     stages: Annotated[list[str], Argument(help="Models or LoRA adapters, in training order.")],
     out: Annotated[Path, Option(help="A new folder for the result.")],
-    method: MergeMethod = Merge.method,
+    method: Annotated[MergeMethod, Option(help="The merge method.")] = Merge.method,
     step: Annotated[float, Option(min=0, help="The share of the merged update to apply.")] = 1.0,
-    experts: Annotated[bool, Option("--experts", help="Each was trained from the base.")] = False,
+    experts: Annotated[bool, Option("--experts", help="Each stage began from the base.")] = False,
     adapters: Annotated[
         Literal["stacked", "continued"] | None, Option(help="How an adapter follows another.")
     ] = None,
-    memory: Memory = Merge.memory,
+    memory: Annotated[Memory, Option(help="What is remembered of earlier stages.")] = Merge.memory,
     max_correction: Annotated[
-        float | None, Option(min=0, help="Cap the method's change to each update.")
+        float | None, Option(min=0, help="Cap how far the method may change each update.")
     ] = None,
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
-    device: Literal["auto", "cpu", "cuda"] = "auto",
+    dtype: Annotated[_Dtype, Option(help="The dtype of the merged weights.")] = "auto",
+    device: Annotated[Literal["auto", "cpu", "cuda"], Option(help="Where to compute.")] = "auto",
 ) -> None:
     """Merge a sequence of stages, or experts trained side by side, into their base model."""
     for option, value in (("--step", step), ("--max-correction", max_correction or 0)):
@@ -53,17 +52,16 @@ def merge(
     quiet_libraries()
     if device == "cuda" and not torch.cuda.is_available():
         raise UserError("--device cuda: torch sees no GPU")
-    how = Method(method, memory, max_correction)
+    merge_method = Method(method, memory, max_correction)
     with atomic_dir(out) as folder:
         stacked = adapters == "stacked" if adapters else None
         updates = open_updates(base, stages, not experts, stacked)
-        place = best_device().type if device == "auto" else device
-        plan = MergePlan(updates, method=how, step=step, device=place)
+        device_type = best_device().type if device == "auto" else device
+        plan = MergePlan(updates, method=merge_method, step=step, device=device_type)
         with progress_bar("merge") as update:
             conflicts = write_merge(plan, folder, getattr(torch, dtype, None), update)
-        write_report(folder, how, step, conflicts)
-    figures = (f"{k} {v:.4g}" for k, v in summarize(conflicts).items() if v is not None)
-    print(", ".join(figures), file=result_stream())
-    print(
-        f"The merged model is in {out}, with conflicts.json and conflicts.svg", file=result_stream()
-    )
+        for file, text in conflict_files(merge_method, step, conflicts).items():
+            (folder / file).write_text(text, encoding="utf-8")
+    metrics = (f"{k} {v:.4g}" for k, v in summarize(conflicts).items() if v is not None)
+    done = f"The merged model is in {out}, with conflicts.json and conflicts.svg"
+    print(", ".join(metrics), done, sep="\n", file=result_stream())

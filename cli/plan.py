@@ -17,15 +17,15 @@ def plan(
     recipe: Recipe,
     overrides: Overrides = None,
     as_json: Json = False,
-    memory: Annotated[float | None, Option(min=0.001, max=1e6, help="Of one GPU, in GiB.")] = None,
+    memory: Annotated[float | None, Option(min=0.001, max=1e6, help="GiB per GPU.")] = None,
 ) -> None:
-    """Work out what a recipe needs on each device, and the best way to shard it."""
+    """Estimate a recipe's memory on each device, and recommend how to shard it."""
     config = load_config(recipe, overrides or ())
-    from forkwise.launch.planner.search import gpu, model_config, whole_plan
+    from forkwise.launch.planner.search import model_config, plan_run, target_gpu
 
     quiet_libraries()
-    found = whole_plan(config, model_config(config), gpu(config, memory))
+    result = plan_run(config, model_config(config), target_gpu(config, memory))
     if as_json:
-        print(json.dumps(found), file=result_stream())
+        print(json.dumps(result), file=result_stream())
     else:
-        rich.print(*plan_pages(found), sep="\n", file=result_stream())
+        rich.print(*plan_pages(result), sep="\n", file=result_stream())

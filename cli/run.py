@@ -1,4 +1,4 @@
-"""The `run` command: here, on other machines, or as one of a launcher's processes."""
+"""The `run` command, on this machine, others or under a launcher, and the `synth` command."""
 
 from __future__ import annotations
 
@@ -16,20 +16,15 @@ from forkwise.configs.schema import Config
 from forkwise.configs.validate import check_machines
 from forkwise.console import console
 from forkwise.errors import Paused
-from forkwise.launch.distributed.env import take_launcher
+from forkwise.launch.distributed.env import pop_launcher_env
 from forkwise.launch.distributed.slurm import submit, write_script
 from forkwise.launch.distributed.ssh import run_on_hosts
-from forkwise.launch.export.export import (
-    check_export,
-    check_export_settings,
-    export_run,
-    is_exported,
-)
+from forkwise.launch.export.export import check_export, check_settings, export_run, is_exported
 from forkwise.launch.inputs.gather import Inputs, gather_inputs
 from forkwise.launch.inputs.inherit import inherit_from_run
 from forkwise.launch.inputs.sources import check_inputs
 from forkwise.launch.run_folder.folder import RunFolder
-from forkwise.launch.run_folder.integrity import check_whole, check_writable
+from forkwise.launch.run_folder.integrity import check_intact, check_writable
 from forkwise.launch.run_folder.migrate import adopt_run
 from forkwise.launch.run_folder.resume import check_folder, check_run, is_finished, open_run
 from forkwise.report.terminal.table import evaluation_table, retention_table
@@ -48,18 +43,18 @@ def run(
     sbatch: Annotated[bool, Option("--submit", help="Write that script and submit it.")] = False,
 ) -> None:
     """Run every stage of a recipe. The same command again resumes."""
-    launched = take_launcher()
+    launched = pop_launcher_env()
     config = load_config(recipe, overrides or (), launched.ranks if launched else None)
     given = given_keys(recipe, overrides or ())
     if script or sbatch:
-        _queue(config, _take_up(config, given), sbatch)
+        _queue_on_slurm(config, _inherit_settings(config, given), sbatch)
     elif config.launch.hostfile and not launched:
         check_machines(config, len(hosts := read_hosts(config.launch.hostfile)))
-        _take_up(config, given)
+        _inherit_settings(config, given)
         check_run(config)
         raise Exit(run_on_hosts(hosts, config.launch.port, [recipe, *(overrides or ())]))
     elif not launched or launched.ranks == 1:
-        _lead(config, given, None)
+        _run_as_leader(config, given, None)
     else:
         from forkwise.launch.distributed.cluster import Cluster
 
@@ -68,7 +63,7 @@ def run(
             cluster.follow()
             return
         try:
-            _lead(config, given, cluster)
+            _run_as_leader(config, given, cluster)
         finally:
             cluster.dismiss()
 
@@ -76,7 +71,7 @@ def run(
 def synth(recipe: Recipe, overrides: Overrides = None) -> None:
     """Write only the traces of a recipe's SFT stages, and print their paths."""
     config = load_config(recipe, overrides or ())
-    unset = _take_up(config, given_keys(recipe, overrides or ()))
+    unset = _inherit_settings(config, given_keys(recipe, overrides or ()))
     inputs = gather_inputs(config, check_run(config), unset)
     with open_run(config, inputs, training=False) as folder:
         for name, stage in config.stages.items():
@@ -86,24 +81,24 @@ def synth(recipe: Recipe, overrides: Overrides = None) -> None:
                 console.print(f"{name}: its traces come from the model, when `run` gets to it")
 
 
-def _take_up(config: Config, given: Collection[str]) -> frozenset[str]:
-    """Only a folder that is a run's may lend its settings. Returns those that are still unset."""
-    check_export_settings(config.export)
+def _inherit_settings(config: Config, given: Collection[str]) -> frozenset[str]:
+    """Check the run folder, inherit its settings, and return the keys that are still unset."""
+    check_settings(config.export)
     check_folder(config)
     return inherit_from_run(config, given)
 
 
-def _queue(config: Config, unset: Collection[str], sbatch: bool) -> None:
-    """What would fail after hours in the queue fails now."""
-    from forkwise.launch.planner.search import check_plan, gpu, model_config
+def _queue_on_slurm(config: Config, unset: Collection[str], sbatch: bool) -> None:
+    """Write the Slurm script, after every check that could fail after hours in the queue."""
+    from forkwise.launch.planner.search import check_plan, model_config, target_gpu
 
     begun = check_run(config)
-    check_whole(folder := RunFolder(Path(config.run.dir)))
+    check_intact(folder := RunFolder(Path(config.run.dir)))
     if config.teacher.url:  # its traces are paid for in the job
         check_inputs(config)
     else:
         gather_inputs(config, begun, unset)
-    check_plan(config, model_config(config), gpu(config, None))
+    check_plan(config, model_config(config), target_gpu(config, None))
     check_export(config)
     adopt_run(folder)
     check_writable(folder, config)
@@ -113,24 +108,23 @@ def _queue(config: Config, unset: Collection[str], sbatch: bool) -> None:
         submit(script)
 
 
-def _lead(config: Config, given: Collection[str], cluster: Cluster | None) -> None:
-    unset = _take_up(config, given)
+def _run_as_leader(config: Config, given: Collection[str], cluster: Cluster | None) -> None:
+    """Run the pipeline as rank 0 or the only process, then print the results and export."""
+    unset = _inherit_settings(config, given)
     begun = check_run(config)
-    check_whole(folder := RunFolder(Path(config.run.dir)))
+    check_intact(folder := RunFolder(Path(config.run.dir)))
     inputs = gather_inputs(config, begun, unset)
     check_export(config)
     if is_finished(config, inputs):
         console.print("The run is finished, and stays as it is.")
     else:
         _train(config, inputs, cluster)
+    out = result_stream()
     evaluations = {name: stage["eval"] for name, stage in folder.finished().items()}
-    rich.print(evaluation_table("stage", evaluations), file=result_stream())
+    rich.print(evaluation_table("stage", evaluations), file=out)
     if len(inputs.held_out) > 1:
-        rich.print(retention_table(folder.scores()), file=result_stream())
-    print(
-        f"The final model is in {folder.model}, and the report is {folder.report}",
-        file=result_stream(),
-    )
+        rich.print(retention_table(folder.scores()), file=out)
+    print(f"The final model is in {folder.model}, and the report is {folder.report}", file=out)
     if config.export.repo or (config.export.gguf and not is_exported(folder, config.export)):
         export_run(folder, config.export)
 

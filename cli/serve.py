@@ -8,7 +8,8 @@ from typing import Annotated
 
 from typer import Option
 
-from forkwise.cli.options import Model, Overrides, ServerUrl, server_settings
+from forkwise.cli.options import BatchSize, Model, Overrides, ServerUrl
+from forkwise.cli.overrides import server_settings
 from forkwise.configs.schema import Eval
 from forkwise.console import console, quiet_libraries
 from forkwise.errors import UserError
@@ -20,22 +21,22 @@ _log = logging.getLogger(__name__)
 def serve(
     model: Model,
     overrides: Overrides = None,
-    host: str = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="The port; 0 picks a free one.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="FORKWISE_API_KEY", help="Clients must send this.")
+        str | None, Option(envvar="FORKWISE_API_KEY", help="The key that clients must send.")
     ] = None,
-    batch_size: Annotated[int, Option(min=1, help="Answers decoded together.")] = Eval.batch_size,
-    max_queue: Annotated[int, Option(min=0, help="Further requests that may wait.")] = 256,
-    max_bytes: Annotated[int, Option(min=1, help="Of one request.")] = 2**20,
+    batch_size: BatchSize = Eval.batch_size,
+    max_queue: Annotated[int, Option(min=0, help="How many more requests may wait.")] = 256,
+    max_bytes: Annotated[int, Option(min=1, help="The size limit of one request.")] = 2**20,
     server: ServerUrl = None,
 ) -> None:
-    """Answer OpenAI's chat completions, with threads."""
+    """Serve a model through an OpenAI-compatible chat completions API."""
     check_model_name(model)
     remote = server_settings(overrides, server)
     if api_key is not None and not api_key.strip():
         raise UserError("--api-key is empty")
-    with _bound(host, port) as listener:
+    with _bind(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if not api_key and not ip_address(address).is_loopback:
             _log.warning("Anyone who reaches %s can use the model: set FORKWISE_API_KEY.", host)
@@ -57,13 +58,12 @@ def serve(
         service.stop()
 
 
-def _bound(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a taken port is found at once. It does not listen yet."""
+def _bind(host: str, port: int) -> socket.socket:
+    """Bind a socket without listening yet, so that a taken port is found before the model loads."""
     if not host:
         raise UserError("--host is empty; for every interface, give 0.0.0.0")
-    listener = socket.socket(
-        socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
-    )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((host, port))

@@ -1,4 +1,4 @@
-"""The answers of an unfinished `eval`, kept on disk so that the same command goes on from them."""
+"""The answers of an unfinished `eval`, kept on disk so that the same command resumes from them."""
 
 import hashlib
 import json
@@ -62,7 +62,7 @@ def answer_cache(key: object, rules: Threads) -> Iterator[AnswerCache]:
         yield AnswerCache("", lambda _: None, rules)
         return
     output, lock = Output(folder / f"{name}.jsonl"), folder / f"{name}.lock"
-    # The same command twice at once takes turns, since both would append to this file.
+    # Two copies of the same command take turns, since both would append to this file.
     with FileLock(lock), output.appending() as append:
         cache = AnswerCache(output.path.read_text(encoding="utf-8"), append, rules)
         if cache:
@@ -80,7 +80,7 @@ def answer_cache(key: object, rules: Threads) -> Iterator[AnswerCache]:
 
 
 def model_stamp(name: str) -> list[tuple[str, int, int]]:
-    """The path, size and time of a model's files, which change when it is trained or replaced.
+    """List the path, size and mtime of a model's files, which change when the model does.
 
     A Hub id gives the path of its commit, whose files never change.
     """

@@ -21,7 +21,7 @@ from forkwise.models.precision import release_device
 from forkwise.storage.ownership import Output
 from forkwise.tasks.held_out import ProblemSet, coverage
 
-_CUT_SHORT = 0.1  # of a side's answers, above which a comparison gets a warning
+_MAX_INCOMPLETE = 0.1  # a comparison warns if a larger share of a side's answers is incomplete
 
 _log = logging.getLogger(__name__)
 
@@ -31,17 +31,17 @@ class _Side:
     """The judged answers of the model, or of one baseline."""
 
     rollouts: list[Rollout]
-    endings: Row  # of every sample, since one that is truncated sets the path of its vote
+    endings: Row  # over all samples before voting, as a truncated one sets its vote's path
     seconds: float
     max_tokens: int
     server: str | None
 
 
 @dataclass(frozen=True)
-class Measurement:
+class Comparison:
     problems: ProblemSet
     seed: int
-    temperature: float | None  # with none, 0 for one sample and 1 for several or for votes
+    temperature: float | None  # None means 0 for one sample, and 1 for several or for votes
     samples: int
     batch_size: int
 
@@ -54,67 +54,67 @@ class Measurement:
         output: Output | None,
     ) -> Row:
         """Measure the model against its baselines, and return the `eval` object."""
-        others = {name: how.model for name, how in baselines.items() if how.model}
+        others = {name: baseline.model for name, baseline in baselines.items() if baseline.model}
         models = [model, *others.values()]
         our_settings, *their_settings = matched_settings(models, settings, self.problems.test)
         if output:
             output.check()
         reasoner = Reasoner(model, seed=self.seed, **vars(replace(our_settings, server=server)))
-        numbers = {name: number for number, name in enumerate(baselines, 1)}
-        with answer_cache(
-            self._key(reasoner, settings, models, baselines), reasoner.usage.threads
-        ) as cache:
+        sides = {name: number for number, name in enumerate(baselines, 1)}  # the model is side 0
+        key = self._cache_key(reasoner, settings, models, baselines)
+        with answer_cache(key, reasoner.usage.threads) as cache:
             ours = self._measure("eval", reasoner, Baseline(), cache, 0, output)
             theirs = {
-                name: self._measure(name, reasoner, how, cache, numbers[name])
-                for name, how in baselines.items()
+                name: self._measure(name, reasoner, baseline, cache, sides[name])
+                for name, baseline in baselines.items()
                 if name not in others
             }
             for (name, other), matched in zip(others.items(), their_settings, strict=True):
                 del reasoner
                 release_device()
                 reasoner = Reasoner(other, seed=self.seed, **vars(matched))
-                theirs[name] = self._measure(name, reasoner, Baseline(), cache, numbers[name])
+                theirs[name] = self._measure(name, reasoner, Baseline(), cache, sides[name])
             return self._result(ours, {name: theirs[name] for name in baselines})
 
-    def _key(
+    def _cache_key(
         self,
         reasoner: Reasoner,
         settings: Sequence[str],
         models: Sequence[str],
         baselines: Mapping[str, Baseline],
     ) -> object:
-        """All that the answers depend on. Golds and the checker are not: judging comes after."""
+        """Collect all that the answers depend on. Judging comes later, so golds are left out."""
         # A server's other settings say how it is reached, which a failure may call for changing.
-        usage = asdict(reasoner.usage) | {
-            "server": [reasoner.usage.server.url, reasoner.served_model]
-        }
+        server = [reasoner.usage.server.url, reasoner.served_model]
+        inference = asdict(reasoner.usage) | {"server": server}
         given = [setting for setting in settings if not setting.startswith("server")]
-        asked = [problem.turns() for problem in self.problems.test]
+        prompts = [problem.turns() for problem in self.problems.test]
         sampling = [self.seed, self.temperature, self.samples, self.batch_size]
-        return [[*map(model_stamp, models)], [*baselines], usage, given, asked, sampling]
+        return [[*map(model_stamp, models)], [*baselines], inference, given, prompts, sampling]
 
     def _measure(
         self,
         title: str,
         reasoner: Reasoner,
-        how: Baseline,
+        baseline: Baseline,
         cache: AnswerCache,
         side: int,
         output: Output | None = None,
     ) -> _Side:
-        reasoner = reasoner.using(threads=replace(reasoner.usage.threads, **how.limits))
-        task, problems, samples = self.problems.task, self.problems.test, how.votes or self.samples
-        heat = float(self.samples > 1) if self.temperature is None else self.temperature
+        reasoner = reasoner.using(threads=replace(reasoner.usage.threads, **baseline.limits))
+        task, problems = self.problems.task, self.problems.test
+        samples = baseline.votes or self.samples
+        temperature = float(self.samples > 1) if self.temperature is None else self.temperature
         answers, began = cache.answers[side], time.perf_counter() - cache.seconds[side]
         try:
             with progress_bar(title) as update:
                 for index, response in sample_responses(
-                    *(reasoner, problems),
+                    reasoner,
+                    problems,
                     batch_size=self.batch_size,
-                    temperature=(heat or 1.0) if how.votes else heat,
+                    temperature=(temperature or 1.0) if baseline.votes else temperature,
                     samples=samples,
-                    fixed=how.fixed,
+                    fixed=baseline.fixed,
                     skip=set(answers),
                 ):
                     cache.add(side, index, response, time.perf_counter() - began)
@@ -124,26 +124,25 @@ class Measurement:
             if output and rollouts:
                 with output.file() as draft:
                     write_rollouts(draft, rollouts)
-        ended, usage = endings(rollouts), reasoner.usage
-        if how.votes:
-            groups = (rollouts[at : at + samples] for at in range(0, len(rollouts), samples))
-            rollouts = [vote(group, task, usage.latency) for group in groups]
-        return _Side(
-            rollouts, ended, cache.seconds[side], usage.threads.max_tokens, usage.server.url
-        )
+        ended, inference = endings(rollouts), reasoner.usage
+        if baseline.votes:
+            groups = (rollouts[i : i + samples] for i in range(0, len(rollouts), samples))
+            rollouts = [vote(group, task, inference.latency) for group in groups]
+        max_tokens = inference.threads.max_tokens
+        return _Side(rollouts, ended, cache.seconds[side], max_tokens, inference.server.url)
 
     def _result(self, ours: _Side, theirs: Mapping[str, _Side]) -> Row:
-        everyones = [r for side in (ours, *theirs.values()) for r in side.rollouts]
+        all_rollouts = [rollout for side in (ours, *theirs.values()) for rollout in side.rollouts]
 
         def metrics(title: str, side: _Side) -> Row:
-            if theirs and (share := 1 - side.endings["complete_rate"]) > _CUT_SHORT:
+            if theirs and (share := 1 - side.endings["complete_rate"]) > _MAX_INCOMPLETE:
                 _log.warning(
                     "%s: %.0f%% of the answers did not complete, so their lengths and any speed-up "
                     "against them mean little.",
                     *(title, 100 * share),
                 )
             return {
-                **summarize(side.rollouts, everyones),
+                **summarize(side.rollouts, all_rollouts),
                 **side.endings,
                 **coverage([self.problems]),
                 "max_tokens": side.max_tokens,

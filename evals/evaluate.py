@@ -24,9 +24,8 @@ def evaluate(
 ) -> list[Rollout]:
     """Answer and judge the problems, which gives `samples` rollouts for each in turn."""
     responses: dict[int, Response] = {}
-    for index, response in sample_responses(
-        reasoner, problems, batch_size=batch_size, temperature=temperature, samples=samples
-    ):
+    decoding = {"batch_size": batch_size, "temperature": temperature}
+    for index, response in sample_responses(reasoner, problems, samples=samples, **decoding):
         responses[index] = response
         if progress:
             progress(len(responses), samples * len(problems))
@@ -37,7 +36,7 @@ def sample_responses(
     reasoner: Reasoner, problems: Sequence[Problem], *, samples: int, **decoding: Any
 ) -> Iterator[tuple[int, Response]]:
     """Yield each response as it ends, with its index among all samples of all problems."""
-    reasoner.check_prompts(problems)  # one that cannot start would count as a path of 0
+    reasoner.check_prompts(problems)  # one that is too long would count as a critical path of 0
     prompts = [problem.turns() for problem in problems for _ in range(samples)]
     return reasoner.as_completed(prompts, **decoding)
 

@@ -17,19 +17,19 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Fit:
-    """How the problems fit into one model."""
+    """One model's settings, and how the problems fit into its context."""
 
     usage: InferenceConfig
-    arguments: set[str]  # that its chat template takes
+    arguments: set[str]  # the arguments that its chat template takes
     context: int
-    room: int  # for the answer to the shortest prompt
+    room: int  # tokens left for the answer to the shortest prompt
     question_tokens: int
 
 
 def matched_settings(
     models: Sequence[str], settings: Sequence[str], problems: Sequence[Problem]
 ) -> list[InferenceConfig]:
-    """The settings of each model, so that all answer on the terms of the first.
+    """Return each model's settings, adjusted so that all answer on the terms of the first.
 
     A problem that is too long for any of them is refused now, and not after the first has answered.
     """
@@ -45,9 +45,9 @@ def matched_settings(
                 "%s takes %.2f times the tokens for the same text, which the speed-up includes.",
                 *(model, fit.question_tokens / max(ours.question_tokens, 1)),
             )
-        lent = {name: value for name, value in ours.usage.template.items() if name in fit.arguments}
-        fit.usage.template, fit.usage.latency = lent | fit.usage.template, ours.usage.latency
-        fit.usage.server = Server()  # a server has the first model only
+        shared = {key: value for key, value in ours.usage.template.items() if key in fit.arguments}
+        fit.usage.template, fit.usage.latency = shared | fit.usage.template, ours.usage.latency
+        fit.usage.server = Server()  # the server hosts only the first model
     for fit in fits:
         fit.usage.threads.max_tokens = cap
     return [fit.usage for fit in fits]

@@ -1,4 +1,4 @@
-"""How likely a local model finds given traces or text."""
+"""Scoring how likely a local model finds given traces or text."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,42 +16,43 @@ from forkwise.errors import UserError
 from forkwise.models.context import context_length
 from forkwise.models.logprobs import collate, score
 
-_SCORED_TOKENS = 1024  # in one pass, and of one passage
+_SCORED_TOKENS = 1024  # the limit for one forward pass, and for one passage
 
 
 def trace_loss(reasoner: Reasoner, problems: Sequence[Problem]) -> float:
-    """SFT's loss on the problems' traces. Those that SFT could not train on are left out."""
+    """Compute the SFT loss on the problems' traces, but for those that SFT could not train on."""
     traces = []
     for problem in problems:
         with suppress(UserError):
             traces.append(training_trace(problem, reasoner.vocabulary, reasoner.usage.threads))
-    room = context_length(reasoner.config)
-    return _loss(reasoner, [trace for trace in traces if pack(trace).extent() <= room])
+    limit = context_length(reasoner.config)
+    return _loss(reasoner, [trace for trace in traces if pack(trace).extent() <= limit])
 
 
 def text_loss(reasoner: Reasoner, passages: Sequence[str]) -> float:
-    """The log-perplexity of the passages' beginnings, each given its first token."""
-    room = min(context_length(reasoner.config), _SCORED_TOKENS)
+    """Compute the log-perplexity of the start of each passage, given its first token."""
+    limit = min(context_length(reasoner.config), _SCORED_TOKENS)
     start = reasoner.vocabulary.text_start()
-    texts = [(*start, *reasoner.vocabulary.encode(passage))[:room] for passage in passages]
+    texts = [(*start, *reasoner.vocabulary.encode(passage))[:limit] for passage in passages]
     traces = [Trace(ids[:1], Thread((Span(ids[1:], sampled=True),))) for ids in texts if ids[1:]]
     return _loss(reasoner, traces)
 
 
 def greedy_gaps(reasoner: Reasoner, traces: Sequence[Trace], tokens: int) -> list[float]:
-    """How far, in nats, each trace's first sampled `tokens` are from the model's first choices."""
+    """Measure how many nats each trace's first sampled `tokens` lie below the greedy choices."""
     ids = reasoner.vocabulary.ids
-    masked = [ids[tag] for tag in (Tag.SPAWN, Tag.RACE, Tag.TASK) if tag in ids]  # at a limit
-    beginnings = [replace(trace, root=_beginning(trace.root, tokens)) for trace in traces]
+    # The sampler masks these tags at the width and depth limits, so they are no alternatives.
+    masked = [ids[tag] for tag in (Tag.SPAWN, Tag.RACE, Tag.TASK) if tag in ids]
+    prefixes = [replace(trace, root=_prefix(trace.root, tokens)) for trace in traces]
     gaps: list[float] = []
-    for log_probs, chosen in _scored(reasoner, beginnings):
-        others = log_probs.index_fill(1, chosen.new_tensor(masked, dtype=torch.long), -torch.inf)
+    for logprobs, chosen in _scored(reasoner, prefixes):
+        others = logprobs.index_fill(1, chosen.new_tensor(masked, dtype=torch.long), -torch.inf)
         gaps += (others.amax(1) - chosen).clamp(min=0).tolist()
     return gaps
 
 
-def _beginning(thread: Thread, tokens: int) -> Thread:
-    """The thread as far as its first sampled `tokens` in reading order, which see nothing later."""
+def _prefix(thread: Thread, tokens: int) -> Thread:
+    """Cut a thread to its first sampled `tokens` in reading order, which see nothing later."""
     parts: list[Span | Fork] = []
     for part in thread.parts:
         if tokens <= 0:
@@ -62,7 +63,7 @@ def _beginning(thread: Thread, tokens: int) -> Thread:
             continue
         children = []
         for child in part.children:
-            children.append(_beginning(child, tokens))
+            children.append(_prefix(child, tokens))
             tokens -= total_tokens(child)
         parts.append(replace(part, children=tuple(children)))
     return replace(thread, parts=tuple(parts))
@@ -75,9 +76,9 @@ def _loss(reasoner: Reasoner, traces: Sequence[Trace]) -> float:
 
 @torch.inference_mode()
 def _scored(reasoner: Reasoner, traces: Sequence[Trace]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Pass by pass: the policy at each sampled token, and that token's entry."""
+    """Yield each batch's logprobs [sampled, vocabulary] and those of its tokens [sampled]."""
     assert reasoner.weights is not None
     for _, layout in pack_within(traces, _SCORED_TOKENS):
         batch = collate(layout, reasoner.weights.device)
-        log_probs = score(reasoner.weights, batch, reasoner.vocabulary)
-        yield log_probs, batch.chosen(log_probs)
+        logprobs = score(reasoner.weights, batch, reasoner.vocabulary)
+        yield logprobs, batch.chosen(logprobs)

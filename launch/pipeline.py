@@ -1,4 +1,4 @@
-"""A run: train, merge and score each stage in turn, passing over what is already done."""
+"""The pipeline: train, merge and evaluate each stage in turn, skipping what is already done."""
 
 import logging
 from pathlib import Path
@@ -38,29 +38,29 @@ def run_pipeline(
     folder.in_progress.touch()
     if not folder.begun():
         folder.forget_initial()
-        with folder.output(folder.initial_model).folder() as partial:
-            write_initial_model(config, inputs, partial)
+        with folder.output(folder.initial_model).folder() as draft:
+            write_initial_model(config, inputs, draft)
     check_plan(config, AutoConfig.from_pretrained(folder.initial_model), this_device(config))
     done = folder.finished()
     for name, stage in done.items():
         if stage["eval"] and not folder.rollouts(name).exists():
             folder.record(name, eval=None)
-    running = folder.initial_model
+    running_model = folder.initial_model
     history: list[tuple[str, Path, Path]] = []
     with tracking(config, folder) as tracker:
         run = RunContext(config, inputs, folder, tracker)
         score_initial(run)
         for name in config.stages:
-            history.append((name, running, run.model(name)))
+            history.append((name, running_model, run.model(name)))
             if name not in done:
-                run_training(run, name, running, cluster)
+                run_training(run, name, running_model, cluster)
             prune(folder.checkpoints(name), keep_latest=False)
             score_stage(run, name, name)
             if merge_name(name) not in done:
                 run_merge(run, name, history)
             score_stage(run, merge_name(name), name)
-            running = run.model(merge_name(name))
-        write_final_model(folder, running)
+            running_model = run.model(merge_name(name))
+        write_final_model(folder, running_model)
         record = folder.as_record()
         page = report_page(record)
         try:

@@ -1,4 +1,4 @@
-"""The model card of an export, which tells nothing of the user's machine or files."""
+"""The model card of an export, which reveals nothing of the user's machine or files."""
 
 from collections.abc import Collection
 from importlib.metadata import version
@@ -32,14 +32,14 @@ def model_card(
     `ends` the tokens that end a response.
     """
     first, last = run.comparable()[0], run.stages[-1]
-    tested = run.config.tasks_of([*run.config.stages][-1]).values()
-    data = ", ".join(dict.fromkeys(_data_name(task, public) for task in tested))
-    example = _example(last.rollouts) if all(map(_is_generated, tested)) else None
+    tasks = run.config.tasks_of([*run.config.stages][-1]).values()
+    data = ", ".join(dict.fromkeys(_data_name(task, public) for task in tasks))
+    example = _example(last.rollouts) if all(map(_is_generated, tasks)) else None
     base = metadata.get("base_model", "model").rpartition("/")[2]
     name = export.repo.partition("/")[2] if export.repo else f"forkwise-{base}"
-    figures = last.summary["eval"]
-    values = {key: figures[key] for key in _METRICS} | {"truncation_rate": truncated_share(figures)}
-    title = f"{data} ({problem_count(figures)})"
+    metrics = last.summary["eval"]
+    values = {key: metrics[key] for key in _METRICS} | {"truncation_rate": truncated_share(metrics)}
+    title = f"{data} ({problem_count(metrics)})"
     results = [
         EvalResult("text-generation", data, title, key, round(value, 4))
         for key, value in values.items()
@@ -72,7 +72,7 @@ def model_card(
 
 
 def _is_generated(task: TaskConfig) -> bool:
-    """Whether forkwise made the problems up. A user's own task may draw them from anywhere."""
+    """Whether forkwise generated the problems. A user's own task may take them from anywhere."""
     return task.name in BUILT_IN and not (task.test or task.train)
 
 
@@ -83,7 +83,7 @@ def _data_name(task: TaskConfig, public: Collection[str]) -> str:
 
 
 def _example(rollouts: list[Rollout]) -> Response:
-    """The first response that forks, is correct and is complete, or the nearest to that."""
+    """Pick the first response that forks, is correct and is complete, or the nearest to that."""
     return max(
         rollouts,
         key=lambda r: (bool(r.response.widths), bool(r.correct), r.response.status == "complete"),

@@ -1,6 +1,7 @@
-"""A run as its report and its model card see it."""
+"""The records of a run and its stages that the report and the model card are made from."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 from forkwise.configs.schema import Config
 from forkwise.data.problems import Turn
@@ -34,15 +35,14 @@ class RunRecord:
         return len(self.stages) == 2 * len(self.config.stages)
 
     def comparable(self) -> list[StageRecord]:
-        """The stages that were tested on the last one's problems."""
+        """List the stages that were evaluated on the same problems as the last one."""
         return [stage for stage in self.stages if stage.questions() == self.stages[-1].questions()]
 
     def before_and_after(self) -> dict[str, StageRecord]:
-        """By a title: the model that RL started from, or else the first, and the last."""
-        *earlier, last = stages = self.comparable()
-        starts = [
-            a for a, b in zip(earlier, stages[1:], strict=True) if b.summary["kind"] == "grpo"
-        ]
+        """Return by title the stage that RL started from, or else the first, and the last one."""
+        stages = self.comparable()
+        last = stages[-1]
+        starts = [start for start, stage in pairwise(stages) if stage.summary["kind"] == "grpo"]
         if starts:
             return {f"Before RL ({starts[0].name})": starts[0], f"After RL ({last.name})": last}
         return {stage.name: stage for stage in (stages[0], last)}

@@ -1,4 +1,4 @@
-"""The templates of the report and the model card, and how they write figures."""
+"""Rendering the templates of the report and the model card, and formatting their metrics."""
 
 import re
 from collections.abc import Mapping
@@ -11,32 +11,32 @@ from forkwise.data.response import Row
 from forkwise.evals.metrics import complete_share, malformed_share, truncated_share
 from forkwise.tasks.builtin.code.blocks import fenced
 
-_NO_FIGURE = "n/a"  # the accuracy of answers that have no gold
+_NO_VALUE = "n/a"  # the accuracy of answers that have no gold
 
 
 def styled(value: float | None, style: str) -> str:
-    return _NO_FIGURE if value is None else format(value, style)
+    return _NO_VALUE if value is None else format(value, style)
 
 
 def percent(share: float | None) -> str:
     return styled(share, ".1%")
 
 
-def problem_count(figures: Mapping[str, Any]) -> str:
-    """How many problems or passages were scored, as "64 of 500" if they come from a file."""
-    count = str(figures.get("problems") or figures.get("passages") or "")
-    if "available" in figures:
-        count += f" of {figures['available']}"
-    return f"{count}, trained on" if figures.get("trained_on") else count
+def problem_count(metrics: Mapping[str, Any]) -> str:
+    """Say how many problems or passages were scored, as "64 of 500" if they come from a file."""
+    count = str(metrics.get("problems") or metrics.get("passages") or "")
+    if "available" in metrics:
+        count += f" of {metrics['available']}"
+    return f"{count}, trained on" if metrics.get("trained_on") else count
 
 
 def score_kind(score: Mapping[str, Any]) -> str:
-    """The key under which a retention score has its figure."""
+    """Return the key under which a retention score has its value."""
     return "perplexity" if "perplexity" in score else "accuracy"
 
 
 def score_text(score: Mapping[str, Any]) -> str:
-    """A retention score, with the share of its answers that were truncated if any were."""
+    """Format a retention score, with the share of truncated answers if there were any."""
     if "perplexity" in score:
         return f"{score['perplexity']:.2f}"
     truncated = score.get("truncation_rate")
@@ -45,12 +45,10 @@ def score_text(score: Mapping[str, Any]) -> str:
 
 def with_interval(estimate: Row, style: str = ".2f", scale: float = 1) -> str:
     if estimate["value"] is None:
-        return _NO_FIGURE
-    value, *ends = (
-        format(scale * number, style)
-        for number in [estimate["value"], *(estimate["interval"] or ())]
-    )
-    return f"{value} ({' to '.join(ends)})" if ends else value
+        return _NO_VALUE
+    numbers = [estimate["value"], *(estimate["interval"] or ())]
+    value, *bounds = (format(scale * number, style) for number in numbers)
+    return f"{value} ({' to '.join(bounds)})" if bounds else value
 
 
 def render_template(name: str, /, **values: object) -> str:

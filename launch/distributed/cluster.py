@@ -1,7 +1,7 @@
-"""The processes that a launcher started, one for each rank.
+"""Coordinating the processes that a launcher started, one for each rank.
 
-The first runs the pipeline. For each training stage it announces a job, and every one of them runs
-its rank of it. Only the first reports, and only it exits with an error.
+Rank 0 runs the pipeline. For each training stage it announces a pickled `StageSpec`, and every
+process starts a worker on it. Only rank 0 reports, and only it exits with an error.
 """
 
 import time
@@ -17,56 +17,57 @@ from forkwise.launch.distributed.env import LauncherEnv
 from forkwise.launch.distributed.worker import RankProcess, Rendezvous
 
 POLL_SECONDS = 0.1
-_TO_ARRIVE, _TO_ANSWER = 600, 40  # seconds
+_TO_ARRIVE, _TO_ANSWER = 600, 40  # timeouts in seconds: for a rank's first heartbeat, and its next
 
 
 class Cluster:
-    def __init__(self, launched: LauncherEnv) -> None:
-        self._launched = launched
-        serves = launched.rank == 0 and not launched.has_store
-        with _connected(launched):
-            wait = timedelta(seconds=_TO_ARRIVE)
-            store = dist.TCPStore(*launched.address, is_master=serves, timeout=wait)
-        self._store = dist.PrefixStore(f"forkwise/{launched.attempt}", store)
-        self._jobs = 0
-        self._heard: dict[int, tuple[int, float]] = {}  # each rank's beat, and since when
+    def __init__(self, env: LauncherEnv) -> None:
+        self._env = env
+        is_master = env.rank == 0 and not env.has_store
+        with _connected(env):
+            timeout = timedelta(seconds=_TO_ARRIVE)
+            store = dist.TCPStore(*env.address, is_master=is_master, timeout=timeout)
+        self._store = dist.PrefixStore(f"forkwise/{env.attempt}", store)
+        self._stages = 0
+        self._heartbeats: dict[int, tuple[int, float]] = {}  # by rank: the count, and its time
 
-    def announce(self, job: Path) -> RankProcess:
-        self._store.set(f"job/{self._jobs}", str(job.resolve()))
-        self._heard.clear()
-        return self._start(job)
+    def announce(self, spec_file: Path) -> RankProcess:
+        """Tell every rank to train the stage in this file, and start rank 0's worker."""
+        self._store.set(f"job/{self._stages}", str(spec_file.resolve()))
+        self._heartbeats.clear()
+        return self._start(spec_file)
 
     def check(self) -> None:
-        """Raises what has gone wrong on another rank."""
+        """Raise the error of any other rank that has failed or gone silent."""
         for failure in (UserError, RankFailure):
             if self._store.check([failure.__name__]):
                 raise failure(self._store.get(failure.__name__).decode())
         now = time.monotonic()
-        for rank in range(1, self._launched.ranks):
+        for rank in range(1, self._env.ranks):
             beat = self._store.add(f"beat/{rank}", 0)
-            last, since = self._heard.setdefault(rank, (beat, now))
+            last, since = self._heartbeats.setdefault(rank, (beat, now))
             if beat != last:
-                self._heard[rank] = beat, now
+                self._heartbeats[rank] = beat, now
             elif now - since > (_TO_ANSWER if beat else _TO_ARRIVE):
                 raise RankFailure(f"rank {rank} does not answer")
 
     def dismiss(self) -> None:
-        """The store ends with this process, so the others must have read it by then."""
+        """Tell the other ranks to exit, and wait for them, since the store ends with this one."""
         self._store.set("end", "")
         deadline = time.monotonic() + _TO_ANSWER / 4
-        while self._store.add("left", 0) < self._launched.ranks - 1 and time.monotonic() < deadline:
+        while self._store.add("left", 0) < self._env.ranks - 1 and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
 
     def follow(self) -> None:
-        """All that a process other than the first does."""
+        """Run a worker for each announced stage until dismissed. Every rank but 0 does this."""
         process, stopped = None, False
         try:
-            with _connected(self._launched):
+            with _connected(self._env):
                 while not self._store.check(["end"]):
-                    self._store.add(f"beat/{self._launched.rank}", 1)
+                    self._store.add(f"beat/{self._env.rank}", 1)
                     if process and not process.ended:
                         stopped = stopped or self._has_stopped(process)
-                    elif self._store.check([key := f"job/{self._jobs}"]):
+                    elif self._store.check([key := f"job/{self._stages}"]):
                         process = self._start(Path(self._store.get(key).decode()))
                     time.sleep(POLL_SECONDS)
                 self._store.add("left", 1)
@@ -84,17 +85,17 @@ class Cluster:
             return True
         return False
 
-    def _start(self, job: Path) -> RankProcess:
-        self._jobs += 1
-        name = f"forkwise/{self._launched.attempt}/stage/{self._jobs}"
-        return RankProcess(self._launched, job, Rendezvous(name, self._launched.address))
+    def _start(self, spec_file: Path) -> RankProcess:
+        self._stages += 1
+        name = f"forkwise/{self._env.attempt}/stage/{self._stages}"
+        return RankProcess(self._env, spec_file, Rendezvous(name, self._env.address))
 
 
 @contextmanager
-def _connected(launched: LauncherEnv) -> Iterator[None]:
+def _connected(env: LauncherEnv) -> Iterator[None]:
     try:
         yield
     except dist.DistError as error:
-        host, port = launched.address
+        host, port = env.address
         cause = str(error).splitlines()[0]
         raise RankFailure(f"no contact with rank 0 at {host}:{port}: {cause}") from None

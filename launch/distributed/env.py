@@ -1,4 +1,4 @@
-"""What a launcher tells a process that it starts: torchrun, deepspeed, accelerate, srun or ssh."""
+"""The environment variables that torchrun, deepspeed, accelerate, srun or ssh give a rank."""
 
 import os
 import threading
@@ -9,32 +9,32 @@ from forkwise.rl.distributed.rank import RankInfo
 
 LIFELINE = "FORKWISE_ENDS_WITH_INPUT"
 _NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_SETTINGS = ("ACCELERATE_", "TORCHELASTIC_", "FSDP_", "PARALLELISM_CONFIG_")
+_PREFIXES = ("ACCELERATE_", "TORCHELASTIC_", "FSDP_", "PARALLELISM_CONFIG_")
 
 
 @dataclass(frozen=True)
 class LauncherEnv(RankInfo):
     address: tuple[str, int]
-    has_store: bool  # torchrun serves one at the address
-    attempt: str  # torchrun's store outlives a restart
+    has_store: bool  # whether the launcher serves a TCP store at the address, as torchrun does
+    attempt: str  # the restart count, since torchrun's store outlives a restart
 
 
-def take_launcher() -> LauncherEnv | None:
-    """Removes its variables, which the trainers would act on. The recipe decides all else."""
+def pop_launcher_env() -> LauncherEnv | None:
+    """Read the launcher's variables and remove them, or the trainers would act on them."""
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         return None
-    taken = {k: os.environ.pop(k) for k in [*os.environ] if k in _NAMES or k.startswith(_SETTINGS)}
+    env = {k: os.environ.pop(k) for k in [*os.environ] if k in _NAMES or k.startswith(_PREFIXES)}
     if os.environ.pop(LIFELINE, None):
-        threading.Thread(target=_end_with_input, daemon=True).start()
+        threading.Thread(target=_exit_on_eof, daemon=True).start()
     try:
         return LauncherEnv(
-            int(taken["RANK"]),
-            int(taken["WORLD_SIZE"]),
-            int(taken["LOCAL_RANK"]),
-            int(taken.get("LOCAL_WORLD_SIZE", 1)),
-            (taken["MASTER_ADDR"], int(taken["MASTER_PORT"])),
-            taken.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
-            taken.get("TORCHELASTIC_RESTART_COUNT", "0"),
+            int(env["RANK"]),
+            int(env["WORLD_SIZE"]),
+            int(env["LOCAL_RANK"]),
+            int(env.get("LOCAL_WORLD_SIZE", 1)),
+            (env["MASTER_ADDR"], int(env["MASTER_PORT"])),
+            env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+            env.get("TORCHELASTIC_RESTART_COUNT", "0"),
         )
     except (KeyError, ValueError) as error:
         raise UserError(
@@ -43,8 +43,8 @@ def take_launcher() -> LauncherEnv | None:
         ) from None
 
 
-def _end_with_input() -> None:
-    """When an ssh connection ends, the remote command gets no signal."""
+def _exit_on_eof() -> None:
+    """Exit when standard input closes, since a closed ssh connection sends no signal."""
     while os.read(0, 1):
         pass
     os._exit(1)

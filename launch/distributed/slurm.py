@@ -16,7 +16,7 @@ from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.launch.run_folder.migrate import adopt_slurm_recipe
 from forkwise.stdout import result_stream
 
-_NAME = re.compile(r"\w[\w.,-]*", re.ASCII)  # a directive has no quoting to rely on
+_NAME = re.compile(r"\w[\w.,-]*", re.ASCII)  # #SBATCH lines have no reliable quoting
 
 _SCRIPT = """\
 #!/bin/bash
@@ -24,7 +24,7 @@ _SCRIPT = """\
 
 cd {directory} || exit
 export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-export MASTER_PORT={port} WORLD_SIZE=$SLURM_NTASKS LOCAL_WORLD_SIZE={each}
+export MASTER_PORT={port} WORLD_SIZE=$SLURM_NTASKS LOCAL_WORLD_SIZE={per_node}
 
 # Only a shell that is in `wait` acts on a signal at once.
 warned=
@@ -38,7 +38,7 @@ status=$?
 
 # The run saves a checkpoint and pauses. If it takes too long, the one before serves.
 touch {stop}
-for _ in $(seq {patience}); do
+for _ in $(seq {grace_seconds}); do
   kill -0 $run 2>/dev/null || break
   sleep 1
 done
@@ -49,9 +49,9 @@ fi
 
 
 def write_script(config: Config, unset: Collection[str] = ()) -> Path:
-    """With a copy of the settings, so that a recipe may be edited while the job waits."""
+    """Write the sbatch script and a copy of the settings, so later recipe edits do not matter."""
     slurm, folder = config.slurm, RunFolder(Path(config.run.dir).resolve())
-    each, left_over = divmod(config.launch.ranks, slurm.nodes)
+    per_node, left_over = divmod(config.launch.ranks, slurm.nodes)
     if left_over:
         raise UserError(f"slurm.nodes={slurm.nodes} must divide launch.ranks={config.launch.ranks}")
     if config.launch.hostfile:
@@ -62,9 +62,9 @@ def write_script(config: Config, unset: Collection[str] = ()) -> Path:
     options = {
         "job-name": "forkwise-" + re.sub(r"[^\w-]", "_", folder.root.name, flags=re.ASCII),
         "nodes": slurm.nodes,
-        "ntasks-per-node": each,
-        "gpus-per-node": each,
-        "mem": 0,  # all of a node's
+        "ntasks-per-node": per_node,
+        "gpus-per-node": per_node,
+        "mem": 0,  # all of the node's memory
         "time": round(60 * slurm.hours),
         "signal": f"B:USR1@{60 * slurm.warning_minutes}",
         "open-mode": "append",
@@ -80,23 +80,23 @@ def write_script(config: Config, unset: Collection[str] = ()) -> Path:
         directives="\n".join(f"#SBATCH --{flag}" for flag in flags),
         directory=shlex.quote(str(Path.cwd())),
         port=config.launch.port,
-        each=each,
+        per_node=per_node,
         program=shlex.join([sys.executable, "-m", "forkwise", "run", str(recipe)]),
         stop=shlex.quote(str(folder.stop)),
-        patience=60 * (slurm.warning_minutes - 1),
+        grace_seconds=60 * (slurm.warning_minutes - 1),
     )
     adopt_slurm_recipe(folder.output(recipe), script)
     texts = {recipe: to_yaml(config, unset), script: text}
-    for path, wanted in texts.items():  # both or neither
-        if not (path.is_file() and path.read_bytes() == wanted.encode()):
+    for path, content in texts.items():  # check both before writing either
+        if not (path.is_file() and path.read_bytes() == content.encode()):
             folder.output(path).check()
-    for path, wanted in texts.items():
-        folder.output(path).write_text(wanted)
+    for path, content in texts.items():
+        folder.output(path).write_text(content)
     return script
 
 
 def submit(script: Path) -> None:
-    """From the script's folder, where Slurm then writes the job's output."""
+    """Call sbatch from the script's folder, where Slurm then writes the job's output."""
     if not shutil.which("sbatch"):
         raise UserError(f"sbatch is not on the PATH. The script is {script}")
     command = ["sbatch", script.name]

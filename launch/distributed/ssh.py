@@ -12,25 +12,17 @@ from forkwise.errors import RankFailure
 from forkwise.launch.distributed.env import LIFELINE
 from forkwise.stdout import result_stream
 
-# No keys or tokens: everyone on a machine can read a command line.
-_PASSED = ("NCCL_", "GLOO_", "OMP_", "PATH", "PYTHONPATH", "HF_HOME", "HF_HUB_OFFLINE")
+_SSH = ("ssh", "-T", "-o", "BatchMode=yes", "-o", "ServerAliveInterval=10")
+# Prefixes of the variables to forward. No secrets, since any user can read a command line.
+_FORWARDED = ("NCCL_", "GLOO_", "OMP_", "PATH", "PYTHONPATH", "HF_HOME", "HF_HUB_OFFLINE")
 
 
 def run_on_hosts(hosts: Mapping[str, int], port: int, arguments: Sequence[str]) -> int:
-    """The first rank's exit code. Each rank ends when its connection does."""
+    """Start every rank, and return rank 0's exit code. A rank ends when its connection does."""
     connections: list[tuple[str, subprocess.Popen[bytes]]] = []
     try:
         for host, command in _commands(hosts, port, arguments):
-            ssh = [
-                "ssh",
-                "-T",
-                "-o",
-                "BatchMode=yes",
-                "-o",
-                "ServerAliveInterval=10",
-                host,
-                command,
-            ]
+            ssh = [*_SSH, host, command]
             connection = subprocess.Popen(ssh, stdin=subprocess.PIPE, stdout=result_stream())
             connections.append((host, connection))
         while (code := connections[0][1].poll()) is None:
@@ -48,12 +40,13 @@ def run_on_hosts(hosts: Mapping[str, int], port: int, arguments: Sequence[str]) 
 def _commands(
     hosts: Mapping[str, int], port: int, arguments: Sequence[str]
 ) -> Iterator[tuple[str, str]]:
-    slots = [(host, local) for host, count in hosts.items() for local in range(count)]
-    for rank, (host, local) in enumerate(slots):
-        variables = {key: value for key, value in os.environ.items() if key.startswith(_PASSED)} | {
+    slots = [(host, local_rank) for host, count in hosts.items() for local_rank in range(count)]
+    forwarded = {key: value for key, value in os.environ.items() if key.startswith(_FORWARDED)}
+    for rank, (host, local_rank) in enumerate(slots):
+        variables = forwarded | {
             "RANK": rank,
             "WORLD_SIZE": len(slots),
-            "LOCAL_RANK": local,
+            "LOCAL_RANK": local_rank,
             "LOCAL_WORLD_SIZE": hosts[host],
             "MASTER_ADDR": slots[0][0].rpartition("@")[2],
             "MASTER_PORT": port,

@@ -37,35 +37,36 @@ def check_machine(config: Config, cluster: Cluster | None) -> None:
 
 
 def train_on_ranks(spec: StageSpec, log: Log, cluster: Cluster | None) -> ShardSizes:
-    """Metrics come back to this process. When one rank fails, the others are ended."""
+    """Train a stage, with its metrics logged here. If one rank fails, the others are killed."""
     release_device()
     if not spec.uses_deepspeed:
         from forkwise.rl.train import train_stage
 
         return train_stage(spec, log)
 
-    # The model's scratch folder is one that every machine sees, and that a kill does not orphan.
+    # The spec goes in the model's scratch folder: every machine sees it, and no kill orphans it.
     spec.out.mkdir(parents=True, exist_ok=True)
-    file, ranks = spec.out / "job.pickle", spec.world_size
+    spec_file, world_size = spec.out / "job.pickle", spec.world_size
     processes: list[RankProcess] = []
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            file.write_bytes(pickle.dumps(spec))
+            spec_file.write_bytes(pickle.dumps(spec))
             if cluster:
-                processes.append(cluster.announce(file))
+                processes.append(cluster.announce(spec_file))
             else:
-                meeting = Rendezvous(str(Path(scratch, "meeting")))
-                for rank in range(ranks):
-                    processes.append(RankProcess(RankInfo(rank, ranks, rank, ranks), file, meeting))
+                rendezvous = Rendezvous(str(Path(scratch, "rendezvous")))
+                for rank in range(world_size):
+                    rank_info = RankInfo(rank, world_size, rank, world_size)
+                    processes.append(RankProcess(rank_info, spec_file, rendezvous))
             return _supervise(processes, log, cluster)
         finally:
             for process in processes:
                 process.kill()
-            file.unlink(missing_ok=True)
+            spec_file.unlink(missing_ok=True)
 
 
 def _supervise(processes: list[RankProcess], log: Log, cluster: Cluster | None) -> ShardSizes:
-    held: dict[RankProcess, ShardSizes] = {}
+    sizes: dict[RankProcess, ShardSizes] = {}
     while not all(process.ended for process in processes):
         time.sleep(POLL_SECONDS)
         if cluster:
@@ -73,7 +74,7 @@ def _supervise(processes: list[RankProcess], log: Log, cluster: Cluster | None) 
         for process in processes:
             for message in process.messages():
                 if isinstance(message, ShardSizes):
-                    held[process] = message
+                    sizes[process] = message
                 else:
                     log(*message)
-    return held[processes[0]]
+    return sizes[processes[0]]

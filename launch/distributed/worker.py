@@ -1,4 +1,4 @@
-"""One rank of one stage, in a new process. DeepSpeed cannot be set up twice in one."""
+"""The process that trains one rank of one stage. A process can set DeepSpeed up only once."""
 
 import multiprocessing
 import os
@@ -22,30 +22,30 @@ from forkwise.rl.distributed.zero import init_distributed
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """The ranks of one machine meet through a file: a TCP store listens on every interface."""
+    """Where ranks find each other: a file on one machine, as a TCP store opens every interface."""
 
     name: str  # the file, or a prefix in the store
     address: tuple[str, int] | None = None
 
-    def store(self, ranks: int) -> dist.Store:
+    def store(self, world_size: int) -> dist.Store:
         if self.address:
             return dist.PrefixStore(self.name, dist.TCPStore(*self.address))
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        return dist.FileStore(self.name, ranks)
+        return dist.FileStore(self.name, world_size)
 
 
 class RankProcess:
-    def __init__(self, place: RankInfo, job: Path, meeting: Rendezvous) -> None:
+    def __init__(self, info: RankInfo, spec_file: Path, rendezvous: Rendezvous) -> None:
         context = multiprocessing.get_context("spawn")
-        self._rank = place.rank
-        self._pipe, theirs = context.Pipe(duplex=False)
-        self._process = context.Process(target=_main, args=(place, job, meeting, theirs))
+        self._rank = info.rank
+        self._pipe, sender = context.Pipe(duplex=False)
+        self._process = context.Process(target=_main, args=(info, spec_file, rendezvous, sender))
         self._process.start()
-        theirs.close()
+        sender.close()
         self.ended = False
 
     def messages(self) -> Iterator[Any]:
-        """Those that have come. Raises what the rank raised, or that it died."""
+        """Yield the messages received so far, and raise if the rank has failed or died."""
         code = self._process.exitcode
         while self._pipe.poll():
             try:
@@ -56,8 +56,8 @@ class RankProcess:
                 raise message
             yield message
         if code:
-            how = f"was killed by signal {-code}" if code < 0 else "failed with the error above"
-            raise RankFailure(f"rank {self._rank} {how}")
+            cause = f"was killed by signal {-code}" if code < 0 else "failed with the error above"
+            raise RankFailure(f"rank {self._rank} {cause}")
         self.ended = code == 0
 
     def kill(self) -> None:
@@ -65,27 +65,27 @@ class RankProcess:
         self._process.join()
 
 
-def _main(place: RankInfo, job: Path, meeting: Rendezvous, pipe: Connection) -> None:
-    watch = threading.Thread(target=_end_with_parent, daemon=True)
-    watch.start()
+def _main(info: RankInfo, spec_file: Path, rendezvous: Rendezvous, pipe: Connection) -> None:
+    watchdog = threading.Thread(target=_exit_with_parent, daemon=True)
+    watchdog.start()
     os.dup2(2, 1)  # DeepSpeed prints on standard output, which is kept for results
     quiet_libraries()
     keep_freed_memory()
     try:
-        init_distributed(place, meeting.store(place.ranks))
+        init_distributed(info, rendezvous.store(info.ranks))
         from forkwise.rl.train import train_stage
 
-        pipe.send(train_stage(pickle.loads(job.read_bytes()), lambda *row: pipe.send(row)))
+        pipe.send(train_stage(pickle.loads(spec_file.read_bytes()), lambda *row: pipe.send(row)))
     except Exception as error:
         if not isinstance(error, Paused) and not explain(error):
             raise
         pipe.send(error if isinstance(error, Paused) else UserError(explain(error)))
-        watch.join()  # to leave now would make the other ranks fail, and bury the message
+        watchdog.join()  # exiting now would make the other ranks fail, and bury the message
     dist.barrier()
     dist.destroy_process_group()
 
 
-def _end_with_parent() -> None:
+def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

@@ -9,22 +9,22 @@ from forkwise.data.trace import Trace
 from forkwise.errors import UserError
 from forkwise.report.record import RunRecord
 
-_ANSWERS, _TOKENS = 8, 256  # of the last evaluation, and of the beginning of each
-# Rounding tips a near tie now and then, so the largest gap grows with an answer's length, and the
-# share of tokens with a clear gap does not.
+_ANSWERS, _TOKENS = 8, 256  # how many answers are replayed, and how many tokens of each
+# Rounding flips a near tie now and then, so the largest gap grows with an answer's length. The
+# check therefore uses the share of tokens with a clear gap, which does not.
 _CLEAR_GAP = 0.25  # nats below the model's first choice
-_EXCUSED_SHARE, _EXCUSED_TOKENS = 0.05, 2
+_TOLERATED_SHARE, _TOLERATED_TOKENS = 0.05, 2
 
 
 def check_files(copy: Path, evaluated: Path) -> None:
     """Refuse a copy of the final model that differs from what is left of the evaluated one."""
     for original in sorted(evaluated.glob("[!.]*")):
-        if not (ours := copy / original.name).is_file():
+        if not (file := copy / original.name).is_file():
             continue
-        cut_short = ours.suffix == ".safetensors" and original.stat().st_size < ours.stat().st_size
-        if not cut_short and not filecmp.cmp(ours, original, shallow=False):
+        truncated = file.suffix == ".safetensors" and original.stat().st_size < file.stat().st_size
+        if not truncated and not filecmp.cmp(file, original, shallow=False):
             raise UserError(
-                f"the final model's {ours.name} differs from {original}, which the run evaluated, "
+                f"the final model's {file.name} differs from {original}, which the run evaluated, "
                 "and a changed model gives other answers. Restore the changed one from the other. "
                 "Nothing is exported."
             )
@@ -48,7 +48,7 @@ def check_reload(model: Path, record: RunRecord) -> None:
         raise _refusal("its tokenizer spells the stored tokens differently")
     gaps = greedy_gaps(reasoner, traces, _TOKENS)
     missed = sum(not gap <= _CLEAR_GAP for gap in gaps)  # NaN too
-    if missed > _EXCUSED_TOKENS + _EXCUSED_SHARE * len(gaps):
+    if missed > _TOLERATED_TOKENS + _TOLERATED_SHARE * len(gaps):
         raise _refusal(f"it would not choose {missed} of {len(gaps)} tokens")
     console.print(
         f"reloaded, it agrees with {len(gaps) - missed} of {len(gaps)} tokens "

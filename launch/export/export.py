@@ -1,4 +1,4 @@
-"""The `export` command, and the export at the end of a run."""
+"""Exporting a run's final model, for the `export` command and at the end of a run."""
 
 import logging
 import re
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 def check_export(config: Config) -> None:
-    """What would stop the export at the end of a long run stops it now."""
+    """Refuse before training whatever would stop the export at the end of the run."""
     if config.export.gguf and config.model.name:
         check_base_for_gguf(config)
     if config.export.repo or config.export.gguf:
@@ -49,7 +49,7 @@ def is_exported(folder: RunFolder, settings: Export) -> bool:
 
 
 def export_run(folder: RunFolder, settings: Export) -> None:
-    check_export_settings(settings)
+    check_settings(settings)
     record = folder.as_record()
     if not record.is_finished() or not folder.model.is_dir():
         raise UserError(f"{folder.root} has no final model yet: give its `run` command again")
@@ -59,18 +59,18 @@ def export_run(folder: RunFolder, settings: Export) -> None:
 
     with folder.locked():
         _check_destination(folder, settings)
-        there = hub.claim(settings) if settings.repo else []
+        remote_files = hub.claim(settings) if settings.repo else []
         names = _write(folder, record, settings)
     print(f"The export is in {folder.export}", file=result_stream(), flush=True)
     if settings.repo:
-        again = ["forkwise", "export", str(folder.root), "--repo", settings.repo]
-        again += [f"--{flag}" for flag in ("public", "gguf") if getattr(settings, flag)]
-        again += ["--license", settings.license] if settings.license else []
-        address = hub.upload(folder.export, settings, there, shlex.join(again), names)
-        print(f"It is uploaded to {address}", file=result_stream())
+        retry = ["forkwise", "export", str(folder.root), "--repo", settings.repo]
+        retry += [f"--{flag}" for flag in ("public", "gguf") if getattr(settings, flag)]
+        retry += ["--license", settings.license] if settings.license else []
+        url = hub.upload(folder.export, settings, remote_files, shlex.join(retry), names)
+        print(f"It is uploaded to {url}", file=result_stream())
 
 
-def check_export_settings(settings: Export) -> None:
+def check_settings(settings: Export) -> None:
     if settings.repo is not None and not _REPO.fullmatch(settings.repo):
         raise UserError("a Hub repository is named owner/name")
     if settings.license is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", settings.license):
@@ -80,17 +80,17 @@ def check_export_settings(settings: Export) -> None:
 
 
 def _check_destination(folder: RunFolder, settings: Export) -> None:
-    """Refuse an export that would replace an edited file, or that the kept card would belie."""
+    """Refuse an export that would replace an edited file, or keep a card that does not fit it."""
     output, card = folder.output(folder.export), folder.export / _CARD
     output.check(output.written().keys() - {_CARD, *[_GGUF] * (not settings.gguf)})
     if not _keeps_card(folder):
         return
-    way_out = "Edit it, or move it away to get a new card."
+    advice = "Edit it, or move it away to get a new card."
     if not _has_licence(card, settings):
-        raise NotOwned(f"{card} stays, and does not say `license: {settings.license}`. {way_out}")
-    # A card of the release before records has the export's path in its examples.
+        raise NotOwned(f"{card} stays, and does not say `license: {settings.license}`. {advice}")
+    # A card written by release 0.1 has the export's path in its examples.
     if settings.repo and re.search(rb"""["']/[^\n"']*/export["']""", card.read_bytes()):
-        raise NotOwned(f"{card} stays, and would publish a path of this machine. {way_out}")
+        raise NotOwned(f"{card} stays, and would publish a path of this machine. {advice}")
 
 
 def _keeps_card(folder: RunFolder) -> bool:
@@ -111,7 +111,7 @@ def _check_final_model(changed: Path | None) -> None:
 
 
 def _write(folder: RunFolder, record: RunRecord, settings: Export) -> list[str]:
-    """Returns the names of the export's files. What else lies in its folder is the user's."""
+    """Write the export folder, and return its file names. Other files there are the user's."""
     adopt_copies(folder, folder.export, [folder.model, *merged_models(folder)])
     keep = [_CARD] * _keeps_card(folder)
     with folder.output(folder.export).folder(keep=keep) as draft:
@@ -121,7 +121,7 @@ def _write(folder: RunFolder, record: RunRecord, settings: Export) -> list[str]:
         names = files_in(draft)
     if keep:
         _log.warning(
-            "%s is not as forkwise wrote it, and stays, though its figures may be out of date. "
+            "%s is not as forkwise wrote it, and stays, though its metrics may be out of date. "
             "For a new card, move it away and export again.",
             folder.export / _CARD,
         )

@@ -1,4 +1,4 @@
-"""What an export adds to a copy of the final model, and what it takes out."""
+"""Completing a copy of the final model as an export: checks, the model card and any GGUF file."""
 
 import logging
 from pathlib import Path
@@ -20,8 +20,8 @@ def check_base_for_gguf(config: Config) -> None:
     from forkwise.models.load import load_vocabulary
 
     assert config.model.name
-    check_gguf(shape := model_config(config))
-    gguf_tokenizer(load_vocabulary(config.model.name, shape))
+    check_gguf(architecture := model_config(config))
+    gguf_tokenizer(load_vocabulary(config.model.name, architecture))
 
 
 def complete_export(copy: Path, evaluated: Path, record: RunRecord, settings: Export) -> None:
@@ -30,22 +30,17 @@ def complete_export(copy: Path, evaluated: Path, record: RunRecord, settings: Ex
     `evaluated` is the last stage's model folder, which the user may have deleted.
     """
     check_files(copy, evaluated)
-    from forkwise.models.load import (
-        load_model,
-        load_model_config,
-        load_vocabulary,
-        write_stop_tokens,
-    )
+    from forkwise.models import load
     from forkwise.report.card import model_card
 
     quiet_libraries()
-    vocabulary = load_vocabulary(copy, load_model_config(copy))
-    write_stop_tokens(copy, vocabulary)  # an older run has only the base model's
+    vocabulary = load.load_vocabulary(copy, load.load_model_config(copy))
+    load.write_stop_tokens(copy, vocabulary)  # an older run has only the base model's
     remove_private_values(copy)
     if settings.gguf:
         from forkwise.models.gguf import write_gguf
 
-        write_gguf(*load_model(copy), copy / "model.gguf")
+        write_gguf(*load.load_model(copy), copy / "model.gguf")
     check_reload(copy, record)
     if not record.stages[-1].summary["eval"]["spawn_rate"]:
         _log.warning("The model forks on none of its test problems, and its card says so.")

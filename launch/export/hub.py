@@ -1,4 +1,4 @@
-"""The Hugging Face Hub: a base model's licence, and uploading. The client finds the token."""
+"""Reading a base model's licence from the Hugging Face Hub, and uploading with the user's token."""
 
 import glob
 import logging
@@ -15,7 +15,7 @@ from forkwise.configs.schema import Export
 from forkwise.data.loaders.rows import is_dataset
 from forkwise.errors import UserError
 
-OUR_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|model\.gguf")
+_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|model\.gguf")
 _MODEL_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _LICENCE = ("license", "license_name", "license_link")
 
@@ -23,10 +23,10 @@ _log = logging.getLogger(__name__)
 
 
 def claim(settings: Export) -> list[str]:
-    """Make the repository, or find that it may be written to. Returns the files that it has."""
+    """Create the repository or check that it is writable, and return the files that it has."""
     api, repo = HfApi(), settings.repo
     assert repo
-    with _explained(f"cannot write to {repo}", "Check `hf auth whoami`, and the token's rights."):
+    with _hub_errors(f"cannot write to {repo}", "Check `hf auth whoami`, and the token's rights."):
         try:
             api.create_repo(repo, private=not settings.public)
             return []
@@ -35,30 +35,30 @@ def claim(settings: Export) -> list[str]:
                 raise
             try:
                 api.auth_check(repo, write=True)
-                found = api.model_info(repo)
+                info = api.model_info(repo)
             except HfHubHTTPError as second:
                 missing = second.response.status_code in (404, 405, 501)
                 if status == 409 and missing and not isinstance(second, RepositoryNotFoundError):
                     return []  # a mirror that lacks these routes
                 raise (second if status == 409 else error) from None
-    if found.private is False and not settings.public:
+    if info.private is False and not settings.public:
         raise UserError(f"{repo} is public. To upload to it, give --public or export.public=true")
-    if found.private and settings.public:
+    if info.private and settings.public:
         _log.warning("%s is private, and stays so until you change that on the Hub.", repo)
-    return [file.rfilename for file in found.siblings or ()]
+    return [file.rfilename for file in info.siblings or ()]
 
 
 def upload(
-    folder: Path, settings: Export, there: list[str], again: str, names: Collection[str]
+    folder: Path, settings: Export, remote_files: list[str], retry: str, names: Collection[str]
 ) -> str:
     """Upload the files of `folder` that have these `names`, and return the repository's address.
 
-    Weights that were `there` under other names go, since a loader might prefer them.
+    Weights in `remote_files` under other names are deleted, since a loader might prefer them.
     """
     assert settings.repo
-    stale = [name for name in there if OUR_WEIGHTS.fullmatch(name) and name not in names]
+    stale = [name for name in remote_files if _WEIGHT_FILE.fullmatch(name) and name not in names]
     api = HfApi()
-    with _explained("the upload failed", f"Nothing is lost. To try again: {again}"):
+    with _hub_errors("the upload failed", f"Nothing is lost. To try again: {retry}"):
         api.upload_folder(
             repo_id=settings.repo,
             folder_path=folder,
@@ -72,7 +72,7 @@ def upload(
 
 
 def lineage(base: str | None) -> dict[str, str]:
-    """A card's `base_model` and licence, from the card of the model that a run began with.
+    """Read a card's `base_model` and licence from the card of the model that a run began with.
 
     A relative path looks like a Hub id from another directory, so a name is given only if the Hub
     or its cache knows it.
@@ -85,14 +85,14 @@ def lineage(base: str | None) -> dict[str, str]:
         card = ModelCard.load(path, ignore_metadata_errors=True).data.to_dict()
     except Exception:  # missing, unreachable or malformed: the caller says that it has no licence
         return {"base_model": base} if not local and _is_on_hub(base) else {}
-    found = {key: card[key] for key in _LICENCE if isinstance(card.get(key), str)}
+    metadata = {key: card[key] for key in _LICENCE if isinstance(card.get(key), str)}
     if not local:
-        found["base_model"] = base
-    elif _is_on_hub(earlier := str(card.get("base_model", ""))):  # trainers write paths there too
-        found["base_model"] = earlier
-    if not re.match("https?://", link := found.pop("license_link", "")):
+        metadata["base_model"] = base
+    elif _is_on_hub(ancestor := str(card.get("base_model", ""))):  # trainers write paths there too
+        metadata["base_model"] = ancestor
+    if not re.match("https?://", link := metadata.pop("license_link", "")):
         link = f"https://huggingface.co/{base}/blob/main/{link}" if link and not local else ""
-    return found | ({"license_link": link} if link else {})
+    return metadata | ({"license_link": link} if link else {})
 
 
 def is_public_dataset(source: str) -> bool:
@@ -110,11 +110,11 @@ def _is_on_hub(model: str) -> bool:
 
 
 @contextmanager
-def _explained(what: str, advice: str) -> Iterator[None]:
+def _hub_errors(what: str, advice: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # those of the client, of its transport and of its uploader
-        said = str(error) or type(error).__name__
+    except Exception as error:  # the client, its transport and its uploader each have their own
+        message = str(error) or type(error).__name__
         if token := get_token():
-            said = said.replace(token, "[token]")
-        raise UserError(f"{what}: {shorten(said, 400)} {advice}") from None
+            message = message.replace(token, "[token]")
+        raise UserError(f"{what}: {shorten(message, 400)} {advice}") from None

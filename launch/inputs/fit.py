@@ -20,16 +20,15 @@ from forkwise.tasks.synthesis.synthesize import read_trace
 if TYPE_CHECKING:
     from forkwise.rl.dataset import TraceTokenizer
 
-_OUTLIERS = 0.05  # up to this share of the traces is left out, and changes no setting
-_HEADROOM = 1.25  # of `max_tokens` over the longest critical path
-_MEASURED = 200  # of a stage's drawn traces
-
-_MEASURES = {"max_width": lambda root: max(widths(root), default=0), "max_depth": depth}
+_OUTLIERS = 0.05  # up to this share of the traces is dropped, and changes no setting
+_HEADROOM = 1.25  # the ratio of `max_tokens` to the longest critical path
+_SAMPLED_TRACES = 200  # how many of a stage's generated traces are tokenized
+_FORK_LIMITS = {"max_width": lambda root: max(widths(root), default=0), "max_depth": depth}
 
 _log = logging.getLogger(__name__)
 
 
-class Misfit(UserError):
+class ThreadsMismatch(UserError):
     """A setting of `threads` does not fit a stage's traces."""
 
 
@@ -38,43 +37,43 @@ def fit_forks(rules: Threads, pools: Sequence[Sequence[Problem]], unset: Collect
     for pool in pools if unset else ():
         roots = _trees(pool).values()
         forked = [root for root in roots if forks(root)]
-        blind = sum(map(_returns_nothing, forked)) if rules.join == "results" else 0
-        if "threads.join" in unset and blind > _OUTLIERS * len(forked):
-            _set(rules, "join", "full", f"the threads of {blind} traces return no results")
-        for key, measure in _MEASURES.items():
-            past = [size for size in map(measure, roots) if size > getattr(rules, key)]
-            is_usual = len(past) > max(1, _OUTLIERS * len(roots)) or len(past) == len(roots) > 0
-            if f"threads.{key}" in unset and is_usual:
-                _set(rules, key, max(past), f"{len(past)} traces need more")
+        empty = sum(map(_returns_nothing, forked)) if rules.join == "results" else 0
+        if "threads.join" in unset and empty > _OUTLIERS * len(forked):
+            _set(rules, "join", "full", f"the threads of {empty} traces return no results")
+        for key, measure in _FORK_LIMITS.items():
+            over = [size for size in map(measure, roots) if size > getattr(rules, key)]
+            is_common = len(over) > max(1, _OUTLIERS * len(roots)) or len(over) == len(roots) > 0
+            if f"threads.{key}" in unset and is_common:
+                _set(rules, key, max(over), f"{len(over)} traces need more")
 
 
 def mark_misfits(
     stage: str, problems: Sequence[Problem], rules: Threads, *, begun: bool
 ) -> list[Problem]:
-    """The problems, with a `fault` on each whose trace does not fit the rules.
+    """Return the problems, with a `fault` on each whose trace does not fit the rules.
 
-    Where these are no exception, the rules are wrong, and a stage that has not `begun` is refused.
+    If such traces are common, the rules are wrong, and a stage that has not `begun` is refused.
     """
     trees, faults = _trees(problems), dict[int, str]()
     forked = [index for index, root in trees.items() if forks(root)]
-    blind = [i for i in forked if rules.join == "results" and _returns_nothing(trees[i])]
-    if len(blind) <= _OUTLIERS * len(forked):
-        faults = dict.fromkeys(blind, "whose threads return nothing to threads.join=results")
+    empty = [i for i in forked if rules.join == "results" and _returns_nothing(trees[i])]
+    if len(empty) <= _OUTLIERS * len(forked):
+        faults = dict.fromkeys(empty, "whose threads return nothing to threads.join=results")
     elif not begun:
-        raise Misfit(
-            f"stages.{stage}: in {len(blind)} of {len(forked)} forked traces no thread returns a "
+        raise ThreadsMismatch(
+            f"stages.{stage}: in {len(empty)} of {len(forked)} forked traces no thread returns a "
             "result, so with threads.join=results the parent would see none of their work "
-            f"({_places(problems, blind)}). Set threads.join=full or cache"
+            f"({_places(problems, empty)}). Set threads.join=full or cache"
         )
-    for key, measure in _MEASURES.items():
+    for key, measure in _FORK_LIMITS.items():
         limit = getattr(rules, key)
-        past = {index: size for index, root in trees.items() if (size := measure(root)) > limit}
-        if 2 * len(past) > len(trees):
-            raise Misfit(
-                f"stages.{stage}: {len(past)} of {len(trees)} traces are past "
-                f"threads.{key}={limit} ({_places(problems, past)}). Set it to {max(past.values())}"
+        over = {index: size for index, root in trees.items() if (size := measure(root)) > limit}
+        if 2 * len(over) > len(trees):
+            raise ThreadsMismatch(
+                f"stages.{stage}: {len(over)} of {len(trees)} traces are past "
+                f"threads.{key}={limit} ({_places(problems, over)}). Set it to {max(over.values())}"
             )
-        faults |= dict.fromkeys(past, f"past threads.{key}={limit}")
+        faults |= dict.fromkeys(over, f"past threads.{key}={limit}")
     return [replace(p, fault=faults[i]) if i in faults else p for i, p in enumerate(problems)]
 
 
@@ -88,9 +87,9 @@ def fit_max_tokens(
 
     A limit that the recipe sets is checked against the rows of files alone.
     """
-    drawn = _MEASURED if "threads.max_tokens" in unset else 0
+    sampled = _SAMPLED_TRACES if "threads.max_tokens" in unset else 0
     for stage, problems in traces.items():
-        measured = [p for number, p in enumerate(problems) if p.source or number < drawn]
+        measured = [p for number, p in enumerate(problems) if p.source or number < sampled]
         examples = tokenizer().examples(measured, f"stages.{stage}")[0] if measured else []
         paths = [critical_path(example.trace.root) for example in examples]
         if not (long := [path for path in paths if path > rules.max_tokens]):
@@ -101,7 +100,7 @@ def fit_max_tokens(
         if "threads.max_tokens" in unset:
             _set(rules, "max_tokens", enough, f"the longest critical path has {max(long)} tokens")
         elif 2 * len(long) > len(paths):
-            raise Misfit(
+            raise ThreadsMismatch(
                 f"stages.{stage}: {finding}, so most answers would be cut short. "
                 f"Set it to {enough}, or leave it out"
             )
@@ -110,7 +109,7 @@ def fit_max_tokens(
 
 
 def _trees(problems: Sequence[Problem]) -> dict[int, Thread]:
-    """The trees of the problems that bring a readable trace, by index."""
+    """Parse the problems that have a readable trace, and return their trees by index."""
     trees = {}
     for index, problem in enumerate(problems):
         with suppress(UserError):  # synthesis names the row

@@ -16,7 +16,7 @@ from forkwise.data.left_out import LeftOut
 from forkwise.data.loaders.problems import read_problems
 from forkwise.data.problems import Problem, texts_of
 from forkwise.errors import UserError
-from forkwise.launch.inputs.fit import Misfit, fit_forks, fit_max_tokens, mark_misfits
+from forkwise.launch.inputs.fit import ThreadsMismatch, fit_forks, fit_max_tokens, mark_misfits
 from forkwise.launch.inputs.inherit import inherit_from_model
 from forkwise.launch.inputs.sources import check_inputs
 from forkwise.launch.run_folder.folder import RunFolder
@@ -28,35 +28,35 @@ from forkwise.tasks.task import Task
 if TYPE_CHECKING:
     from forkwise.rl.dataset import TraceTokenizer
 
-_SAMPLE = 500
+_SAMPLE = 500  # problems of each task, for estimating a new model's vocabulary
 
 
 @dataclass(frozen=True)
 class Inputs:
     held_out: dict[str, HeldOut]  # by label: every task of the run, and its retention sets
-    own: dict[str, dict[str, ProblemSet]]  # by stage: those of the tasks that it trains on
-    train: dict[str, list[Problem]]  # by stage; with traces for an SFT stage, but for self-training
-    syntheses: dict[str, Synthesis]  # of the stages that have their traces
+    own: dict[str, dict[str, ProblemSet]]  # by stage and label: the held-out sets of its own tasks
+    train: dict[str, list[Problem]]  # by stage; an SFT stage's have traces, unless it self-trains
+    syntheses: dict[str, Synthesis]  # by stage, for those whose traces are already written
     tokenizer: Callable[[], TraceTokenizer]  # loaded on first use, since it needs torch
 
     def digest(self, stage: str) -> str:
-        """Of what a stage is trained and tested on."""
+        """Hash the problems that a stage is trained and tested on."""
         tested = [problem for own in self.own[stage].values() for problem in own.test]
         return digest_of([*self.train[stage], *tested])
 
 
 def sample_texts(config: Config) -> list[str]:
-    """Some of the questions and traces of a run."""
+    """Sample some of the questions and traces of a run."""
     found: list[Problem] = []
     for source in check_inputs(config)[0].values():
-        drawn = source.problems.train(_SAMPLE, str(config.seed))[:_SAMPLE]
-        made = synthesize(source.held_out.task, drawn, 0.5, config.threads, Random(config.seed))
-        found += [*drawn, *made.traces]
+        sample = source.problems.train(_SAMPLE, str(config.seed))[:_SAMPLE]
+        made = synthesize(source.held_out.task, sample, 0.5, config.threads, Random(config.seed))
+        found += [*sample, *made.traces]
     return list(texts_of(found))
 
 
 def gather_inputs(config: Config, begun: Mapping[str, Path], unset: Collection[str] = ()) -> Inputs:
-    """Read, draw and write what each stage trains on.
+    """Read or generate the problems and traces that each stage trains on.
 
     `begun` has the trace file of each stage that is finished or has a checkpoint. The settings
     in `unset` are changed in `config`, to follow the model and to fit the traces.
@@ -64,21 +64,20 @@ def gather_inputs(config: Config, begun: Mapping[str, Path], unset: Collection[s
     sources, held_out = check_inputs(config)
     unset = inherit_from_model(config, unset)
     own, train, syntheses = {}, {}, {}
-    pools: dict[str, list[tuple[Task, list[Problem]]]] = {}  # of the stages that need traces
+    pools: dict[str, list[tuple[Task, list[Problem]]]] = {}  # by stage, if it needs traces
     for name, stage in config.stages.items():
         seed = f"{config.seed}/{name}"
         own[name] = {label: sources[label].held_out for label in config.tasks_of(name)}
         used = [sources[label] for label in own[name]]
         if isinstance(stage, GrpoStage):
-            train[name] = _with_gold(
-                name, used[0].problems.train(stage.steps * stage.prompts, seed)
-            )
+            pool = used[0].problems.train(stage.steps * stage.prompts, seed)
+            train[name] = _with_gold(name, pool)
             continue
         assert isinstance(stage, SftStage)
-        if stage.traces == "self":  # they are sampled when the stage comes
+        if stage.traces == "self":  # its traces are sampled when the stage starts
             pool = _with_gold(name, used[0].problems.train(stage.prompts, seed))
             train[name] = Random(seed).sample(pool, min(stage.prompts, len(pool)))
-        elif stage.traces == "teacher" and name in begun:  # asked again, it might differ
+        elif stage.traces == "teacher" and name in begun:  # a second request might differ
             train[name] = read_problems(begun[name])
         else:
             count = -(-stage.steps * stage.batch_size // len(used))
@@ -90,20 +89,19 @@ def gather_inputs(config: Config, begun: Mapping[str, Path], unset: Collection[s
             rng, syntheses[name] = Random(f"{config.seed}/{name}"), Synthesis([], 0, Counter())
             for task, pool in parts:
                 marked = mark_misfits(name, pool, config.threads, begun=name in begun)
-                syntheses[name] += _write_traces(config, name, task, marked, rng)
-            train[name] = accept(name, syntheses[name])
+                syntheses[name] += _synthesize(config, name, task, marked, rng)
+            train[name] = accept_traces(name, syntheses[name])
         new = {name: train[name] for name in pools if name not in begun}
         fit_max_tokens(config.threads, new, tokenizer, unset)
-    except Misfit as error:
+    except ThreadsMismatch as error:
         if not begun:
             raise
         raise UserError(
             f"{error}. The run in {config.run.dir} has begun, and keeps its settings: do so in a "
             "new run.dir, with model.name set to this run's last model"
         ) from None
-    return Inputs(
-        held_out, own, {name: train[name] for name in config.stages}, syntheses, tokenizer
-    )
+    in_order = {name: train[name] for name in config.stages}
+    return Inputs(held_out, own, in_order, syntheses, tokenizer)
 
 
 def _load_tokenizer(config: Config, problems: list[Problem]) -> TraceTokenizer:
@@ -121,7 +119,7 @@ def _load_tokenizer(config: Config, problems: list[Problem]) -> TraceTokenizer:
 
 
 def _with_gold(stage: str, problems: list[Problem]) -> list[Problem]:
-    """The problems whose answers can be judged, for a stage that learns from verdicts."""
+    """Keep the problems that have a gold answer, for a stage that learns from judged answers."""
     kept, left_out = [], LeftOut()
     for problem in problems:
         if problem.has_gold():
@@ -134,15 +132,15 @@ def _with_gold(stage: str, problems: list[Problem]) -> list[Problem]:
     return kept
 
 
-def accept(stage: str, synthesis: Synthesis) -> list[Problem]:
-    """Say what was kept and dropped."""
+def accept_traces(stage: str, synthesis: Synthesis) -> list[Problem]:
+    """Print how many traces a stage kept and dropped, and return them. Having none is an error."""
     if not synthesis.traces:
         raise UserError(f"stages.{stage} has nothing to train on: {synthesis}")
     console.print(f"{stage}: {synthesis}")
     return synthesis.traces
 
 
-def _write_traces(
+def _synthesize(
     config: Config, name: str, task: Task, pool: list[Problem], rng: Random
 ) -> Synthesis:
     stage = config.stages[name]

@@ -1,4 +1,4 @@
-"""Settings that a recipe leaves out follow the run that has begun, or else the model."""
+"""Filling in the settings that a recipe leaves out, from the begun run or else from the model."""
 
 from collections.abc import Collection
 from dataclasses import asdict
@@ -10,12 +10,12 @@ from forkwise.console import console
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.models.metadata import read_metadata
 
-_OF_A_MODEL = [
+_MODEL_KEYS = [
     *(f"threads.{key}" for key in asdict(Config().threads)),
     *(f"latency.{key}" for key in asdict(Config().latency)),
 ]
-# The defaults of the last three differ between releases, and a run ends as it began.
-_OF_A_RUN = [*_OF_A_MODEL, "merge.method", "merge.max_correction", "eval.subset"]
+# The defaults of the last three differ between releases, and a resumed run keeps its own.
+_RUN_KEYS = [*_MODEL_KEYS, "merge.method", "merge.max_correction", "eval.subset"]
 
 
 def inherit_from_run(config: Config, given: Collection[str]) -> frozenset[str]:
@@ -24,9 +24,9 @@ def inherit_from_run(config: Config, given: Collection[str]) -> frozenset[str]:
     Returns the keys that the model and the traces may still decide.
     """
     if (folder := RunFolder(Path(config.run.dir))).begun():
-        _copy(folder.stored_config(), config, [key for key in _OF_A_RUN if key not in given])
+        _copy(folder.stored_config(), config, [key for key in _RUN_KEYS if key not in given])
         return frozenset()
-    return frozenset(_OF_A_MODEL) - set(given)
+    return frozenset(_MODEL_KEYS) - set(given)
 
 
 def inherit_from_model(config: Config, unset: Collection[str]) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""A run's sources of problems, and what it holds out of each."""
+"""Loading a run's sources of problems, and keeping held-out problems out of training."""
 
 import re
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ class Source:
 
 
 def check_inputs(config: Config) -> tuple[dict[str, Source], dict[str, HeldOut]]:
-    """The quick part of `gather_inputs`: the tasks, and all that is scored, by label."""
+    """Load the tasks and the held-out sets, by label. This is the quick part of `gather_inputs`."""
     if config.model.name is not None:
         check_model_name(config.model.name)
     if config.reward.function:
@@ -31,12 +31,12 @@ def check_inputs(config: Config) -> tuple[dict[str, Source], dict[str, HeldOut]]
     test, validation = config.eval.problems, config.validation_size()
     seed, subset = config.seed, config.eval.subset
     sources: dict[str, Source] = {}
-    held: dict[str, HeldOut] = {}
+    sets: dict[str, HeldOut] = {}
     for label, settings in config.all_tasks().items():
-        with _under(f"tasks.{label}" if label in config.tasks else None):
+        with _errors_under(f"tasks.{label}" if label in config.tasks else None):
             task = load_task(settings.name, settings.options)
             problems = Problems(task, settings, validation, seed=seed, subset=subset)
-            held[label] = own = ProblemSet(
+            sets[label] = own = ProblemSet(
                 task,
                 problems.test(test, seed),
                 problems.validation(validation, seed),
@@ -45,39 +45,37 @@ def check_inputs(config: Config) -> tuple[dict[str, Source], dict[str, HeldOut]]
                 problems.tests_on_training_rows(),
             )
         sources[label] = Source(problems, own)
-    for label, kept in config.retention.items():
-        with _under(f"retention.{label}"):
-            held[label] = retention_set(kept, test, validation, seed, subset)
+    for label, retention in config.retention.items():
+        with _errors_under(f"retention.{label}"):
+            sets[label] = retention_set(retention, test, validation, seed, subset)
     if validation:
-        keep_apart(held)
-    names = {label: kept.task for label, kept in config.retention.items()}
+        keep_apart(sets)
+    names = {label: retention.task for label, retention in config.retention.items()}
     names |= {label: settings.name for label, settings in config.all_tasks().items()}
-    for (trained, source), (label, held_out) in product(sources.items(), held.items()):
+    for (trained, source), (label, held_out) in product(sources.items(), sets.items()):
         if isinstance(held_out, ProblemSet):
             _exclude(source, label, held_out, same_task=names[trained] == names[label])
-    return sources, held
+    return sources, sets
 
 
 def _exclude(source: Source, label: str, held_out: ProblemSet, *, same_task: bool) -> None:
-    """Keep what one set holds out from being trained on through one source."""
+    """Keep a held-out set's problems out of one source's training problems."""
     own = held_out is source.held_out
-    same_draws = same_task and source.problems.draws_training_problems()
+    generated = same_task and source.problems.draws_training_problems()
 
-    def is_apart_already(problem: Problem) -> bool:
+    def is_separate(problem: Problem) -> bool:
         if problem.source:
             return own  # `Problems` keeps the rows of its own files apart
-        # The hash parts a task's draws. One with too few to part shares them, and says so.
-        return same_draws and not problem.history and (own or split_of(problem) is not Split.TRAIN)
+        # A hash splits generated problems. A task with too few to split shares them, and warns.
+        return generated and not problem.history and (own or split_of(problem) is not Split.TRAIN)
 
     for kind, problems in {"test": held_out.tested(), "validation": held_out.validation}.items():
-        source.problems.exclude(
-            f"{kind} problems of {label}", filterfalse(is_apart_already, problems)
-        )
+        source.problems.exclude(f"{kind} problems of {label}", filterfalse(is_separate, problems))
 
 
 @contextmanager
-def _under(key: str | None) -> Iterator[None]:
-    """A task's messages name the keys of `task`, which are not those of a labelled one."""
+def _errors_under(key: str | None) -> Iterator[None]:
+    """Make a task's errors name the keys under `key`, in place of those under `task`."""
     try:
         yield
     except UserError as error:

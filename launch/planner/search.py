@@ -1,4 +1,4 @@
-"""The plan of a whole run, against the other ways to shard it."""
+"""Planning a whole run: its memory as configured, and under every other sharding."""
 
 import logging
 import os
@@ -17,8 +17,8 @@ from forkwise.configs.schema import Config, Sharding
 from forkwise.configs.validate import check_sharding
 from forkwise.errors import UserError
 from forkwise.launch.inputs.gather import sample_texts
-from forkwise.launch.planner.memory import Device, MemoryPlan, plan_stage
-from forkwise.launch.planner.sizes import Sizes, sizes_of
+from forkwise.launch.planner.memory import Device, plan_stage
+from forkwise.launch.planner.sizes import ModelSizes, sizes_of
 from forkwise.models.files import check_model_name
 from forkwise.models.init import new_config, new_tokenizer
 from forkwise.models.load import load_model_config
@@ -27,15 +27,15 @@ from forkwise.models.shapes import HUB_SHAPES
 
 GIB = 2**30
 _ASSUMED_MEMORY = 80 * GIB
-_USABLE = 0.95  # the rest is CUDA's own, and fragmentation
-_TENSORS = (1, 2, 4, 8)  # a wider group would span machines
-_CHOSEN = ("zero", "tensor", "offload_optimizer", "offload_parameters")
+_USABLE_SHARE = 0.95  # the rest is CUDA's own, and fragmentation
+_TENSOR_SIZES = (1, 2, 4, 8)  # a wider group would span machines
+_SEARCHED = ("zero", "tensor", "offload_optimizer", "offload_parameters")
 
 _log = logging.getLogger(__name__)
 
 
 def model_config(config: Config) -> Any:
-    """No weight is read. A new model's vocabulary is estimated from a sample of its traces."""
+    """Get the model's config without weights. A new model's vocabulary comes from sample traces."""
     name = config.model.name
     if name is None:
         return new_config(config.model.scratch, new_tokenizer(sample_texts(config)))
@@ -46,7 +46,7 @@ def model_config(config: Config) -> Any:
 
 
 def this_device(config: Config) -> Device:
-    """CPU ranks share the machine's memory."""
+    """Describe this machine's GPU, or one CPU rank's share of the memory."""
     if torch.cuda.is_available():
         memory = torch.cuda.get_device_properties(0).total_memory
     else:
@@ -54,30 +54,30 @@ def this_device(config: Config) -> Device:
     return Device(memory, compute_dtype(config.engine).itemsize)
 
 
-def gpu(config: Config, gibibytes: float | None) -> Device:
-    """One of that size, or this machine's, or else a common one."""
+def target_gpu(config: Config, gibibytes: float | None) -> Device:
+    """Describe a GPU of the given size, or else this machine's, or else one of 80 GiB."""
     if gibibytes is None and torch.cuda.is_available():
         return this_device(config)
     memory = int(gibibytes * GIB) if gibibytes else _ASSUMED_MEMORY
     return Device(memory, 4 if config.engine.dtype == "float32" else 2)
 
 
-def whole_plan(config: Config, model: Any, device: Device) -> dict[str, Any]:
-    """What `plan --json` prints."""
+def plan_run(config: Config, model: Any, device: Device) -> dict[str, Any]:
+    """Build the object that `plan --json` prints, with the cheapest sharding that fits."""
     check_split(model, config.sharding.tensor)
     sizes = sizes_of(model)
     strategies = []
     for other in _alternatives(config, model):
         summary = _summary(other, sizes, device)
         total = summary.pop("per_device_bytes")["total"]
-        strategies.append({"sharding": _chosen(other.sharding), "total": total, **summary})
+        strategies.append({"sharding": _as_json(other.sharding), "total": total, **summary})
     fitting = [strategy for strategy in strategies if strategy["fits"]]
     best = min(fitting, key=_cost, default=None)
     return {
         "model_parameters": sizes.elements(),
         "devices": config.launch.ranks,
         "device_bytes": device.memory,
-        "sharding": _chosen(config.sharding),
+        "sharding": _as_json(config.sharding),
         **_summary(config, sizes, device),
         "splits": _splits(sizes, config.sharding.tensor),
         "strategies": strategies,
@@ -86,7 +86,7 @@ def whole_plan(config: Config, model: Any, device: Device) -> dict[str, Any]:
 
 
 def check_plan(config: Config, model: Any, device: Device) -> None:
-    """Refuses a split that cannot be made, and warns if the run is not likely to fit."""
+    """Refuse a tensor split that cannot be made, and warn if the run is not likely to fit."""
     check_split(model, config.sharding.tensor)
     summary = _summary(config, sizes_of(model), device)
     if not summary["fits"]:
@@ -96,24 +96,22 @@ def check_plan(config: Config, model: Any, device: Device) -> None:
         )
 
 
-def _summary(config: Config, sizes: Sizes, device: Device) -> dict[str, Any]:
-    """Of the stage that needs the most memory. Of two alike, the later has more to list."""
-    plans: dict[str, MemoryPlan] = {
-        name: plan_stage(config, stage, sizes, device) for name, stage in config.stages.items()
-    }
+def _summary(config: Config, sizes: ModelSizes, device: Device) -> dict[str, Any]:
+    """Plan the stage that needs the most memory. A tie goes to the later, which lists more."""
+    plans = {key: plan_stage(config, stage, sizes, device) for key, stage in config.stages.items()}
     name = max(reversed(plans), key=lambda name: plans[name].per_device_bytes["total"])
-    fits = plans[name].per_device_bytes["total"] <= _USABLE * device.memory
+    fits = plans[name].per_device_bytes["total"] <= _USABLE_SHARE * device.memory
     return {"stage": name, **asdict(plans[name]), "fits": fits}
 
 
 def _cost(strategy: dict[str, Any]) -> tuple[bool, int, int]:
-    """Offloading is the last resort: its bytes take a far slower link, and a CPU does the step."""
+    """Rank a strategy. Offloading comes last, as its link is slow and a CPU does the step."""
     return strategy["offloaded_bytes"] > 0, strategy["communicated_bytes"], strategy["total"]
 
 
 def _alternatives(config: Config, model: Any) -> Iterator[Config]:
     offloads = [(False, False), (True, False), (True, True)]
-    for (optimizer, parameters), tensor, zero in product(offloads, _TENSORS, range(4)):
+    for (optimizer, parameters), tensor, zero in product(offloads, _TENSOR_SIZES, range(4)):
         sharding = Sharding(zero, tensor, optimizer, parameters, config.sharding.recompute)
         try:
             check_sharding(other := replace(config, sharding=sharding))
@@ -123,12 +121,12 @@ def _alternatives(config: Config, model: Any) -> Iterator[Config]:
         yield other
 
 
-def _chosen(sharding: Sharding) -> dict[str, Any]:
-    return {key: getattr(sharding, key) for key in _CHOSEN}
+def _as_json(sharding: Sharding) -> dict[str, Any]:
+    return {key: getattr(sharding, key) for key in _SEARCHED}
 
 
-def _splits(sizes: Sizes, tensor: int) -> dict[str, dict[str, Any]]:
-    """Each kind of matrix, over the ranks of a tensor group."""
+def _splits(sizes: ModelSizes, tensor: int) -> dict[str, dict[str, Any]]:
+    """Describe how each kind of matrix is split over the ranks of a tensor group."""
     splits = {}
     for name, shape in sizes.shapes.items():
         if len(shape) == 2:

@@ -1,4 +1,4 @@
-"""A model's sizes, from its config alone."""
+"""A model's dimensions and parameter shapes, read from its config without loading weights."""
 
 from dataclasses import dataclass
 from math import prod
@@ -12,51 +12,54 @@ from forkwise.data.trace import Tag
 
 
 @dataclass(frozen=True)
-class Sizes:
-    shapes: dict[str, tuple[int, ...]]  # of each parameter; a tied one counts once
-    tables: frozenset[str]  # of tokens
+class ModelSizes:
+    shapes: dict[str, tuple[int, ...]]  # by parameter name; a tied parameter counts once
+    embeddings: frozenset[str]  # the names of the input and output embeddings
     layers: int
     hidden: int
     mlp: int
-    queries: int  # the width of all heads together
-    keys: int
+    query_width: int  # summed over the heads, as is kv_width
+    kv_width: int
     vocabulary: int
 
-    def parts(self, tensor: int) -> list[int]:
-        """The elements of each parameter, on one rank of a tensor group."""
+    def parameter_sizes(self, tensor: int) -> list[int]:
+        """Count the elements of each parameter on one rank of a tensor group."""
         return [
             prod(shape) // (1 if split_axis(name) is None else tensor)
             for name, shape in self.shapes.items()
         ]
 
     def elements(self, tensor: int = 1) -> int:
-        return sum(self.parts(tensor))
+        return sum(self.parameter_sizes(tensor))
 
     def matrices(self) -> list[tuple[int, ...]]:
-        """The hidden ones, which Muon and LoRA act on."""
-        return [s for name, s in self.shapes.items() if len(s) == 2 and name not in self.tables]
+        """List the shapes of the hidden matrices, which Muon and LoRA act on."""
+        return [s for name, s in self.shapes.items() if len(s) == 2 and name not in self.embeddings]
+
+    def matrix_elements(self) -> int:
+        return sum(map(prod, self.matrices()))
 
     def adapter(self, rank: int) -> list[int]:
-        """The elements of each of LoRA's parameters."""
+        """Count the elements of each LoRA parameter."""
         factors = [rank * side for shape in self.matrices() for side in reversed(shape)]
-        tags = [len(Tag) * self.hidden] * len(self.tables)
+        tags = [len(Tag) * self.hidden] * len(self.embeddings)
         return [*tags[:1], *factors, *tags[1:]]
 
 
-def sizes_of(config: Any) -> Sizes:
+def sizes_of(config: Any) -> ModelSizes:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     text = config.get_text_config()
     heads = text.num_attention_heads
-    head = getattr(text, "head_dim", None) or text.hidden_size // heads
-    tables = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-    return Sizes(
+    head_dim = getattr(text, "head_dim", None) or text.hidden_size // heads
+    embeddings = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    return ModelSizes(
         shapes={name: tuple(p.shape) for name, p in model.named_parameters()},
-        tables=frozenset(name for name, p in model.named_parameters() if p in tables),
+        embeddings=frozenset(name for name, p in model.named_parameters() if p in embeddings),
         layers=text.num_hidden_layers,
         hidden=text.hidden_size,
         mlp=getattr(text, "intermediate_size", None) or 4 * text.hidden_size,
-        queries=heads * head,
-        keys=(getattr(text, "num_key_value_heads", None) or heads) * head,
+        query_width=heads * head_dim,
+        kv_width=(getattr(text, "num_key_value_heads", None) or heads) * head_dim,
         vocabulary=text.vocab_size,
     )

@@ -8,13 +8,13 @@ from forkwise.launch.run_folder.folder import RunFolder
 
 
 def merged_models(folder: RunFolder) -> list[Path]:
-    """The models that `model/` may be a copy of, the latest first."""
+    """List the merges that `model/` may be a copy of, the latest first."""
     stages = reversed(folder.finished().items())
     return [folder.stage_model(name) for name, stage in stages if stage["kind"] == "merge"]
 
 
 def is_copy(folder: RunFolder, copy: Path, digests: Mapping[str, str]) -> bool:
-    """Whether the folder `copy` has each of these files."""
+    """Whether the folder `copy` has a file of each of these names and digests."""
     return all(folder.output(copy).holds(name, sha256) for name, sha256 in digests.items())
 
 

@@ -40,7 +40,7 @@ class RunFolder:
         self.stop = root / "stop"
         self.summary = root / "summary.json"
         self.records = root / ".forkwise"
-        self.in_progress = self.records / "in-progress"  # there until a run's last step is done
+        self.in_progress = self.records / "in-progress"  # exists until a run's last step is done
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -53,14 +53,14 @@ class RunFolder:
             yield
 
     def output(self, path: Path) -> Output:
-        """A file or folder of this run, with the record of what forkwise wrote there."""
+        """Return a file or folder of this run as an `Output`, which knows what forkwise wrote."""
         name = ".".join(path.relative_to(self.root).parts)
         return Output(path, self.records / f"{name}.json")
 
     def digests(self, model: Path) -> dict[str, str]:
-        """The SHA-256 of each file that makes up a model of this run, as it was saved."""
+        """Return the SHA-256 of each file of one of this run's models, as it was saved."""
         written = self.output(model).written()
-        if written and model != self.model:  # only that one may have been adopted in part
+        if written and model != self.model:  # only the final model may be partly recorded
             return written
         unrecorded = [n for n in model_files(model) if n not in written and (model / n).is_file()]
         return written | {name: digest(model / name) for name in unrecorded}
@@ -84,12 +84,12 @@ class RunFolder:
         return self.stage(stage) / "checkpoints"
 
     def begun(self) -> dict[str, dict[str, Any]]:
-        """The finished stages, and then the one that has a checkpoint."""
+        """Return the finished stages by name, followed by any stage that has a checkpoint."""
         stages = self.finished()
         for path in self.root.glob("stages/*"):
             if path.name in stages or not latest(checkpoints := self.checkpoints(path.name)):
                 continue
-            if not self.config.is_file() or path.name in self.planned():  # or it is a backup
+            if not self.config.is_file() or path.name in self.planned():  # else it is a backup
                 stages[path.name] = {"kind": "unfinished", "data": read_progress(checkpoints).data}
         return stages
 
@@ -98,7 +98,7 @@ class RunFolder:
             return read_stored_config(self.config)
 
     def planned(self) -> list[str]:
-        """The stages of the stored config, each followed by its merge."""
+        """List the stages of the stored config, each followed by its merge."""
         return with_merges(self.stored_config().stages)
 
     def trace_file(self, stage: str) -> Path:
@@ -109,33 +109,29 @@ class RunFolder:
             write_rows(draft, map(trace_row, traces))
 
     def trace_texts(self, stage: str) -> list[str]:
-        way_out = f"To start that stage again, delete it and {self.checkpoints(stage)}"
-        return [row["text"] for row in _rows(self.trace_file(stage), way_out)]
+        advice = f"To start that stage again, delete it and {self.checkpoints(stage)}"
+        return [row["text"] for row in _read_rows(self.trace_file(stage), advice)]
 
     def finished(self) -> dict[str, dict[str, Any]]:
-        """The summary's stages by name. A stage is listed once its model is whole.
+        """Return the summary's stages by name. A stage is listed once its model is complete.
 
-        Its `eval` is None until that has run too.
+        Its `eval` is None until it has been evaluated.
         """
         return self._read()[1]
 
     def initial(self) -> dict[str, dict[str, Any]]:
-        """The first model's `retention` scores, and the digests of their `data`, by label."""
+        """Return the initial model's `retention` scores and their `data` digests, by label."""
         return self._read()[0]
 
     def scores(self) -> dict[str, dict[str, dict[str, float]]]:
-        """Every model's score on every task and retention set."""
-        models = {"initial": self.initial(), **self.finished()}
-        return {
-            name: model["retention"] for name, model in models.items() if model.get("retention")
-        }
+        """Return every model's score on every task and retention set."""
+        models = {"initial": self.initial(), **self.finished()}.items()
+        return {name: model["retention"] for name, model in models if model.get("retention")}
 
     def as_record(self) -> RunRecord:
-        """As far as the run has come."""
+        """Load the run for a report or a model card, as far as it has come."""
         if not self.config.is_file():
-            hint = (
-                " Name the folder above it." if (self.root / ".." / "config.yaml").exists() else ""
-            )
+            hint = " Name the folder above it." * (self.root / ".." / "config.yaml").exists()
             raise UserError(f"{self.root} is not a run folder: it has no config.yaml.{hint}")
         if not (stages := self.evaluated()):
             cause = f"{self.summary.name} is missing, so " * (not self.summary.exists())
@@ -146,7 +142,7 @@ class RunFolder:
         return RunRecord(self.root.resolve().name, self.stored_config(), stages, self.scores())
 
     def evaluated(self, *, skip_missing: bool = False) -> list[StageRecord]:
-        """The stages that have been evaluated. A file that cannot be read is named."""
+        """Load the stages that have been evaluated. An error names any unreadable file."""
         finished, rules = self.finished(), self.stored_config().threads
         metrics = self.metrics_file().rows(complete=[*finished] == self.planned())
         return [
@@ -161,12 +157,12 @@ class RunFolder:
         ]
 
     def _rollouts(self, stage: str, count: int, rules: Threads) -> list[Rollout]:
-        way_out = "Without that file, the `run` command evaluates its stage again."
-        rows = _rows(path := self.rollouts(stage), way_out)
+        advice = "Without that file, the `run` command evaluates its stage again."
+        rows = _read_rows(path := self.rollouts(stage), advice)
         if len(rows) != count:
             cause = "rows are missing" if len(rows) < count else "it has too many rows"
-            raise UserError(f"{path} is damaged: {cause}. {way_out}")
-        with _reading(path, way_out):
+            raise UserError(f"{path} is damaged: {cause}. {advice}")
+        with _reading(path, advice):
             return [Rollout.from_json(row, rules) for row in rows]
 
     def _conflicts(self, stage: str) -> list[dict[str, Any]]:
@@ -185,7 +181,7 @@ class RunFolder:
         self._write({key: {**known, **additions[key]} for key, known in initial.items()}, stages)
 
     def forget_initial(self) -> None:
-        """While no stage has begun, the first model may still change."""
+        """Delete the initial model's scores, since it may change until a stage has begun."""
         (summary := self.output(self.summary)).check()
         summary.remove()
 
@@ -205,15 +201,11 @@ class RunFolder:
 
     def _write(self, initial: Mapping[str, Any], stages: Mapping[str, Any]) -> None:
         summary = json.loads(self.summary.read_bytes()) if self.summary.exists() else {}
-        summary |= {
-            "format_version": FORMAT_VERSION,
-            "initial": initial,
-            "stages": [*stages.values()],
-        }
+        summary.update(format_version=FORMAT_VERSION, initial=initial, stages=[*stages.values()])
         self.output(self.summary).amend(json.dumps(summary, indent=2) + "\n")
 
     def saved_steps(self) -> dict[str, float]:
-        """By stage, the last step whose result is on disk."""
+        """Return each begun stage's last saved step, which is infinite for a finished stage."""
         return {
             name: len(read_progress(self.checkpoints(name)).metrics)
             if stage["kind"] == "unfinished"
@@ -236,20 +228,20 @@ def _require(entry: Mapping[str, Any], *keys: str) -> None:
             raise ValueError(f"an entry has no `{key}`")
 
 
-def _rows(path: Path, way_out: str) -> list[dict[str, Any]]:
-    with _reading(path, way_out):
+def _read_rows(path: Path, advice: str) -> list[dict[str, Any]]:
+    with _reading(path, advice):
         return [dict(json.loads(line)) for line in path.read_bytes().splitlines()]
 
 
 @contextmanager
-def _reading(path: Path, way_out: str) -> Iterator[None]:
+def _reading(path: Path, advice: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise UserError(f"{path} is missing. {way_out}") from None
+        raise UserError(f"{path} is missing. {advice}") from None
     except (ValueError, KeyError, TypeError) as error:
-        raise _damaged(path, way_out, error) from error
+        raise _damaged(path, advice, error) from error
 
 
-def _damaged(path: Path, way_out: str, error: Exception) -> UserError:
-    return UserError(f"{path} is damaged: {str(error).rstrip('.')}. {way_out}")
+def _damaged(path: Path, advice: str, error: Exception) -> UserError:
+    return UserError(f"{path} is damaged: {str(error).rstrip('.')}. {advice}")

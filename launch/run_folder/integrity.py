@@ -1,4 +1,4 @@
-"""Checks of a run folder's files: that its work is whole, and that no file is in the way."""
+"""Checking that a run folder's finished work is intact, and that no file blocks new work."""
 
 import logging
 import os
@@ -17,17 +17,17 @@ _log = logging.getLogger(__name__)
 
 
 def stored_models(folder: RunFolder) -> list[Path]:
-    """The models that the rest of a run builds on, in order."""
+    """List the models that the rest of a run builds on, in order."""
     stages = map(folder.stage_model, folder.finished())
     return [folder.initial_model, *stages] if folder.begun() else []
 
 
-def check_unlisted_models(folder: RunFolder) -> None:
+def check_models_listed(folder: RunFolder) -> None:
     """Refuse to train over a finished model that the summary no longer lists."""
     finished, summary = folder.finished(), folder.output(folder.summary)
     unlisted = [name for name in folder.planned() if name not in finished]
     recorded = folder.output(folder.config).record.exists()
-    # A kill can come between a model and its entry. Then the summary is as it was written.
+    # A kill between saving a model and listing it leaves the summary unedited, which is allowed.
     if not summary.changed() and (recorded or interrupted_merge(folder)):
         unlisted = unlisted[1:]
     models = [model for model in map(folder.stage_model, unlisted) if weight_files(model)]
@@ -41,13 +41,13 @@ def check_unlisted_models(folder: RunFolder) -> None:
         )
 
 
-def check_whole(folder: RunFolder) -> None:
-    """Name the first damaged part of what a run has done, with the way out."""
+def check_intact(folder: RunFolder) -> None:
+    """Refuse a run with a damaged file, naming the first such file and how to recover."""
     if not folder.config.exists():
         return
     for model in stored_models(folder):
-        if fault := _fault(folder, model):
-            raise UserError(f"{fault}. {_way_out(folder, model)}")
+        if damage := _damage(folder, model):
+            raise UserError(f"{damage}. {_recovery_advice(folder, model)}")
     folder.evaluated(skip_missing=True)
     stages = folder.stored_config().stages
     for name, begun in folder.begun().items():
@@ -58,7 +58,7 @@ def check_whole(folder: RunFolder) -> None:
 
 
 def check_writable(folder: RunFolder, config: Config) -> None:
-    """Refuse now whatever would be in the way of a stage, hours from now."""
+    """Refuse before training if a file would block a later stage's output."""
     finished, saved = folder.finished(), folder.saved_steps()
     adopt_copies(folder, folder.model, merged_models(folder))
     models, files = [folder.model, *[folder.initial_model] * (not saved)], []
@@ -96,7 +96,7 @@ def _is_blank(file: Path) -> bool:
     return not file.is_symlink() and not file.read_bytes().strip()
 
 
-def _fault(folder: RunFolder, model: Path) -> str | None:
+def _damage(folder: RunFolder, model: Path) -> str | None:
     if not model.is_dir():
         return f"{model} is missing"
     if file := broken_file(model) or next(iter(folder.output(model).changed()), None):
@@ -105,24 +105,23 @@ def _fault(folder: RunFolder, model: Path) -> str | None:
     return None
 
 
-def _way_out(folder: RunFolder, damaged: Path) -> str:
+def _recovery_advice(folder: RunFolder, damaged: Path) -> str:
+    advice = PUT_BACK
     if damaged == folder.initial_model:
-        way_out = "Put it back from a copy, or from a new run of the same recipe."
-    else:
-        way_out = PUT_BACK
+        advice = "Put it back from a copy, or from a new run of the same recipe."
     for model in (folder.model, *reversed(stored_models(folder)[1:])):
-        if not _fault(folder, model):
-            return f"{way_out} {model} is whole, and a new run can take it as model.name."
-    return way_out
+        if not _damage(folder, model):
+            return f"{advice} {model} is whole, and a new run can take it as model.name."
+    return advice
 
 
 def _check_traces(folder: RunFolder, name: str, stage: SftStage) -> None:
-    """A begun stage's traces are never written over. Sampled ones cannot be written again."""
-    way_out = "`forkwise synth` with the same recipe and settings writes it again."
+    """Report a begun stage's changed or missing traces. Self-sampled ones cannot be rewritten."""
     if (path := folder.trace_file(name)).exists():
         if folder.output(path).changed():
             _log.warning("%s has changed since its stage began, and stays as it is.", path)
     elif stage.traces == "self":
         _log.warning("%s is missing.", path)
     else:
-        raise UserError(f"{path} is missing. {way_out}")
+        advice = "`forkwise synth` with the same recipe and settings writes it again."
+        raise UserError(f"{path} is missing. {advice}")

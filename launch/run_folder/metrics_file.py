@@ -8,7 +8,7 @@ from forkwise.errors import UserError
 from forkwise.storage.files import versioned_json
 from forkwise.storage.ownership import Output
 
-_OPENING = b'{"'
+_ROW_START = b'{"'
 
 
 class MetricsFile:
@@ -20,7 +20,7 @@ class MetricsFile:
             print(versioned_json({"stage": stage, "step": step, **metrics}), file=file)
 
     def rows(self, *, complete: bool) -> list[dict[str, Any]]:
-        """Every step's row. Unless the run is `complete`, a last line may be half written."""
+        """Read every step's row. Unless the run is `complete`, a half-written last line is fine."""
         return [row for _, row in self._lines(complete)]
 
     def rewind(self, saved: Mapping[str, float]) -> set[tuple[str, int]]:
@@ -28,9 +28,8 @@ class MetricsFile:
 
         Their weights were lost, so they will run again.
         """
-        kept = [
-            (t, row) for t, row in self._lines(False) if row["step"] <= saved.get(row["stage"], 0)
-        ]
+        lines = self._lines(complete=False)
+        kept = [(line, row) for line, row in lines if row["step"] <= saved.get(row["stage"], 0)]
         text = b"".join(line + b"\n" for line, _ in kept)
         if self._path.exists() and text != self._path.read_bytes():
             self._output.amend(text.decode())
@@ -39,11 +38,11 @@ class MetricsFile:
     def _lines(self, complete: bool) -> list[tuple[bytes, dict[str, Any]]]:
         *lines, last = (self._path.read_bytes() if self._path.exists() else b"").split(b"\n")
         # After a power cut, a file may end in zeros.
-        if last and (complete or not _OPENING.startswith(last.rstrip(b"\0")[:2])):
+        if last and (complete or not _ROW_START.startswith(last.rstrip(b"\0")[:2])):
             lines.append(last)
-        return [(line, self._parsed(number, line)) for number, line in enumerate(lines, 1)]
+        return [(line, self._parse(number, line)) for number, line in enumerate(lines, 1)]
 
-    def _parsed(self, number: int, line: bytes) -> dict[str, Any]:
+    def _parse(self, number: int, line: bytes) -> dict[str, Any]:
         try:
             row = json.loads(line.decode())
         except ValueError:

@@ -1,4 +1,4 @@
-"""Records for a run folder of release 0.1, which kept none.
+"""Adopting a run folder of release 0.1, which kept no record of the files that it wrote.
 
 A file is adopted only where its content shows that forkwise wrote it. The rest is the user's.
 """
@@ -20,7 +20,7 @@ from forkwise.storage.ownership import Output
 _SECTIONS = {"run", "model", "task", "threads", "teacher", "stages", "slurm", "vllm", "export"}
 
 
-def is_earlier_run(folder: RunFolder) -> bool:
+def is_legacy_run(folder: RunFolder) -> bool:
     """Whether a folder without records is a run's, and not one with a copy of a run's config."""
     if not _has_every_setting(folder.config):
         return False
@@ -32,8 +32,8 @@ def is_earlier_run(folder: RunFolder) -> bool:
 
 
 def adopt_run(folder: RunFolder) -> None:
-    """Record what the run may still replace. This happens once, so later files are the user's."""
-    if (config := folder.output(folder.config)).record.exists() or not is_earlier_run(folder):
+    """Record, once, the files that the run may still replace. Later files are the user's."""
+    if (config := folder.output(folder.config)).record.exists() or not is_legacy_run(folder):
         return
     finished, begun = folder.finished(), folder.begun()
     if not begun:
@@ -57,25 +57,24 @@ def adopt_run(folder: RunFolder) -> None:
 
 
 def interrupted_merge(folder: RunFolder) -> str | None:
-    """The merge that comes next. What it has written so far can be computed again."""
+    """Return the next stage if it is a merge, whose partial output can be computed again."""
     following = folder.planned()[len(folder.finished()) :]
     return following[0] if len(following) % 2 else None
 
 
 def adopt_copies(folder: RunFolder, copy: Path, models: Sequence[Path]) -> None:
     """Adopt the files of `copy` that are the same, byte for byte, in one of the run's `models`."""
-    _adopt(
-        output := folder.output(copy),
-        [
-            name
-            for name in ([] if output.record.exists() else model_files(copy))
-            if any(output.holds(name, digest(m / name)) for m in models if (m / name).is_file())
-        ],
-    )
+    if (output := folder.output(copy)).record.exists():
+        return
+
+    def is_copied(name: str) -> bool:
+        return any(output.holds(name, digest(m / name)) for m in models if (m / name).is_file())
+
+    _adopt(output, [*filter(is_copied, model_files(copy))])
 
 
 def adopt_slurm_recipe(recipe: Output, script: Path) -> None:
-    """The script itself is not adopted, since an edit to it cannot be seen."""
+    """Adopt the recipe beside a Slurm script, but not the script, whose edits cannot be seen."""
     ours = script.is_file() and b"#SBATCH --job-name=forkwise-" in script.read_bytes()
     if ours and _is_as_dumped(recipe.path):
         _adopt(recipe)
@@ -95,7 +94,7 @@ def _has_every_setting(config: Path) -> bool:
 
 
 def _is_as_dumped(config: Path) -> bool:
-    """Whether it has no comment, and no layout of a person's."""
+    """Whether a config is exactly as OmegaConf writes it, with no comment or manual layout."""
     if not _has_every_setting(config):
         return False
     try:

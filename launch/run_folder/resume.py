@@ -1,4 +1,4 @@
-"""Taking up a run folder, and refusing one that holds other work."""
+"""Opening or resuming a run folder, and refusing one that holds other work."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -15,18 +15,14 @@ from forkwise.errors import UserError
 from forkwise.launch.inputs.gather import Inputs
 from forkwise.launch.run_folder.final_model import is_copy
 from forkwise.launch.run_folder.folder import PUT_BACK, RunFolder, merge_name, with_merges
-from forkwise.launch.run_folder.integrity import (
-    check_unlisted_models,
-    check_writable,
-    stored_models,
-)
-from forkwise.launch.run_folder.migrate import adopt_run, is_earlier_run
+from forkwise.launch.run_folder.integrity import check_models_listed, check_writable, stored_models
+from forkwise.launch.run_folder.migrate import adopt_run, is_legacy_run
 from forkwise.models.files import weight_files
 from forkwise.storage.ownership import NotOwned
 
-# A run may go on under other values of these: they do not change what it trains on or how.
+# A run may resume with other values of these, which do not change what it trains on or how.
 # A begun stage keeps the traces that its teacher wrote.
-_HARMLESS = (
+_MAY_CHANGE = (
     *("run.", "wandb.", "launch.", "slurm.", "sharding.", "vllm.", "export."),
     *("teacher.", "engine.", "eval.batch_size"),
 )
@@ -35,29 +31,29 @@ _HARMLESS = (
 def check_folder(config: Config) -> None:
     """Refuse a folder that is not a run's, or whose config or summary has been lost."""
     folder = RunFolder(Path(config.run.dir))
-    _check_place(folder, config)
+    _check_location(folder, config)
     if folder.config.exists():
         if (finished := [*folder.finished()]) != folder.planned()[: len(finished)]:
             raise UserError(
                 f"{folder.config} and {folder.summary} name different stages, so one of them has "
                 f"changed. {PUT_BACK}"
             )
-        check_unlisted_models(folder)
+        check_models_listed(folder)
     elif folder.begun() or weight_files(folder.model):
         raise UserError(f"{folder.config} is missing, so the settings are unknown. {PUT_BACK}")
 
 
 def check_run(config: Config) -> dict[str, Path]:
-    """Refuse other settings before any trace is paid for. Returns begun stages' trace files."""
+    """Refuse changed settings before any teacher is paid, and return begun stages' trace files."""
     folder = RunFolder(Path(config.run.dir))
-    _refuse(folder, _changed_settings(folder, config))
+    _refuse_any(folder, _changed_settings(folder, config))
     return {name: path for name in folder.begun() if (path := folder.trace_file(name)).exists()}
 
 
 def is_finished(config: Config, inputs: Inputs) -> bool:
-    """After `check_run`: whether the command has nothing left to do. This writes nothing."""
+    """Whether the run has nothing left to do. It writes nothing; call `check_run` first."""
     folder = RunFolder(Path(config.run.dir))
-    _refuse(folder, _changed_problems(folder, inputs))
+    _refuse_any(folder, _changed_problems(folder, inputs))
     names, done = with_merges(config.stages), folder.finished()
     if [*done] != names or folder.planned() != names or folder.in_progress.exists():
         return False
@@ -72,11 +68,11 @@ def is_finished(config: Config, inputs: Inputs) -> bool:
 
 @contextmanager
 def open_run(config: Config, inputs: Inputs, *, training: bool) -> Iterator[RunFolder]:
-    """After `check_run`: make the folder or take it up again, and write its config and traces."""
+    """Create or resume the folder, and write its config and traces. Call `check_run` first."""
     folder = RunFolder(Path(config.run.dir))
     folder.root.mkdir(parents=True, exist_ok=True)
     with folder.locked():
-        _refuse(folder, _changed_settings(folder, config) or _changed_problems(folder, inputs))
+        _refuse_any(folder, _changed_settings(folder, config) or _changed_problems(folder, inputs))
         adopt_run(folder)
         begun = folder.begun()
         if training:
@@ -98,11 +94,11 @@ def open_run(config: Config, inputs: Inputs, *, training: bool) -> Iterator[RunF
 
 
 def _config_is_outdated(folder: RunFolder, config: Config) -> bool:
-    """A config.yaml that the user has edited stays, if it still describes the run."""
+    """Whether to rewrite config.yaml. One that the user edited stays, if it still fits the run."""
     if not os.path.lexists(folder.config) or folder.output(folder.config).owns():
         return True
     stored = folder.stored_config()
-    if differing := [key for key in _differing(stored, config) if not key.startswith(_HARMLESS)]:
+    if differing := [key for key in _differing(stored, config) if not key.startswith(_MAY_CHANGE)]:
         raise NotOwned(
             f"{folder.config} is not as forkwise wrote it, and would be replaced. Put these "
             f"settings into it, and give it as the recipe: {', '.join(differing)}"
@@ -110,11 +106,11 @@ def _config_is_outdated(folder: RunFolder, config: Config) -> bool:
     return False
 
 
-def _check_place(folder: RunFolder, config: Config) -> None:
-    """A new run takes an empty folder, and none of its inputs may lie in it."""
+def _check_location(folder: RunFolder, config: Config) -> None:
+    """Refuse a `run.dir` that holds other files, or any of the run's inputs."""
     if any(path.is_file() for path in (folder.root, *folder.root.parents)):
         raise UserError(f"run.dir: {folder.root} cannot be a folder, since a file is in the way")
-    if not folder.records.is_dir() and not is_earlier_run(folder):
+    if not folder.records.is_dir() and not is_legacy_run(folder):
         ours = {folder.slurm, folder.stop}
         if others := sorted(path.name for path in set(folder.root.glob("[!.]*")) - ours):
             raise UserError(
@@ -130,7 +126,7 @@ def _check_place(folder: RunFolder, config: Config) -> None:
             raise UserError(f"{path} is inside run.dir, where this run writes; choose another")
 
 
-def _refuse(folder: RunFolder, changed: list[str]) -> None:
+def _refuse_any(folder: RunFolder, changed: list[str]) -> None:
     name, last = next(reversed(folder.begun().items())) if changed else ("", {})
     if last.get("kind") == "unfinished" and all(k.startswith(f"stages.{name}.") for k in changed):
         raise UserError(
@@ -150,18 +146,18 @@ def _refuse(folder: RunFolder, changed: list[str]) -> None:
 
 
 def _changed_settings(folder: RunFolder, config: Config) -> list[str]:
-    """What would have made the finished stages and the checkpoint come out otherwise."""
-    finished = folder.begun()
-    if not finished:
+    """List the changed settings that would have altered a finished stage or the checkpoint."""
+    begun = folder.begun()
+    if not begun:
         return []
-    trained = [name for name, stage in finished.items() if stage["kind"] != "merge"]
+    trained = [name for name, stage in begun.items() if stage["kind"] != "merge"]
     if trained != list(config.stages)[: len(trained)]:
         return ["the order of stages"]
     earlier = folder.stored_config()
     changed = _differing(earlier, config)
     labels = {label for name in trained for label in earlier.stages[name].tasks}
     labels.update(*folder.scores().values())
-    used = [key for key in changed if _was_used(key, finished, labels)]
+    used = [key for key in changed if _was_used(key, begun, labels)]
     from_files = any(task.train for name in trained for task in earlier.tasks_of(name).values())
     if from_files and earlier.validation_size() != config.validation_size():
         used.append("the problems that a step of auto holds out of the training file")
@@ -187,17 +183,17 @@ def _changed_problems(folder: RunFolder, inputs: Inputs) -> list[str]:
     ]
 
 
-def _was_used(key: str, finished: Mapping[str, Any], labels: Collection[str]) -> bool:
-    """`labels` are of the tasks and retention sets that were trained or scored on."""
+def _was_used(key: str, begun: Mapping[str, Any], labels: Collection[str]) -> bool:
+    """Whether the work so far depends on a setting. `labels` names the sets that it has used."""
     match key.split("."):
         case ["tasks" | "retention", *inside]:
             return bool(inside) and inside[0] in labels
         case ["merge", *_]:
-            return any(stage["kind"] == "merge" for stage in finished.values())
+            return any(stage["kind"] == "merge" for stage in begun.values())
         case ["stages", _, "micro_tokens"]:
             return False
         case ["stages", name, "merge_step"]:
-            return merge_name(name) in finished
+            return merge_name(name) in begun
         case ["stages", name, _]:
-            return name in finished
-    return not key.startswith(_HARMLESS)
+            return name in begun
+    return not key.startswith(_MAY_CHANGE)

@@ -1,4 +1,4 @@
-"""`step: auto`: what a stage must keep and what should be retained, measured on validation data."""
+"""Choosing a merge's `step: auto` on validation data: keep the stage's gain, and forget least."""
 
 import logging
 from collections.abc import Callable
@@ -20,18 +20,23 @@ from forkwise.models.precision import release_device
 from forkwise.tasks.held_out import ProblemSet, TextSet
 from forkwise.tasks.synthesis.synthesize import synthesize
 
-# GRPO needs forks to explore, and not the rate at which the SFT data happened to have them.
+# The share of SFT's fork rate to keep: GRPO needs some forks to explore, and not that exact rate.
 _FORKS_KEPT = 0.5
-_SLACK = 0.01  # of a loss or a latency, so that a stage that gained nothing is not held to noise
+_SLACK = 0.01  # a share of the loss or latency, so that a stage with no gain is not held to noise
 _ROUNDING = 1e-9
+_METRICS: dict[str, Callable[[Rollout], float]] = {
+    "accuracy": lambda r: bool(r.correct),
+    "latency": lambda r: r.response.latency,
+    "forks": lambda r: bool(r.response.widths) and r.response.status is Status.COMPLETE,
+}
 
 _log = logging.getLogger(__name__)
 
-Candidate = Path | float  # a folder, or the merge at a step
+Candidate = Path | float  # a model folder, or the step at which to merge
 
 
 def retained_measures(config: Config, stage: str, inputs: Inputs) -> list[str]:
-    """The retention sets and, once there is more than one, every task trained on so far."""
+    """List the metrics to retain: each retention set's, and each task's once there are several."""
     names = list(config.stages)
     tasks = {label: None for name in names[: names.index(stage) + 1] for label in inputs.own[name]}
     return [
@@ -46,7 +51,7 @@ class StepSearch:
     ) -> None:
         self._config, self._stage, self._inputs = config, stage, inputs
         self._open = load
-        self._loaded: dict[Candidate, Reasoner] = {}  # one at most
+        self._loaded: dict[Candidate, Reasoner] = {}  # holds at most one model
         self._answers: dict[tuple[Candidate, str, bool], list[Rollout]] = {}
         rng, rules = Random(f"{config.seed}/{stage}/validation"), config.threads
         self._traces = []
@@ -56,7 +61,7 @@ class StepSearch:
                 self._traces += made.traces
 
     def choose(self, start: Path, end: Path) -> tuple[float, dict[str, Any]]:
-        """The step for the stage that went from `start` to `end`, and what it was chosen by."""
+        """Choose the step for the stage trained from `start` to `end`, and return the evidence."""
         floors = self._floors(start, end)
         choice = choose_step(
             self._config.merge.auto.steps,
@@ -76,15 +81,15 @@ class StepSearch:
         return choice.step, {"limits": floors, "missed": choice.missed, "tried": tried}
 
     def _floors(self, start: Path, end: Path) -> dict[str, float]:
-        """Accuracy alone cannot judge a stage: it may be 100% before it."""
+        """Set the limits that keep the stage's gain. Accuracy alone may be 100% beforehand."""
         auto, sft = self._config.merge.auto, isinstance(self._config.stages[self._stage], SftStage)
         floors = {}
         if auto.keep and (self._traces or not sft):
-            gained = "loss" if sft else "latency"
-            before, after = self._measure(start, gained), self._measure(end, gained)
-            floors[gained] = after + max((1 - auto.keep) * (before - after), _SLACK * after)
-        if (least := self._measure(end, "accuracy") - auto.accuracy_drop - _ROUNDING) > 0:
-            floors["accuracy"] = least
+            metric = "loss" if sft else "latency"
+            before, after = self._measure(start, metric), self._measure(end, metric)
+            floors[metric] = after + max((1 - auto.keep) * (before - after), _SLACK * after)
+        if (floor := self._measure(end, "accuracy") - auto.accuracy_drop - _ROUNDING) > 0:
+            floors["accuracy"] = floor
         if sft and self._may_fork() and (rate := self._measure(end, "forks")):
             floors["forks"] = _FORKS_KEPT * rate
         return floors
@@ -94,7 +99,7 @@ class StepSearch:
         return any(Tag.THREAD in problem.text or not problem.text for problem in traces)
 
     def _measure(self, model: Candidate, name: str) -> float:
-        """`name` is a kind of measure, and then a label unless it is of the stage's own tasks."""
+        """Measure a metric named `kind/label`, or just `kind` for the stage's own tasks."""
         kind, _, label = name.partition("/")
         labels = [label] if label else self._inputs.own[self._stage]
         if kind != "loss":
@@ -129,13 +134,6 @@ class StepSearch:
         return self._loaded[model]
 
 
-_METRICS: dict[str, Callable[[Rollout], float]] = {
-    "accuracy": lambda r: bool(r.correct),
-    "latency": lambda r: r.response.latency,
-    "forks": lambda r: bool(r.response.widths) and r.response.status is Status.COMPLETE,
-}
-
-
 def _signed(name: str, value: float) -> float:
-    """To a score, of which more is better, and back."""
+    """Negate a loss or a latency, so that higher is better. Applied again, it converts back."""
     return -value if name.startswith(("loss", "latency")) else value

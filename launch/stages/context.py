@@ -1,4 +1,4 @@
-"""What every piece of a run's work needs."""
+"""The config, inputs, folder and tracker that every step of the pipeline shares."""
 
 import time
 from dataclasses import dataclass
@@ -27,12 +27,13 @@ class RunContext:
         return Reasoner(model, seed=self.config.seed, engine=self.config.engine)
 
     def begin(self) -> float:
-        """The time at which a piece of work starts, unless the run was asked to stop."""
+        """Return the start time of a step of the pipeline, or raise `Paused` if asked to stop."""
         if self.folder.stop.exists():
             raise Paused
         return time.monotonic()
 
     def record(self, name: str, kind: str, began: float, **details: Any) -> None:
+        """Add a finished stage to the summary, as not yet evaluated."""
         model = self.model(name).relative_to(self.folder.root).as_posix()
         seconds = round(time.monotonic() - began, 1)
         self.folder.record(name, kind=kind, model=model, eval=None, seconds=seconds, **details)

@@ -1,4 +1,4 @@
-"""A run's scores on test data: of each stage's own tasks, and of what it should not forget."""
+"""Evaluating a run's models on test data: each stage's own tasks, and the retention sets."""
 
 import math
 import shutil
@@ -29,19 +29,19 @@ def score_initial(run: RunContext) -> None:
 
 
 def score_stage(run: RunContext, name: str, stage: str) -> None:
-    """`name` is the training stage `stage`, or its merge. Only what is missing is measured."""
+    """Evaluate the model `name`, which is `stage` or its merge, on the sets that it still lacks."""
     finished = run.folder.finished()
     stored, own = finished[name], run.inputs.own[stage]
     output = run.folder.output(run.folder.rollouts(name))
     known = stored.get("retention", {})
     missing = [label for label in run.inputs.held_out if label not in known]
-    fields: dict[str, Any] = {}
     if stored["eval"] is not None and not missing:
         return
+    fields: dict[str, Any]
     if stored["eval"] is not None:
-        added = finished[stage]["retention"] if _changed_nothing(stored) else None
+        added = finished[stage]["retention"] if _is_identity_merge(stored) else None
         fields = {"retention": added or known | _score(run, name, run.model(name), missing)[0]}
-    elif _changed_nothing(stored):
+    elif _is_identity_merge(stored):
         with output.file() as draft:
             shutil.copyfile(run.folder.rollouts(stage), draft)
         fields = {key: finished[stage][key] for key in ("eval", "retention", "answer_seconds")}
@@ -59,7 +59,7 @@ def score_stage(run: RunContext, name: str, stage: str) -> None:
     run.folder.record(name, **fields)
 
 
-def _changed_nothing(stored: Mapping[str, Any]) -> bool:
+def _is_identity_merge(stored: Mapping[str, Any]) -> bool:
     merge = stored.get("merge", {})
     return (merge.get("step"), merge.get("correction")) == (1, 0)
 
@@ -67,7 +67,7 @@ def _changed_nothing(stored: Mapping[str, Any]) -> bool:
 def _score(
     run: RunContext, name: str, model: Path, labels: Collection[str]
 ) -> tuple[Scores, dict[str, list[Rollout]], int]:
-    """A model's score and answers on each set, and the token limit that it answered under."""
+    """Evaluate a model on the labelled sets. Returns scores, rollouts and its token limit."""
     run.begin()
     reasoner, scores, rollouts = run.reasoner(model), dict[str, Row](), {}
     for label in labels:
@@ -80,10 +80,8 @@ def _score(
             }
             continue
         with progress_bar(f"eval {name}" + f" on {label}" * (len(labels) > 1)) as update:
-            size = run.config.eval.batch_size
-            rollouts[label] = evaluate(
-                reasoner, held_out.task, held_out.test, batch_size=size, progress=update
-            )
+            task, test, size = held_out.task, held_out.test, run.config.eval.batch_size
+            rollouts[label] = evaluate(reasoner, task, test, batch_size=size, progress=update)
         scores[label] = {
             "accuracy": accuracy(rollouts[label]),
             "truncation_rate": endings(rollouts[label])["truncation_rate"],

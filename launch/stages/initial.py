@@ -1,4 +1,4 @@
-"""The model that a run starts from."""
+"""Writing the model that a run starts from."""
 
 from pathlib import Path
 
@@ -19,12 +19,13 @@ def write_initial_model(config: Config, inputs: Inputs, target: Path) -> None:
     torch.manual_seed(config.seed)
     vocabulary = inputs.tokenizer().vocabulary
     if config.model.name is None:
-        model, earlier = new_model(config.model.scratch, vocabulary.tokenizer), ModelMetadata()
+        model, metadata = new_model(config.model.scratch, vocabulary.tokenizer), ModelMetadata()
     else:
-        (model, own), earlier = load_model(config.model.name), read_metadata(config.model.name)
-        add_tags(model, own.tokenizer)
+        model, base_vocabulary = load_model(config.model.name)
+        metadata = read_metadata(config.model.name)
+        add_tags(model, base_vocabulary.tokenizer)
     enable_trees(model)
-    # Now, and not when a later stage comes to them. Drawn training problems are too many.
+    # Check every stage's prompts before any training. Generated problems are too many to check.
     for name, stage in inputs.train.items():
         if name not in inputs.syntheses:
             rows = [problem for problem in stage if problem.source]
@@ -32,8 +33,7 @@ def write_initial_model(config: Config, inputs: Inputs, target: Path) -> None:
     for held_out in inputs.held_out.values():
         if isinstance(held_out, ProblemSet):
             check_prompts([*held_out.test, *held_out.validation], model.config, vocabulary)
-    usage = InferenceConfig(
-        config.threads, config.latency, template=earlier.usage.template | config.template
-    )
+    template = metadata.usage.template | config.template
+    settings = InferenceConfig(config.threads, config.latency, template=template)
     first = config.tasks_of(next(iter(config.stages))).values()
-    save_model(target, model, vocabulary, ModelMetadata(usage, earlier.tasks).trained_on(first))
+    save_model(target, model, vocabulary, ModelMetadata(settings, metadata.tasks).trained_on(first))

@@ -1,4 +1,4 @@
-"""A run's training of one stage."""
+"""Training one stage of a run, and logging its steps."""
 
 from collections import Counter
 from dataclasses import asdict
@@ -11,7 +11,7 @@ from forkwise.data.trace import Trace, forks
 from forkwise.errors import UserError
 from forkwise.launch.distributed.cluster import Cluster
 from forkwise.launch.distributed.supervisor import train_on_ranks
-from forkwise.launch.inputs.gather import accept
+from forkwise.launch.inputs.gather import accept_traces
 from forkwise.launch.stages.context import RunContext
 from forkwise.rl.alarms import Alarms
 from forkwise.rl.checkpoint import latest, prune, read_progress
@@ -20,7 +20,7 @@ from forkwise.storage.files import flush
 from forkwise.tasks.synthesis.rejection_sampling import sample_traces
 from forkwise.tasks.synthesis.synthesize import Synthesis
 
-_SHOWN = {"sft": {"loss": "loss"}, "grpo": {"accuracy": "right", "spawn_rate": "spawns"}}
+_PROGRESS_METRICS = {"sft": {"loss": "loss"}, "grpo": {"accuracy": "right", "spawn_rate": "spawns"}}
 
 
 def run_training(run: RunContext, name: str, start: Path, cluster: Cluster | None) -> None:
@@ -28,23 +28,23 @@ def run_training(run: RunContext, name: str, start: Path, cluster: Cluster | Non
     synthesis: Synthesis | None = None
     traces: list[Trace] = []
     if isinstance(stage, SftStage):
-        synthesis, traces = _traces(run, name, stage, start)
+        synthesis, traces = _sft_traces(run, name, stage, start)
     problems = [] if traces else run.inputs.train[name]
-    minutes, digest = run.config.run.checkpoint_minutes, run.inputs.digest(name)
-    saving = Checkpointing(run.folder.checkpoints(name), minutes, run.folder.stop, digest)
-    prune(saving.checkpoints)
-    past = read_progress(saving.checkpoints).metrics
+    checkpoints, digest = run.folder.checkpoints(name), run.inputs.digest(name)
+    saving = Checkpointing(checkpoints, run.config.run.checkpoint_minutes, run.folder.stop, digest)
+    prune(checkpoints)
+    past = read_progress(checkpoints).metrics
     with progress_bar(name) as update, run.folder.output(run.model(name)).folder() as out:
         spec = StageSpec.of(
             run.config, name, start, out, traces=traces, problems=problems, checkpointing=saving
         )
-        alarms, raised = Alarms(spec), list[str]()
+        alarms, raised_alarms = Alarms(spec), list[str]()
 
         def log(step: int, metrics: dict[str, float]) -> None:
             new = dict(alarms.observe(metrics)) if isinstance(stage, GrpoStage) else {}
             run.tracker.log_step(name, step, metrics, new, again=step <= len(past))
-            raised.extend(new)
-            shown = _SHOWN[stage.kind].items()
+            raised_alarms.extend(new)
+            shown = _PROGRESS_METRICS[stage.kind].items()
             note = " ".join(f"{label} {metrics[key]:.3f}" for key, label in shown)
             update(step, stage.steps, note if step > len(past) else "")
 
@@ -52,35 +52,36 @@ def run_training(run: RunContext, name: str, start: Path, cluster: Cluster | Non
             log(step, metrics)
         sizes = train_on_ranks(spec, log, cluster)
     flush(run.folder.metrics)
-    details = {"traces": synthesis.counts()} if synthesis else {"alarms": raised}
+    details = {"traces": synthesis.counts()} if synthesis else {"alarms": raised_alarms}
     run.record(name, stage.kind, began, sharding=asdict(sizes), data=digest, **details)
 
 
-def _traces(
+def _sft_traces(
     run: RunContext, name: str, stage: SftStage, start: Path
 ) -> tuple[Synthesis, list[Trace]]:
+    """Tokenize an SFT stage's traces, or sample them from the model for self-training."""
     inputs, folder = run.inputs, run.folder
     if stage.traces != "self":
         examples, left_out = inputs.tokenizer().examples(inputs.train[name], "the traces")
         # A teacher's traces are read back from their file once the stage has a checkpoint.
         earlier = inputs.syntheses[name].dropped if name in inputs.syntheses else Counter[str]()
-        synthesis = _summarized(examples, earlier + left_out.report())
+        synthesis = _as_synthesis(examples, earlier + left_out.report())
         if synthesis.dropped != earlier:
-            accept(name, synthesis)
+            accept_traces(name, synthesis)
         return synthesis, [example.trace for example in examples]
-    (own,) = inputs.own[name].values()
+    (problem_set,) = inputs.own[name].values()
     with progress_bar(f"{name} samples") as update:
         examples, dropped = sample_traces(
             run.reasoner(start),
-            own.task,
+            problem_set.task,
             inputs.train[name],
             stage,
             batch_size=run.config.eval.batch_size,
             progress=update,
         )
-    synthesis = _summarized(examples, dropped)
+    synthesis = _as_synthesis(examples, dropped)
     if not latest(checkpoints := folder.checkpoints(name)):
-        folder.write_traces(name, accept(name, synthesis))
+        folder.write_traces(name, accept_traces(name, synthesis))
     elif [p.text for p in synthesis.traces] != folder.trace_texts(name):
         raise UserError(
             f"stages.{name}: the model's samples are not those of the checkpoint, as other "
@@ -89,6 +90,6 @@ def _traces(
     return synthesis, [example.trace for example in examples]
 
 
-def _summarized(examples: list[SftExample], dropped: Counter[str]) -> Synthesis:
+def _as_synthesis(examples: list[SftExample], dropped: Counter[str]) -> Synthesis:
     forked = sum(bool(forks(example.trace.root)) for example in examples)
     return Synthesis([example.problem for example in examples], forked, dropped)

@@ -1,6 +1,6 @@
-"""Metrics go to `metrics.jsonl`, and to W&B as one more sink.
+"""Logging metrics to `metrics.jsonl`, and to W&B as one more sink.
 
-On W&B a pipeline is a group: a run for each stage with its merge, and a last one over all.
+On W&B a pipeline is a group, with a run for each stage and its merge, and a last run over all.
 """
 
 import json
@@ -16,10 +16,10 @@ from forkwise.configs.schema import Config
 from forkwise.data.response import Row
 from forkwise.launch.run_folder.folder import RunFolder, with_merges
 from forkwise.launch.tracking.wandb import WandbGroup
-from forkwise.report.html.page import varied
+from forkwise.report.html.page import pick_varied
 from forkwise.report.record import RunRecord
 
-_SAMPLES = 16  # of each model
+_SAMPLES = 16  # rollouts logged for each model
 _SAMPLE_COLUMNS = ("question", "answer", "text", "correct", "critical_path", "total_tokens")
 
 _log = logging.getLogger(__name__)
@@ -40,9 +40,9 @@ class Tracker:
         *,
         again: bool = False,
     ) -> None:
-        """`alarms` has the message of each that this step raised.
+        """Log a training step's metrics, and the message of each alarm that it raised.
 
-        With `again`, the step is a checkpoint's, which W&B and the user have seen.
+        With `again`, the step is replayed from a checkpoint, so W&B and the user have seen it.
         """
         metrics = {**metrics, **{f"alarm/{name}": 1 for name in alarms}}
         if (stage, step) not in self._logged:
@@ -61,9 +61,9 @@ class Tracker:
         self._group.send(stage, send)
 
     def log_evaluation(self, stage: str, name: str, result: Row) -> None:
-        """`name` is the stage, or its merge."""
+        """Log the evaluation of the model `name`, which is `stage` or its merge."""
         section = "eval" if name == stage else "eval-merged"
-        row = {f"{section}/{key}": value for key, value in _figures(result).items()}
+        row = {f"{section}/{key}": value for key, value in _scalars(result).items()}
         self._group.send(stage, lambda run: run.log(row))
 
     def log_conflicts(self, stage: str, rows: Sequence[Row]) -> None:
@@ -74,8 +74,8 @@ class Tracker:
             return
         names = with_merges(self._config.stages)
         before = names[: names.index(name)]
-        parents = [self._artifact(each) for each in before[-1 if name == stage else -2 :]]
-        metadata = {"parents": parents, "base_model": self._config.model.name, **_figures(result)}
+        parents = [self._artifact_name(each) for each in before[-1 if name == stage else -2 :]]
+        metadata = {"parents": parents, "base_model": self._config.model.name, **_scalars(result)}
 
         def send(run: Any) -> None:
             import wandb
@@ -85,53 +85,48 @@ class Tracker:
                     run.use_artifact(f"{parents[0]}:latest")
                 except wandb.Error as error:
                     _log.warning("W&B does not have the model before %s (%s).", stage, error)
-            artifact = wandb.Artifact(self._artifact(name), "model", metadata=metadata)
+            artifact = wandb.Artifact(self._artifact_name(name), "model", metadata=metadata)
             artifact.add_dir(str(model), policy="immutable", skip_cache=True)
             run.log_artifact(artifact)
 
         self._group.send(stage, send)
 
     def log_pipeline(self, record: RunRecord, page: str) -> None:
-        evaluations = {stage.name: _figures(stage.summary["eval"]) for stage in record.stages}
+        evaluations = {stage.name: _scalars(stage.summary["eval"]) for stage in record.stages}
         samples = [
             {"stage": stage.name} | {key: row[key] for key in _SAMPLE_COLUMNS}
             for stage in record.stages
-            for row in (stage.rollouts[at].to_json() for at in varied(stage.rollouts, _SAMPLES))
+            for row in (stage.rollouts[i].to_json() for i in pick_varied(stage.rollouts, _SAMPLES))
         ]
 
         def send(run: Any) -> None:
             from wandb import Html
 
-            for step, (name, scores) in enumerate(
-                record.scores.items(), -("initial" in record.scores)
-            ):
-                row = {
-                    "step": step,
-                    "stage": name,
-                    **evaluations.get(name, {}),
-                    **dict(flatten(scores)),
-                }
+            first_step = -1 if "initial" in record.scores else 0
+            for step, (name, scores) in enumerate(record.scores.items(), first_step):
+                metrics = evaluations.get(name, {}) | dict(flatten(scores))
+                row = {"step": step, "stage": name, **metrics}
                 run.log({f"stage-eval/{key}": value for key, value in row.items()})
             report = Html(page, inject=False, data_is_not_path=True)
             run.log({"samples": _table(samples), "report": report})
 
-        self._group.conclude(send, json.dumps([evaluations, record.scores]))
+        self._group.send_summary(send, json.dumps([evaluations, record.scores]))
 
-    def _artifact(self, name: str) -> str:
+    def _artifact_name(self, name: str) -> str:
         return re.sub(r"[^\w.-]", "_", f"{self._group.name}-{name}", flags=re.ASCII)[-128:]
 
 
 @contextmanager
 def tracking(config: Config, folder: RunFolder) -> Iterator[Tracker]:
-    group, code = WandbGroup(config, folder), 1
+    group, exit_code = WandbGroup(config, folder), 1
     try:
         yield Tracker(config, folder, group)
-        code = 0
+        exit_code = 0
     finally:
-        group.finish(code)
+        group.finish(exit_code)
 
 
-def _figures(result: Row) -> dict[str, float]:
+def _scalars(result: Row) -> dict[str, float]:
     return {key: value for key, value in result.items() if isinstance(value, float | int)}
 
 

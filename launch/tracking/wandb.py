@@ -1,4 +1,4 @@
-"""The W&B runs of one pipeline, one open at a time. Nothing that goes wrong here stops training."""
+"""The W&B runs of one pipeline, of which one is open at a time. No failure here stops training."""
 
 import hashlib
 import logging
@@ -11,8 +11,8 @@ from uuid import uuid4
 from forkwise.configs.schema import Config
 from forkwise.launch.run_folder.folder import RunFolder
 
-_PATIENCE = 30  # seconds
-_LAST = "stage-eval"  # no stage can have this name
+_PATIENCE = 30  # seconds to wait for W&B to start a run
+_SUMMARY_RUN = "stage-eval"  # no stage can have this name
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class WandbGroup:
 
     @cached_property
     def _id(self) -> str:
-        """Kept in the folder, so that a stage that is taken up again stays one run."""
+        """The group's id, stored in the run folder so that a resumed stage stays one W&B run."""
         if not (path := self._folder.root / "wandb-id").exists():
             self._folder.output(path).write_text(uuid4().hex[:12])
         return path.read_text().strip()
@@ -39,22 +39,22 @@ class WandbGroup:
     def send(self, stage: str, action: Action) -> None:
         self._send(stage, stage, action)
 
-    def conclude(self, action: Action, content: str) -> None:
-        """In a last run, unless one has been sent with the same `content`."""
+    def send_summary(self, action: Action, content: str) -> None:
+        """Apply `action` to a last W&B run, unless the same `content` was sent before."""
         key = _digest(f"{self._mode}/{content}")
         if not (sent := self._folder.root / "wandb" / f"sent-{key}").exists():
-            self._send(_LAST, key, action)
+            self._send(_SUMMARY_RUN, key, action)
             if self._mode != "disabled":
                 sent.parent.mkdir(exist_ok=True)
                 sent.touch()
 
-    def finish(self, code: int = 0) -> None:
+    def finish(self, exit_code: int = 0) -> None:
         (_, run), self._open = self._open or ("", None), None
         try:
             if run:
-                run.finish(code)
+                run.finish(exit_code)
         except Exception as error:
-            self._give_up(error)
+            self._disable(error)
 
     def _send(self, stage: str, key: str, action: Action) -> None:
         if self._open and self._open[0] != key:
@@ -64,9 +64,9 @@ class WandbGroup:
                 self._open = self._open or (key, self._start(stage, key))
                 action(self._open[1])
         except Exception as error:
-            self._give_up(error)
+            self._disable(error)
 
-    def _give_up(self, error: Exception) -> None:
+    def _disable(self, error: Exception) -> None:
         if self._mode != "disabled":
             _log.warning("W&B failed (%s). Metrics still go to %s.", error, self._folder.metrics)
         self._mode = "disabled"

@@ -1,4 +1,4 @@
-"""Where the marks of a chart go. The report's template draws them."""
+"""The coordinates of line and bar charts, which the report's template draws."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from statistics import fmean
 
 WIDTH, HEIGHT = 440, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, WIDTH - 22, 10, HEIGHT - 40
-_MOST_POINTS = 75
+_MAX_POINTS = 75
 
 Point = tuple[float, float]
 Tick = tuple[float, str]
@@ -28,7 +28,7 @@ class Chart:
 
 @dataclass(frozen=True)
 class _Axis:
-    """From 0 to a round number."""
+    """An axis from 0 to a round number, between the pixels `first` and `last`."""
 
     step: float
     count: int
@@ -63,23 +63,23 @@ def line_chart(
 def bar_chart(
     title: str, x_title: str, labels: Sequence[str], series: Mapping[str, Sequence[float]]
 ) -> Chart:
-    """A bar is its left, its top, its width and its value as text."""
+    """Lay out grouped bars, each as its left edge, its top, its width and its label."""
     y = _Axis.to(1.1 * max(max(values) for values in series.values()), _BOTTOM, _TOP)
     slot = (_RIGHT - _LEFT) / len(labels)
     width = 0.76 * slot / len(series)
     bars = {
         name: [
-            (_LEFT + (at + 0.12) * slot + number * width, y.at(value), width, f"{value:.1f}")
-            for at, value in enumerate(values)
+            (_LEFT + (i + 0.12) * slot + number * width, y.at(value), width, f"{value:.1f}")
+            for i, value in enumerate(values)
         ]
         for number, (name, values) in enumerate(series.items())
     }
-    ticks = [(_LEFT + (at + 0.5) * slot, label) for at, label in enumerate(labels)]
+    ticks = [(_LEFT + (i + 0.5) * slot, label) for i, label in enumerate(labels)]
     return Chart(title, x_title, ticks, y.ticks("g"), bars=bars)
 
 
-def thinned(points: Sequence[Point]) -> list[Point]:
-    """Means of neighbours, so that a long curve stays small and legible."""
-    size = math.ceil(len(points) / _MOST_POINTS)
-    runs = (points[at : at + size] for at in range(0, len(points), size))
-    return [(fmean(x for x, _ in run), fmean(y for _, y in run)) for run in runs]
+def downsample(points: Sequence[Point]) -> list[Point]:
+    """Average neighbouring points, so that a long curve stays small and legible."""
+    size = math.ceil(len(points) / _MAX_POINTS)
+    chunks = (points[i : i + size] for i in range(0, len(points), size))
+    return [(fmean(x for x, _ in chunk), fmean(y for _, y in chunk)) for chunk in chunks]

@@ -1,4 +1,4 @@
-"""A merge's conflict report as one SVG picture: layers across, kinds of matrix down."""
+"""A merge's conflict report, as JSON and as an SVG heat map of layers by kinds of matrix."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from html import escape
-from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -18,30 +17,39 @@ if TYPE_CHECKING:
     from forkwise.merge.methods.continual import Method
 
 Row = Mapping[str, Any]
+Cell = tuple[str, int]  # a kind of matrix, and a layer
 
 _CELL, _LINE, _GAP, _LETTER = 14, 20, 28, 7  # pixels
-_PANEL = 16 * _CELL  # at least, for its title
+_PANEL = 16 * _CELL  # the least width, which fits a panel's title
 _PALE, _DEEP = (241, 245, 249), (153, 27, 27)
 _NUMBER = re.compile(r"(?<![^.])\d+\.")
 
 
+def conflict_files(method: Method, step: float, conflicts: Sequence[Conflict]) -> dict[str, str]:
+    """Return the text of each file of a conflict report, by file name."""
+    rows = [asdict(conflict) for conflict in conflicts]
+    values = {"method": method.name, "memory": method.memory, "step": step, "rows": rows}
+    report = versioned_json(values, indent=1) + "\n"
+    return {"conflicts.json": report, "conflicts.svg": heat_map(rows)}
+
+
 def heat_map(rows: Sequence[Row]) -> str:
-    """Three panels for each stage. Experts of one layer share a cell, which shows their mean."""
-    cells: dict[str, dict[tuple[str, int], list[Row]]] = defaultdict(lambda: defaultdict(list))
+    """Draw three panels for each stage. Experts of one layer share a cell, as their mean."""
+    cells: dict[str, dict[Cell, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
-        cells[row["stage"]][_place(row["matrix"])].append(row)
-    places = {place for stage in cells.values() for place in stage}
-    kinds, layers = sorted({kind for kind, _ in places}), max(layer for _, layer in places) + 1
+        cells[row["stage"]][_cell_of(row["matrix"])].append(row)
+    used = {cell for stage in cells.values() for cell in stage}
+    kinds, layers = sorted({kind for kind, _ in used}), max(layer for _, layer in used) + 1
     left = _LETTER * max(map(len, kinds)) + _GAP
     panel, band = max(layers * _CELL, _PANEL) + _GAP, len(kinds) * _CELL + 3 * _LINE + _GAP
 
     shapes = []
-    for number, (stage, found) in enumerate(cells.items()):
+    for number, (stage, stage_cells) in enumerate(cells.items()):
         top = number * band + 2 * _LINE + _CELL
         shapes.append(_text(_CELL, top - _LINE - 8, stage, 'font-weight="bold"'))
-        for at, kind in enumerate(kinds, start=1):
-            shapes.append(_text(left - 6, top + at * _CELL - 3, kind, 'text-anchor="end"'))
-        for column, (title, values) in enumerate(_panels(found)):
+        for line, kind in enumerate(kinds, start=1):
+            shapes.append(_text(left - 6, top + line * _CELL - 3, kind, 'text-anchor="end"'))
+        for column, (title, values) in enumerate(_panels(stage_cells)):
             shapes += _panel(left + column * panel, top, title, values, kinds, layers)
     width, height = left + 3 * panel, len(cells) * band
     return (
@@ -51,33 +59,26 @@ def heat_map(rows: Sequence[Row]) -> str:
     )
 
 
-def _place(matrix: str) -> tuple[str, int]:
-    """`model.layers.3.mlp.up_proj.weight` is the `mlp.up_proj` of layer 3."""
+def _cell_of(matrix: str) -> Cell:
+    """Find a matrix's cell: `model.layers.3.mlp.up_proj.weight` gives `mlp.up_proj` and 3."""
     layer = _NUMBER.search(matrix)
     kind = _NUMBER.sub("", matrix[layer.end() :] if layer else matrix).removesuffix(".weight")
     return (kind, int(layer[0][:-1])) if layer else (f"({kind})", 0)
 
 
-def _panels(
-    cells: Mapping[tuple[str, int], Sequence[Row]],
-) -> Iterator[tuple[str, dict[tuple[str, int], float]]]:
+def _panels(cells: Mapping[Cell, Sequence[Row]]) -> Iterator[tuple[str, dict[Cell, float]]]:
     for key in ("conflict", "gate"):
-        known = {place: rows for place, rows in cells.items() if rows[0][key] is not None}
-        yield key, {place: fmean(row[key] for row in rows) for place, rows in known.items()}
+        known = {cell: rows for cell, rows in cells.items() if rows[0][key] is not None}
+        yield key, {cell: fmean(row[key] for row in rows) for cell, rows in known.items()}
     sizes = {
-        place: fmean(row["update"] / row["weight"] if row["weight"] else 0 for row in rows)
-        for place, rows in cells.items()
+        cell: fmean(row["update"] / row["weight"] if row["weight"] else 0 for row in rows)
+        for cell, rows in cells.items()
     }
     yield "update / weight", sizes
 
 
 def _panel(
-    left: int,
-    top: int,
-    title: str,
-    values: Mapping[tuple[str, int], float],
-    kinds: Sequence[str],
-    layers: int,
+    left: int, top: int, title: str, values: Mapping[Cell, float], kinds: Sequence[str], layers: int
 ) -> Iterator[str]:
     if not values:
         yield _text(left, top - 6, f"no {title}")
@@ -98,11 +99,3 @@ def _panel(
 
 def _text(x: int, y: int, text: str, attributes: str = "") -> str:
     return f'<text x="{x}" y="{y}" {attributes}>{escape(text)}</text>'
-
-
-def write_report(folder: Path, method: Method, step: float, conflicts: Sequence[Conflict]) -> None:
-    rows = [asdict(conflict) for conflict in conflicts]
-    values = {"method": method.name, "memory": method.memory, "step": step, "rows": rows}
-    report = versioned_json(values, indent=1)
-    (folder / "conflicts.json").write_text(report + "\n", encoding="utf-8")
-    (folder / "conflicts.svg").write_text(heat_map(rows), encoding="utf-8")

@@ -16,21 +16,21 @@ class Bar:
 
 @dataclass
 class Lane:
-    path: tuple[int, ...]  # numbers of the children that lead to it, counted on over all forks
+    path: tuple[int, ...]  # its child numbers from the root, counted across all of a thread's forks
     end: str | None
     bars: list[Bar] = field(default_factory=list)
 
 
 def lanes(tree: list[Row]) -> list[Lane]:
-    """In reading order."""
+    """Lay out a lane for each thread of a tree, in reading order."""
     found: list[Lane] = []
-    for bar in _place(tree, Lane((), None), 0, found)[1]:
+    for bar in _lay_out(tree, Lane((), None), 0, found)[1]:
         bar.critical = True
     return found
 
 
-def _place(tree: list[Row], lane: Lane, now: int, found: list[Lane]) -> tuple[int, list[Bar]]:
-    """Returns when the thread ends, and the bars on its longest path."""
+def _lay_out(tree: list[Row], lane: Lane, now: int, found: list[Lane]) -> tuple[int, list[Bar]]:
+    """Add a thread's lanes to `found`. Returns its end time and the bars on its longest path."""
     found.append(lane)
     longest, children = [], 0
     for part in tree:
@@ -43,7 +43,8 @@ def _place(tree: list[Row], lane: Lane, now: int, found: list[Lane]) -> tuple[in
             for child, end in children_of(part):
                 children += 1
                 wins = "race" in part and end == End.RETURNED
-                placed.append((wins, *_place(child, Lane((*lane.path, children), end), now, found)))
+                child_lane = Lane((*lane.path, children), end)
+                placed.append((wins, *_lay_out(child, child_lane, now, found)))
             _, now, bars = max(placed, key=lambda entry: entry[:2])
             longest += bars
     return now, longest

@@ -1,4 +1,4 @@
-"""`report.html`: one file that shows a run, and loads nothing."""
+"""`report.html`: one self-contained page that shows a run."""
 
 import base64
 import hashlib
@@ -9,7 +9,7 @@ from forkwise.configs.load import to_yaml
 from forkwise.data.problems import Turn
 from forkwise.data.rollout import Rollout
 from forkwise.evals.bootstrap import compare
-from forkwise.evals.metrics import accuracy_within, by_difficulty, slowest_right, with_verdicts
+from forkwise.evals.metrics import accuracy_within, by_difficulty, slowest_correct, with_verdicts
 from forkwise.report.html import charts
 from forkwise.report.html.heatmap import heat_map
 from forkwise.report.html.lanes import lanes
@@ -18,7 +18,7 @@ from forkwise.report.rendering import render_template
 
 _TRACES = 16
 _BUDGETS = 200
-_LEVELS = 12  # of difficulty that a chart has room for
+_LEVELS = 12  # how many levels of difficulty a chart has room for
 _CURVES = {
     "sft": {"loss": "Loss"},
     "grpo": {"accuracy": "Accuracy", "critical_path": "Critical path", "spawn_rate": "Spawn rate"},
@@ -29,21 +29,20 @@ def report_page(run: RunRecord) -> str:
     (first, *later), last, pair = run.comparable(), run.stages[-1], run.before_and_after()
     earliest = {} if first in pair.values() else {first.name: first}
     budgets = [_budget_chart(earliest | pair)] if with_verdicts(last.rollouts) else []
+    merges = [stage for stage in run.stages if stage.conflicts]
     script = render_template("viewer.js")
     return render_template(
         "report.html",
         run=run,
         first=first,
         last=last,
-        gains={s.name: compare(s.rollouts, first.rollouts) for s in later},
+        gains={stage.name: compare(stage.rollouts, first.rollouts) for stage in later},
         curves=[chart for stage in run.stages for chart in _curves(stage)],
         comparisons=[*budgets, _width_chart(pair)],
-        heat_maps={
-            stage.name: heat_map(stage.conflicts) for stage in run.stages if stage.conflicts
-        },
+        heat_maps={stage.name: heat_map(stage.conflicts) for stage in merges},
         traces=[
             {title: stage.rollouts[index] for title, stage in reversed(pair.items())}
-            for index in varied(last.rollouts, _TRACES)
+            for index in pick_varied(last.rollouts, _TRACES)
         ],
         lanes=lanes,
         settings=to_yaml(run.config),
@@ -53,14 +52,14 @@ def report_page(run: RunRecord) -> str:
     )
 
 
-def varied(rollouts: Sequence[Rollout], count: int) -> list[int]:
-    """Pick rollouts of every shape and verdict in turn, by index, the right and widest first."""
+def pick_varied(rollouts: Sequence[Rollout], count: int) -> list[int]:
+    """Pick the indices of rollouts of each shape and verdict in turn, correct and widest first."""
     kinds: dict[tuple[bool, int, int], dict[tuple[Turn, ...], int]] = {}
     for index, rollout in enumerate(rollouts):
         kind = bool(rollout.correct), rollout.response.depth, _widest(rollout)
         kinds.setdefault(kind, {}).setdefault(rollout.problem.turns(), index)
     queues = [[*kinds[kind].values()] for kind in sorted(kinds, reverse=True)]
-    return [queue[at] for at in range(count) for queue in queues if at < len(queue)][:count]
+    return [queue[i] for i in range(count) for queue in queues if i < len(queue)][:count]
 
 
 def _widest(rollout: Rollout) -> int:
@@ -72,7 +71,7 @@ def _curves(stage: StageRecord) -> list[charts.Chart]:
         charts.line_chart(
             f"{stage.name}: {title.lower()}",
             "step",
-            {title: charts.thinned([(row["step"], row[key]) for row in stage.metrics])},
+            {title: charts.downsample([(row["step"], row[key]) for row in stage.metrics])},
             share=key in ("accuracy", "spawn_rate"),
         )
         for key, title in _CURVES.get(stage.summary["kind"], {}).items()
@@ -81,7 +80,7 @@ def _curves(stage: StageRecord) -> list[charts.Chart]:
 
 
 def _budget_chart(stages: dict[str, StageRecord]) -> charts.Chart:
-    slowest = slowest_right(r for stage in stages.values() for r in stage.rollouts)
+    slowest = slowest_correct(rollout for stage in stages.values() for rollout in stage.rollouts)
     budgets = [slowest * n / _BUDGETS for n in range(_BUDGETS + 1)]
     series = {
         title: [(budget, accuracy_within(stage.rollouts, budget)) for budget in budgets]
@@ -93,12 +92,12 @@ def _budget_chart(stages: dict[str, StageRecord]) -> charts.Chart:
 
 def _width_chart(stages: dict[str, StageRecord]) -> charts.Chart:
     groups = {title: by_difficulty(stage.rollouts) for title, stage in stages.items()}
-    every = [*next(iter(groups.values()))]
-    levels, axis = every[:_LEVELS], "difficulty"
-    if every != levels:
-        axis += f", the first {_LEVELS} of {len(every)}"
+    all_levels = [*next(iter(groups.values()))]
+    levels, axis = all_levels[:_LEVELS], "difficulty"
+    if all_levels != levels:
+        axis += f", the first {_LEVELS} of {len(all_levels)}"
     series = {
-        title: [fmean(map(_widest, found[level])) for level in levels]
-        for title, found in groups.items()
+        title: [fmean(map(_widest, by_level[level])) for level in levels]
+        for title, by_level in groups.items()
     }
     return charts.bar_chart("Width by difficulty (0 with no fork)", axis, levels, series)

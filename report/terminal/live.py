@@ -12,8 +12,8 @@ from forkwise.console import printable
 from forkwise.data.response import Row, children_of
 from forkwise.data.trace import End
 
-_NARROWEST = 20  # columns; a wider fork goes on in a further row
-_FRAME = 4
+_MIN_WIDTH = 20  # columns for one thread; threads that do not fit wrap to another row
+_FRAME = 4  # columns that a panel's border and padding take
 _BORDERS = {None: "yellow", End.RETURNED: "green", End.GAVE_UP: "red", End.CANCELLED: "dim"}
 
 
@@ -35,21 +35,21 @@ def _blocks(tree: Sequence[Row], width: int) -> Iterator[RenderableType]:
 
 def _fork(fork: Row, width: int) -> Iterator[Table]:
     children = children_of(fork)
-    across = max(min(len(children), width // _NARROWEST), 1)
-    each = max(width // across, _FRAME + 1)
+    per_row = max(min(len(children), width // _MIN_WIDTH), 1)
+    panel_width = max(width // per_row, _FRAME + 1)
     panels = [
         Panel(
-            side_by_side(child, each - _FRAME),
+            side_by_side(child, panel_width - _FRAME),
             box.ROUNDED,
             title=f"{number} {end or ''}".replace("_", " ").strip(),
             title_align="left",
             border_style=_BORDERS[end],
-            width=each,
+            width=panel_width,
         )
         for number, (child, end) in enumerate(children, 1)
     ]
-    for start in range(0, len(panels), across):
-        (row := Table.grid()).add_row(*panels[start : start + across])
+    for start in range(0, len(panels), per_row):
+        (row := Table.grid()).add_row(*panels[start : start + per_row])
         yield row
 
 

@@ -1,4 +1,4 @@
-"""A plan, for a terminal."""
+"""The output of `forkwise plan`, as tables for a terminal."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

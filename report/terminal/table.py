@@ -60,20 +60,20 @@ Align = Literal["left", "right"]
 
 
 def evaluation_table(heading: str, evaluations: Mapping[str, Mapping[str, Any]]) -> Group:
-    """A row for each evaluation: its figures, and then what was asked and how the answers ended."""
-    figures = [[name, *_figures(result, _COLUMNS)] for name, result in evaluations.items()]
+    """Tabulate evaluations by row: their metrics, then their problem counts and statuses."""
+    metrics = [[name, *_cells(result, _COLUMNS)] for name, result in evaluations.items()]
     coverage = [
-        [name, *(write(result) for write in _COVERAGE.values())]
+        [name, *(cell(result) for cell in _COVERAGE.values())]
         for name, result in evaluations.items()
     ]
     return Group(
-        table([heading, *(title for title, _ in _COLUMNS.values())], figures),
+        table([heading, *(title for title, _ in _COLUMNS.values())], metrics),
         table([heading, *_COVERAGE], coverage),
     )
 
 
 def evaluation_pages(name: str, result: Mapping[str, Any]) -> Iterator[Table]:
-    """All that `eval --json` has, with a column for each baseline."""
+    """Tabulate all that `eval --json` has, with a column for each baseline."""
     baselines = result.get("baselines", {})
     models = {name: result, **baselines}
     rows = [
@@ -81,9 +81,9 @@ def evaluation_pages(name: str, result: Mapping[str, Any]) -> Iterator[Table]:
         for key, (title, style) in _DETAILS.items()
     ]
     for k in [*result["pass_at"]][1:]:
-        passes = (model["pass_at"].get(k) for model in models.values())
-        rows.append([f"pass@{k}", *("" if share is None else f"{share:.1%}" for share in passes)])
-    rows += [[title, *map(write, models.values())] for title, write in _COVERAGE.items()]
+        shares = (model["pass_at"].get(k) for model in models.values())
+        rows.append([f"pass@{k}", *("" if share is None else f"{share:.1%}" for share in shares)])
+    rows += [[title, *map(cell, models.values())] for title, cell in _COVERAGE.items()]
     yield table(["", *models], rows)
     gains = {label: baseline["comparison"] for label, baseline in baselines.items()}
     if gains:
@@ -92,17 +92,17 @@ def evaluation_pages(name: str, result: Mapping[str, Any]) -> Iterator[Table]:
             for key, (title, style, scale) in _GAINS.items()
         ]
         yield table(["against, with 95% intervals", *gains], rows)
-    rows = [[level, *_figures(row, _BY_LEVEL)] for level, row in result["by_difficulty"].items()]
+    rows = [[level, *_cells(row, _BY_LEVEL)] for level, row in result["by_difficulty"].items()]
     yield table(["difficulty", *(title for title, _ in _BY_LEVEL.values())], rows)
     rows = [
-        [f"{budget}", *(f"{model['budgets'][at][1]:.1%}" for model in models.values())]
-        for at, (budget, _) in enumerate(result["budgets"])
+        [f"{budget}", *(f"{model['budgets'][i][1]:.1%}" for model in models.values())]
+        for i, (budget, _) in enumerate(result["budgets"])
     ]
     yield table(["accuracy within a latency of", *models], rows)
 
 
 def retention_table(scores: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> Table:
-    """Every model's accuracy on every task, and its perplexity on every text."""
+    """Tabulate every model's accuracy on every task, and its perplexity on every text."""
     sets = [*scores.values()][-1]
     rows = [
         [name, *(score_text(row[label]) if label in row else "" for label in sets)]
@@ -128,14 +128,14 @@ def benchmark_table(results: Mapping[str, Mapping[str, Any]]) -> Table:
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[str]], align: Align = "right") -> Table:
-    """Every cell is plain text."""
-    made = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for at, title in enumerate(titles):
-        made.add_column(Text(title), justify=align if at else "left", overflow="fold")
+    """Build a table whose cells are plain text, never Rich markup."""
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for i, title in enumerate(titles):
+        result.add_column(Text(title), justify=align if i else "left", overflow="fold")
     for row in rows:
-        made.add_row(*(Text(printable(cell)) for cell in row))
-    return made
+        result.add_row(*(Text(printable(cell)) for cell in row))
+    return result
 
 
-def _figures(result: Mapping[str, Any], columns: Mapping[str, tuple[str, str]]) -> list[str]:
+def _cells(result: Mapping[str, Any], columns: Mapping[str, tuple[str, str]]) -> list[str]:
     return [styled(result[key], style) for key, (_, style) in columns.items()]

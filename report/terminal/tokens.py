@@ -12,7 +12,7 @@ from forkwise.report.terminal.table import table
 
 
 def token_spans(trace: Trace, vocabulary: Vocabulary) -> list[Row]:
-    """The prompt, and then every span in reading order. `sees` holds indices into this list."""
+    """List the prompt and every span in reading order. `sees` holds indices into this list."""
     segments = list(pack(trace).segments.values())
     numbers = {segment: number for number, segment in enumerate(segments)}
     spans = [("prompt", Span(trace.prompt, sampled=False)), *_by_thread(trace.root, ())]

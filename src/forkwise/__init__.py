@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["Branch", "Problem", "Reasoner", "Response", "UserError", "escape", "race", "spawn"]
 
 # Imported on first use, so that the command line starts without torch.
-_HOMES = {
+_MODULES = {
     "Branch": "data.markup",
     "Problem": "data.problems",
     "Reasoner": "engine.reasoner",
@@ -26,6 +26,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'forkwise' has no attribute '{name}'")
-    return getattr(import_module(f"forkwise.{_HOMES[name]}"), name)
+    return getattr(import_module(f"forkwise.{_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""`python -m forkwise`, which is the form that launchers take."""
+"""The entry point of `python -m forkwise`, which is how launchers start it."""
 
 from forkwise.cli.main import main
 

@@ -5,32 +5,26 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from rich import progress
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
 
 # No markup: paths and questions are printed as they are.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 _LINES_WHEN_PIPED = 10
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[..., None]]:
-    """Yields `update(done, total, note="")`. Into a pipe, it writes a line for each tenth."""
-    bar = Progress(
-        TextColumn("{task.description:<16}", markup=False),
-        BarColumn(bar_width=12),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TimeRemainingColumn(),
-        TextColumn("{task.fields[note]}", markup=False),
+    """Show a bar, and yield `update(done, total, note="")`. A pipe gets a line for each tenth."""
+    bar = progress.Progress(
+        progress.TextColumn("{task.description:<16}", markup=False),
+        progress.BarColumn(bar_width=12),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.fields[note]}", markup=False),
         console=console,
     )
     task = bar.add_task(title, total=None, note="")
@@ -55,16 +49,13 @@ def show_warnings() -> None:
 
 
 def quiet_libraries() -> None:
-    """transformers' own bars and notes would tear ours."""
+    """Silence transformers' progress bars and notices, which would garble ours."""
     from transformers.utils import logging as transformers_logging
 
     transformers_logging.disable_progress_bar()
     transformers_logging.set_verbosity_error()
 
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
 def printable(text: str) -> str:
-    """No model or file may steer the terminal."""
+    """Escape control characters, so that no model or file can steer the terminal."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)

@@ -15,7 +15,7 @@ _result = ContextVar[TextIO]("result")
 
 
 def result_stream() -> TextIO:
-    """The file that a command prints its result to."""
+    """Return the stream that a command prints its result to."""
     return _result.get(sys.stdout)
 
 
@@ -23,7 +23,7 @@ def result_stream() -> TextIO:
 def reserved_stdout() -> Iterator[None]:
     """Send whatever is not written to `result_stream()` to standard error.
 
-    That takes in libraries, compiled code, child processes and the user's own task.
+    That includes libraries, compiled code, child processes and the user's own task.
     """
     # Exit hooks run in reverse order, so these two enclose those that the command registers.
     at_exit = ExitStack()
