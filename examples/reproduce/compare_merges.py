@@ -1,30 +1,37 @@
-"""Run a recipe once for each way of merging. What the runs have in common is trained only once.
+"""Training a recipe once for each way of merging, for smollm2.py and continual.py.
 
-Usage: python .ci/compare_merges.py smollm2|continual DIR [key=value ...] [WAY ...]
-
-A way is a merge method, `none`, and `twin` for smollm2 or `joint` for continual. All by default.
+A way is a merge method, `none` for no merge, `twin` for the sequential twin, or `joint` for
+training on all tasks at once. The stages that two ways have in common are trained only once.
 """
 
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
+
+from experiment import RUNS, train
 
 from forkwise.configs.load import load_config, to_yaml
 from forkwise.configs.schema import Config
 
 METHODS = ("gcwm-protect", "sum", "gcwm", "ties")
-WAYS = {"smollm2": (*METHODS, "none", "twin"), "continual": (*METHODS, "none", "joint")}
+TITLES = {method: f"`{method}`" for method in METHODS} | {
+    "none": "No merge",
+    "twin": "Sequential twin",
+    "joint": "Joint training",
+}
 
 
-def configure(recipe: str, folder: Path, way: str, settings: list[str]) -> Config:
+def configure(recipe: str, folder: Path, way: str, seed: int) -> Config:
+    """Return the recipe's settings for one way of merging."""
     merging = [f"merge.method={way}"] if way in METHODS else ["merge.method=sum", "merge.step=1"]
     twin = ["threads.max_width=1"] if way == "twin" else []
-    halved = "eval.subset=first"  # ways with no step of `auto` score the others' half of `prose`
-    config = load_config(recipe, [halved, *settings, *merging, *twin, f"run.dir={folder / way}"])
-    if way == "joint":  # the steps of all the later stages, on all their tasks at once
+    # A step of `auto` takes half of `prose` for validation. This tests every way on the other half.
+    halved = "eval.subset=first"
+    config = load_config(
+        recipe, [halved, f"seed={seed}", *merging, *twin, f"run.dir={folder / way}"]
+    )
+    if way == "joint":  # one stage takes the steps and the tasks of all the later stages
         (name, base), *later = config.stages.items()
         joint = later[0][1]
         joint.tasks, joint.steps = base.tasks, sum(stage.steps for _, stage in later)
@@ -33,7 +40,7 @@ def configure(recipe: str, folder: Path, way: str, settings: list[str]) -> Confi
 
 
 def branch(source: Path, config: Config, count: int) -> None:
-    """Begin a run with the first `count` entries of another's summary."""
+    """Start a new run folder from the first `count` stages and merges of the run in `source`."""
     target = Path(config.run.dir)
     if target.exists() or not (source / "summary.json").exists():
         return
@@ -50,18 +57,16 @@ def branch(source: Path, config: Config, count: int) -> None:
     (target / "summary.json").write_text(json.dumps(summary))
 
 
-def main(recipe: str, folder: Path, words: list[str]) -> None:
-    settings = [word for word in words if "=" in word]
-    folder.mkdir(parents=True, exist_ok=True)
-    for way in [word for word in words if word not in settings] or WAYS[recipe]:
-        config = configure(recipe, folder, way, settings)
-        if way == "gcwm":  # of one delta it is the sum, so the two part at the second delta's merge
+def train_ways(recipe: str, name: str, extra_way: str, seed: int) -> dict[str, Path]:
+    """Train with each method, with no merge and in `extra_way`, and return the runs by way."""
+    (folder := RUNS / name).mkdir(parents=True, exist_ok=True)
+    runs = {}
+    for way in (*METHODS, "none", extra_way):
+        config = configure(recipe, folder, way, seed)
+        if way == "gcwm":  # on one delta it is the sum, so the two part at the second delta's merge
             branch(folder / "sum", config, 3 if config.model.name else 5)
         if way != "twin":
             branch(folder / METHODS[0], config, 1)
         (file := folder / f"{way}.yaml").write_text(to_yaml(config))
-        subprocess.run([sys.executable, "-m", "forkwise", "run", file], check=True)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])
+        runs[way] = train(file, f"{name}/{way}")
+    return runs

@@ -1,55 +1,72 @@
-"""Check that a run of `overflow` solves problems that are too long to work out in sequence.
+"""Train the `overflow` recipe and its sequential twin, and test both on problems that overflow.
 
-Usage: python .ci/check_overflow.py RUN TWIN_RUN
+A problem overflows when its sequential solution is longer than the model's context window.
+The runs are runs/overflow and runs/overflow-twin. The figures go to results/overflow.json.
 """
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 from statistics import fmean
 
-from check_learning import is_right, report
-from check_search import answer
-from transformers import AutoTokenizer
+from experiment import Figures, Goals, Tables, answer, argument_parser, train, write_results
+from quickstart import is_right
 
 from forkwise import Problem, Reasoner
-from forkwise.configs.load import load_config
 from forkwise.configs.schema import Threads
 from forkwise.data.text import parse
 from forkwise.data.trace import critical_path
-from forkwise.data.vocabulary import ModelVocabulary
+from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.tasks.builtin.powers import Powers
 from forkwise.tasks.splits import Split, draw_problems
 
+SEED = 0
+DRAWS = 4000
+PROBLEMS = 500  # of each kind
 
-def main(run: Path, twin_run: Path) -> int:
-    config = load_config(str(run / "config.yaml"))
-    vocabulary = ModelVocabulary(AutoTokenizer.from_pretrained(run / "model"))
+
+def describe(reasoner: Reasoner, problems: Sequence[Problem]) -> Figures:
+    responses = answer(reasoner, problems)
+    return {
+        "problems": len(problems),
+        "accuracy": fmean(map(is_right, responses)),
+        "context_full": fmean(response.status == "context_full" for response in responses),
+    }
+
+
+def measure(run: Path, twin_run: Path) -> tuple[Tables, Goals]:
+    context = RunFolder(run).stored_config().model.scratch.context
+    model, twin = Reasoner(run / "model"), Reasoner(twin_run / "model")
 
     def overflows(problem: Problem) -> bool:
         text = Powers().trace(problem, Random(0), Threads(max_width=1)) or ""
-        length = len(vocabulary.prompt(problem.question)) + critical_path(parse(text, vocabulary))
-        return length > config.model.scratch.context
+        prompt = model.vocabulary.prompt(problem.question)
+        return len(prompt) + critical_path(parse(text, model.vocabulary)) > context
 
-    drawn = draw_problems(Powers(), Split.TEST, 4000, config.seed)
-    long = [problem for problem in drawn if overflows(problem)][:500]
-    short = [problem for problem in drawn if not overflows(problem)][:500]
-    model, twin = Reasoner(run / "model"), Reasoner(twin_run / "model")
+    drawn = draw_problems(Powers(), Split.TEST, DRAWS, SEED)
+    long = [problem for problem in drawn if overflows(problem)][:PROBLEMS]
+    short = [problem for problem in drawn if not overflows(problem)][:PROBLEMS]
+    overflowing = {
+        "With threads": describe(model, long),
+        "The same model, with forks forbidden": describe(model.using("threads.max_depth=0"), long),
+        "Sequential twin": describe(twin, long),
+    }
+    fitting = {"With threads": describe(model, short), "Sequential twin": describe(twin, short)}
+    goals = {
+        "With threads, the model solves at least 80% of the problems that overflow.": (
+            overflowing["With threads"]["accuracy"] >= 0.8
+        )
+    }
+    return {"overflowing": overflowing, "fitting": fitting}, goals
 
-    def accuracy(name: str, reasoner: Reasoner, problems: list[Problem]) -> float:
-        responses = answer(reasoner, problems)
-        right = fmean(is_right(vars(response)) for response in responses)
-        full = fmean(response.status == "context_full" for response in responses)
-        print(f"{name}, {len(problems)} problems: {right:.1%} right, {full:.1%} out of context")
-        return right
 
-    threads = accuracy("threads, overflowing", model, long)
-    accuracy("forks forbidden, overflowing", model.using("threads.max_depth=0"), long)
-    accuracy("twin, overflowing", twin, long)
-    accuracy("threads, fitting", model, short)
-    accuracy("twin, fitting", twin, short)
-    return 0 if report({"threads solve 80% of the problems that overflow": threads >= 0.8}) else 1
+def main() -> int:
+    run = train("overflow", "overflow")
+    twin = train("overflow", "overflow-twin", "threads.max_width=1")
+    return write_results("overflow", [SEED], *measure(run, twin))
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(Path, sys.argv[1:])))
+    argument_parser(__doc__).parse_args()
+    sys.exit(main())

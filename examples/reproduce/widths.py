@@ -1,76 +1,84 @@
-"""Check that runs of `widths` learned policies that fit their pricing.
+"""Train the `widths` recipe for three kinds of hardware, and check that each policy fits its own.
 
-Usage: python .ci/check_widths.py UNLIMITED_RUN ONE_WORKER_RUN TWO_WORKER_RUN
+The runs are runs/widths, runs/widths-1 and runs/widths-2. The figures go to results/widths.json.
 """
 
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
-from check_learning import is_right, read_rows, report
-from transformers import AutoTokenizer
+from experiment import Figures, Goals, Tables, argument_parser, read_stages, train, write_results
+from oracle import best_response, every_trace
+from quickstart import is_right
 
-from forkwise.configs.load import load_config
+from forkwise import Reasoner
 from forkwise.data.latency import latency
-from forkwise.data.problems import Problem
 from forkwise.data.text import parse
-from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.tasks.builtin.powers import Powers
+from forkwise.launch.run_folder.folder import RunFolder
+
+SEED = 0
 
 
-@dataclass(frozen=True)
-class Fit:
-    accuracy: float
-    latency: float
-    oracle: float
-    sequential: float
-    spawns: float
-    spawns_where_it_pays: float  # where the best plan saves a tenth or more
-    spawns_where_it_costs: float  # where the sequential plan is the best
-    wider_than_two: float
+def describe(run: Path) -> Figures:
+    """Compare a run's final answers with the best and the sequential plans on its own hardware."""
+    hardware = RunFolder(run).stored_config().latency
+    vocabulary = Reasoner(run / "model").vocabulary
+    rollouts = read_stages(run)["grpo-merged"].rollouts
+    responses = [rollout.response for rollout in rollouts]
+    best = [best_response(r.problem, vocabulary, hardware).latency for r in rollouts]
+    sequential = [
+        latency(parse(next(every_trace(r.problem)), vocabulary), hardware) for r in rollouts
+    ]
+
+    def spawns_where(chosen: Callable[[float], bool]) -> float | None:
+        """Return the spawn rate on problems chosen by their ratio of best to sequential latency."""
+        rows = zip(responses, best, sequential, strict=True)
+        spawned = [bool(response.widths) for response, low, high in rows if chosen(low / high)]
+        return fmean(spawned) if spawned else None
+
+    return {
+        "problems": len(responses),
+        "accuracy": fmean(map(is_right, responses)),
+        "latency": fmean(response.latency for response in responses),
+        "best_latency": fmean(best),
+        "sequential_latency": fmean(sequential),
+        "spawns": fmean(bool(response.widths) for response in responses),
+        "spawns_where_it_pays": spawns_where(lambda ratio: ratio <= 0.9),
+        "spawns_where_it_costs": spawns_where(lambda ratio: ratio == 1),
+        "wider_than_two": fmean(max(response.widths, default=0) > 2 for response in responses),
+    }
 
 
-def fit(run: Path) -> Fit:
-    hardware = load_config(str(run / "config.yaml")).latency
-    vocabulary = ModelVocabulary(AutoTokenizer.from_pretrained(run / "model"))
-    rows = read_rows(run / "stages" / "grpo-merged" / "rollouts.jsonl")
-    for row in rows:
-        plans = Powers().every_trace(Problem(row["question"], row["answer"]))
-        times = [latency(parse(text, vocabulary), hardware) for text in plans]
-        row |= {"sequential": times[0], "oracle": min(times)}
-
-    def spawns(share_low: float, share_high: float) -> float:
-        chosen = [r for r in rows if share_low <= r["oracle"] / r["sequential"] <= share_high]
-        return fmean(bool(row["widths"]) for row in chosen) if chosen else float("nan")
-
-    return Fit(
-        fmean(map(is_right, rows)),
-        *(fmean(row[key] for row in rows) for key in ("latency", "oracle", "sequential")),
-        spawns(0, 1),
-        spawns(0, 0.9),
-        spawns(1, 1),
-        fmean(max(row["widths"], default=0) > 2 for row in rows),
-    )
-
-
-def main(runs: list[Path]) -> int:
-    free, one, two = fits = [fit(run) for run in runs]
-    for run, result in zip(runs, fits, strict=True):
-        print(run.name, *(f"{key} {value:.3f}" for key, value in vars(result).items()), sep=", ")
-    data = {(run / "traces" / "sft.jsonl").read_bytes() for run in runs}
+def measure(*runs: Path) -> tuple[Tables, Goals]:
+    """Measure the runs with unlimited workers, one worker and two workers, in that order."""
+    free, one, two = policies = [describe(run) for run in runs]
+    sft_data = {(run / "traces" / "sft.jsonl").read_bytes() for run in runs}
     goals = {
-        "the same SFT data": len(data) == 1,
-        "all at least 95% accurate": min(result.accuracy for result in fits) >= 0.95,
-        "one worker: spawns on at most 5%": one.spawns <= 0.05,
-        "two workers: within 5% of the oracle": abs(two.latency / two.oracle - 1) <= 0.05,
-        "two workers: spawns on 90% of the problems where it pays": two.spawns_where_it_pays >= 0.9,
-        "two workers: wider than two a third as often as with no limit, or less": (
-            3 * two.wider_than_two <= free.wider_than_two > 0
+        "All three runs have the same SFT data.": len(sft_data) == 1,
+        "All three are at least 95% accurate.": min(p["accuracy"] for p in policies) >= 0.95,
+        "With one worker, the model spawns on at most 5% of the problems.": one["spawns"] <= 0.05,
+        "With two workers, its latency is within 5% of that of the best plans.": (
+            abs(two["latency"] / two["best_latency"] - 1) <= 0.05
+        ),
+        "With two workers, it spawns on at least 90% of the problems where that pays.": (
+            (two["spawns_where_it_pays"] or 0) >= 0.9
+        ),
+        "With two workers, forks wider than two are at most a third as common as with no limit.": (
+            3 * two["wider_than_two"] <= free["wider_than_two"] > 0
         ),
     }
-    return 0 if report(goals) else 1
+    table = {"No limit": free, "One worker": one, "Two workers and a spawn cost": two}
+    return {"policies": table}, goals
+
+
+def main() -> int:
+    free = train("widths", "widths")
+    one = train("widths", "widths-1", "latency.workers=1")
+    two = train("widths", "widths-2", "latency.workers=2", "latency.spawn_cost=5")
+    return write_results("widths", [SEED], *measure(free, one, two))
 
 
 if __name__ == "__main__":
-    sys.exit(main([Path(argument) for argument in sys.argv[1:]]))
+    argument_parser(__doc__).parse_args()
+    sys.exit(main())

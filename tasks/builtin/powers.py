@@ -1,16 +1,18 @@
-"""`powers`: a sum of powers modulo a small number, worked out one multiplication at a time.
+"""The `powers` task asks for a sum of powers modulo a small number.
+
+A solution works out each power one multiplication at a time:
 
     Sum A 3^4 B 5^1 mod 11
      A =3 #4 *3 =9 #3 *3 =5 #2 *3 =4 :4 B =5 +4 :9 so :9
 
 `#` counts the exponent down, `=` is the power so far, and `:` is the running sum. Terms do not
-depend on each other, so heavy ones are worth a thread each and light ones are not.
+depend on each other, so a heavy term, which has a large exponent, is worth a thread of its own,
+and a light term is not.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
 from random import Random
 from string import ascii_uppercase
 
@@ -34,7 +36,11 @@ class _Term:
 
 @dataclass(frozen=True)
 class Powers:
-    """Each option but the modulus is an inclusive range."""
+    """A task that draws sums of powers and writes their solutions, with or without threads.
+
+    Every option but `modulus` is an inclusive range: `terms` for the number of terms, `bases` for
+    their bases, and `light` and `heavy` for the exponents of the two kinds of term.
+    """
 
     modulus: int = 11
     terms: Sequence[int] = (1, 4)
@@ -65,26 +71,26 @@ class Powers:
         return Problem(f"Sum {spelled} mod {self.modulus}", str(answer), difficulty=level)
 
     def trace(self, problem: Problem, rng: Random, limits: Threads) -> str | None:
-        """The plan is uninformed: its width and grouping ignore how heavy the terms are."""
+        """Write a solution that groups the terms into threads at random.
+
+        The grouping ignores how heavy the terms are, so only the reward can teach a good plan.
+        """
         terms = _terms(problem)
         if not terms:
             return None
         widest = min(limits.max_width, len(terms))
-        return self._write(terms, random_cuts(len(terms), widest, rng))
+        return self.trace_with_cuts(problem, random_cuts(len(terms), widest, rng))
 
     def is_correct(self, response: str, problem: Problem) -> bool:
         numbers = re.findall(r"-?\d+", reply_of(response))
         return bool(numbers) and numbers[-1] == problem.answer
 
-    def every_trace(self, problem: Problem) -> Iterator[str]:
-        """One trace for each plan, the sequential one first. The shortest is the oracle."""
-        terms = _terms(problem)
-        for size in range(len(terms)):
-            for cuts in combinations(range(1, len(terms)), size):
-                yield self._write(terms, cuts)
+    def trace_with_cuts(self, problem: Problem, cuts: Sequence[int]) -> str:
+        """Write the solution that cuts the terms at these indices and gives each part a thread.
 
-    def _write(self, terms: Sequence[_Term], cuts: Sequence[int]) -> str:
-        """Each run of terms between two cuts gets a thread."""
+        With no cuts, the solution is sequential.
+        """
+        terms = _terms(problem)
         if not cuts:
             work, total = self._add([self._power(term) for term in terms])
             return f"{work} so :{total}"
@@ -99,6 +105,7 @@ class Powers:
         return f"{spawn(branches)}{sums} so :{total}"
 
     def _power(self, term: _Term) -> tuple[str, int]:
+        """Return the text that works out one power, and the value of that power."""
         value = term.base % self.modulus
         text = f" {term.label} ={value}"
         for countdown in range(term.exponent, 1, -1):
@@ -107,7 +114,7 @@ class Powers:
         return text, value
 
     def _add(self, values: Sequence[tuple[str, int]]) -> tuple[str, int]:
-        """Each value's text, followed by the running sum."""
+        """Return the values' texts, each followed by the running sum, and the final sum."""
         text, total = values[0]
         text += f" :{total}"
         for spelled, value in values[1:]:

@@ -4,6 +4,7 @@ from random import Random
 
 import pytest
 
+from examples.reproduce.oracle import every_trace
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
 from forkwise.errors import UserError
@@ -22,7 +23,7 @@ def test_every_plan_ends_in_the_true_sum():
     for _ in range(200):
         problem = TASK.draw(rng)
         expected = str(sum(b**e for b, e in terms(problem)) % 11)
-        plans = list(TASK.every_trace(problem))
+        plans = list(every_trace(problem))
         assert problem.answer == expected
         assert len(set(plans)) == 2 ** (len(terms(problem)) - 1)
         assert {re.findall(r"\d+", text)[-1] for text in plans} == {expected}
