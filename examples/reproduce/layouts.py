@@ -1,0 +1,196 @@
+"""Which figures of each results file the docs show, and under which labels."""
+
+from dataclasses import dataclass
+
+Field = tuple[str, str, str]  # a label, the figure's key, and its format
+
+
+@dataclass(frozen=True)
+class Table:
+    """One table of a results file. Each model or run in it is a column, or with `by_row` a row."""
+
+    name: str
+    corner: str
+    fields: list[Field]
+    by_row: bool = False
+
+
+@dataclass(frozen=True)
+class Block:
+    """What stands between two marker lines. It shows the results of `<script>.py`."""
+
+    script: str
+    tables: list[Table]
+    arguments: str = ""  # those that the script cannot run without
+    shows_goals: bool = True
+
+
+_PROBLEMS = ("Problems", "problems", "d")
+_ACCURACY = ("Accuracy", "accuracy", ".1%")
+_PATH = ("Critical path", "critical_path", ".1f")
+_TOKENS = ("Total tokens", "total_tokens", ".1f")
+_OUTCOMES = [
+    _PROBLEMS,
+    ("Correct", "correct", ".1%"),
+    ("Complete", "complete", ".1%"),
+    ("Forked", "forked", ".1%"),
+    ("Truncated", "truncated", ".1%"),
+    _PATH,
+    _TOKENS,
+]
+_TRACES = [("SFT traces", "traces", ",d"), ("SFT traces with a fork", "forked_traces", ",d")]
+_TRAINING = [
+    ("Largest `logprob_gap` in GRPO", "logprob_gap", ".0e"),
+    ("Minutes of training and merging", "minutes", ".1f"),
+]
+_UNDER_CAP = [
+    ("Cap on the critical path", "cap", "d"),
+    ("Accuracy under the cap", "capped_accuracy", ".1%"),
+]
+_CONTEXT = [_PROBLEMS, _ACCURACY, ("Ran out of context", "context_full", ".1%")]
+
+_HEADLINE = [
+    _ACCURACY,
+    _PATH,
+    ("Spawns on hard problems", "spawns_on_hard", ".1%"),
+    ("Spawns on easy problems", "spawns_on_easy", ".1%"),
+]
+_SEEDS = [
+    ("Test problems", "problems", "d"),
+    ("Distinct test problems", "distinct_problems", "d"),
+    ("Accuracy of the base", "base/accuracy", ".1%"),
+    ("Accuracy after SFT", "sft-merged/accuracy", ".1%"),
+    ("Accuracy after GRPO", "grpo-merged/accuracy", ".1%"),
+    ("Critical path of the base", "base/critical_path", ".1f"),
+    ("Critical path after SFT", "sft-merged/critical_path", ".1f"),
+    ("Critical path after GRPO", "grpo-merged/critical_path", ".1f"),
+    ("Critical path of the best plans", "oracle/critical_path", ".1f"),
+    ("Total tokens of the base", "base/total_tokens", ".1f"),
+    ("Total tokens after GRPO", "grpo-merged/total_tokens", ".1f"),
+    ("Spawns on hard problems after SFT", "sft-merged/spawns_on_hard", ".1%"),
+    ("Spawns on easy problems after SFT", "sft-merged/spawns_on_easy", ".1%"),
+    ("Spawns on hard problems after GRPO", "grpo-merged/spawns_on_hard", ".1%"),
+    ("Spawns on easy problems after GRPO", "grpo-merged/spawns_on_easy", ".1%"),
+    (
+        "Hard problems with the heavy terms in separate threads",
+        "grpo-merged/separates_heavy",
+        ".1%",
+    ),
+    *_TRAINING,
+    ("Meets every goal", "meets_goals", ""),
+]
+_RACES = [_PROBLEMS, _ACCURACY, ("Answers with a race", "races", ".1%"), _PATH, _TOKENS]
+_NESTING = [_PROBLEMS, _ACCURACY, ("Correct with a nested fork", "right_and_nested", ".1%")]
+_POLICIES = [
+    _PROBLEMS,
+    _ACCURACY,
+    ("Latency", "latency", ".1f"),
+    ("Latency of the best plans", "best_latency", ".1f"),
+    ("Latency of the sequential plans", "sequential_latency", ".1f"),
+    ("Spawns", "spawns", ".1%"),
+    ("Spawns where it pays", "spawns_where_it_pays", ".1%"),
+    ("Spawns where it costs", "spawns_where_it_costs", ".1%"),
+    ("Answers with a fork wider than two", "wider_than_two", ".1%"),
+]
+_FITTED = ("Settings fitted to the traces", "fitted", "")
+_STOCK = [
+    ("Stops by itself", "stopped", ""),
+    ("New tokens", "tokens", "d"),
+    ("Stop token", "last_token", ""),
+]
+_SMOLLM2 = [
+    ("Merge steps", "steps", "g"),
+    ("Accuracy", "correct", ".1%"),
+    ("Forked", "forked", ".1%"),
+    _PATH,
+    ("Seconds for an answer", "seconds", ".2f"),
+    ("Perplexity", "perplexity", ".2f"),
+    ("Won back", "won_back", ".0%"),
+    ("Gain kept", "gain_kept", ".0%"),
+]
+_LEADS = [
+    ("Difference in accuracy", "accuracy", "+.1%"),
+    ("Its interval", "accuracy_interval", "+.1%"),
+    ("Times shorter", "speed_up", ".2f"),
+    ("Its interval", "speed_up_interval", ".2f"),
+]
+_CONTINUAL = [("Mean accuracy", "accuracy", ".1%"), ("By seed", "by_seed", ".1%")]
+_STREAMING = [("Seconds", "seconds", ",.0f"), ("Peak memory in GiB", "peak_gib", ".2f")]
+_ENTRIES = [
+    ("Unit", "unit", ""),
+    ("forkwise", "ours", ",.2f"),
+    ("Spread", "ours_spread", ".0%"),
+    ("Baseline", "baseline", ",.2f"),
+    ("Spread", "baseline_spread", ".0%"),
+    ("Ratio", "ratio", ".2f"),
+]
+_WIDTHS = [
+    ("Tokens a second from transformers' `generate`", "generate", ".1f"),
+    *((f"Tokens a second at a width of {n}", f"threads_{n}", ".1f") for n in (1, 2, 4, 8, 16)),
+    ("Cost of a step of 8 threads, in steps of one thread", "step_cost_8", ".2f"),
+]
+_CALIBRATION = [
+    ("`latency.workers`", "workers", "d"),
+    ("`latency.spawn_cost`", "spawn_cost", "g"),
+    ("`latency.prefill_cost`", "prefill_cost", "g"),
+    ("Median error of the predicted time", "median_error", ".1%"),
+]
+
+BLOCKS = {
+    "quickstart-headline": Block(
+        "quickstart",
+        [Table("headline", "Mean over the seeds", _HEADLINE, by_row=True)],
+        shows_goals=False,
+    ),
+    "quickstart": Block("quickstart", [Table("seeds", "", _SEEDS)]),
+    "search": Block(
+        "search",
+        [
+            Table("races", "All problems", [*_RACES, *_UNDER_CAP]),
+            Table("nesting", "Deep problems", [*_NESTING, *_UNDER_CAP]),
+        ],
+    ),
+    "widths": Block("widths", [Table("policies", "", _POLICIES)]),
+    "overflow": Block(
+        "overflow",
+        [
+            Table("overflowing", "Problems that overflow", _CONTEXT, by_row=True),
+            Table("fitting", "Problems that fit", _CONTEXT, by_row=True),
+        ],
+    ),
+    "imported": Block(
+        "imported",
+        [
+            Table("math500", "MATH-500 sample", _OUTCOMES, by_row=True),
+            Table("held_out", "Held-out SFT rows", _OUTCOMES, by_row=True),
+            Table("training", "Training", [*_TRACES, _FITTED, *_TRAINING]),
+            Table("stock_generation", "Prompt to transformers' `generate`", _STOCK, by_row=True),
+        ],
+        arguments="DATA",
+    ),
+    "gsm8k": Block(
+        "gsm8k",
+        [
+            Table("test", "GSM8K test sample", _OUTCOMES, by_row=True),
+            Table("training", "Training", [*_TRACES, *_TRAINING]),
+        ],
+        arguments="TRAIN TEST",
+    ),
+    "smollm2": Block(
+        "smollm2",
+        [
+            Table("ways", "", _SMOLLM2, by_row=True),
+            Table("leads", "`gcwm-protect` against", _LEADS, by_row=True),
+        ],
+    ),
+    "continual": Block("continual", [Table("ways", "", _CONTINUAL, by_row=True)]),
+    "streaming": Block("streaming", [Table("layers", "Layers", _STREAMING, by_row=True)]),
+    "speed": Block(
+        "speed",
+        [
+            Table("entries", "Entry", _ENTRIES, by_row=True),
+            Table("widths", "Decoding one answer", _WIDTHS),
+            Table("calibration", "Calibration", _CALIBRATION),
+        ],
+    ),
+}
