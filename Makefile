@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Two processes of one thread each are faster than one of two. ARGS="-n 0" runs a single one.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 .PHONY: quickstart search widths overflow smollm2 continual tables test test-slow lint install
 
@@ -17,10 +19,10 @@ tables: install
 	$(BIN)/python examples/reproduce/tables.py $(ARGS)
 
 test: install
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: install
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 lint: install
 	$(BIN)/ruff check . .ci

@@ -14,7 +14,7 @@ from tests.commands import read_rows, read_stages
 
 RUN_AND_LIST_HEAVY_IMPORTS = """
 import atexit, sys
-from forkwise.launch.cli import main
+from forkwise.cli.main import main
 atexit.register(lambda: print(sorted({"torch", "transformers", "trl", "wandb"} & set(sys.modules))))
 main()
 """
@@ -142,7 +142,7 @@ def test_a_file_is_judged_by_the_models_latest_task(smoke, tmp_path, forkwise):
 
 def test_a_users_task_gets_its_stored_options_but_only_when_it_is_named(smoke, tmp_path, forkwise):
     model = with_tasks(smoke, tmp_path, {"mine.py:Powers": {"modulus": 5}})
-    (tmp_path / "mine.py").write_text("from forkwise.tasks.powers import Powers")
+    (tmp_path / "mine.py").write_text("from forkwise.tasks.builtin.powers import Powers")
     saved = tmp_path / "rollouts.jsonl"
     forkwise("eval", model, f"{tmp_path}/mine.py:Powers", "--limit", 1, "--rollouts", saved)
     assert read_rows(saved)[0]["question"].endswith("mod 5")
@@ -164,7 +164,7 @@ def test_a_question_too_long_for_the_model_is_named_and_old_rollouts_stay(
 
 @pytest.mark.slow
 def test_json_output_is_alone_on_standard_output(smoke):
-    program = "from forkwise.launch.cli import main; main()"
+    program = "from forkwise.cli.main import main; main()"
     command = [sys.executable, "-c", program, "generate", smoke / "model", "Sum A 2^2", "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["question"] == "Sum A 2^2"

@@ -9,7 +9,7 @@ import pytest
 
 NOISY = """
 import atexit, ctypes, os, subprocess, sys
-from forkwise.tasks.powers import Powers
+from forkwise.tasks.builtin.powers import Powers
 
 print("noise on import")
 

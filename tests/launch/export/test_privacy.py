@@ -13,7 +13,7 @@ from forkwise.models.metadata import read_metadata
 from tests.commands import call, read_rows
 
 TASK = """
-from forkwise.tasks.powers import Powers
+from forkwise.tasks.builtin.powers import Powers
 
 class Own(Powers):
     def __init__(self, table, mirrors, level):

@@ -203,7 +203,8 @@ def test_a_server_that_cannot_start_is_an_error(
 def test_the_caller_stays_light_and_takes_its_server_with_it() -> None:
     result = python(
         "import os, sys\n"
-        "from forkwise.rewards import is_correct, symbolic_client\n"
+        "from forkwise.rewards import is_correct\n"
+        "from forkwise.rewards.math import symbolic_client\n"
         "assert is_correct('#### 1,000', '1000.0') and not is_correct('#### 3', '1/3')\n"
         "assert symbolic_client._CLIENT.server is None\n"
         "assert is_correct('#### 2^3', '8')\n"
