@@ -23,7 +23,7 @@ from forkwise.bench.train import gradient
 from forkwise.bench.workload import GROUP, PROMPT_TOKENS
 from forkwise.configs.schema import Config, GrpoStage, Reward, TaskConfig, Threads
 from forkwise.data.problems import Problem
-from forkwise.rl.distributed.zero import name_accelerator
+from forkwise.rl.distributed.zero import set_deepspeed_accelerator
 from forkwise.rl.grpo import grpo_config
 from forkwise.rl.order import step_indices
 from forkwise.rl.spec import StageSpec
@@ -44,7 +44,7 @@ class Parity:
 
 
 def measure(subject: Subject) -> Result:
-    name_accelerator()
+    set_deepspeed_accelerator()
     rng, words = Random(0), subject.words(tags=False)
     questions = [subject.text(PROMPT_TOKENS, rng) for _ in range(_PROMPTS)]
     texts = [subject.text(rng.randint(_SHORTEST, _LONGEST), rng) for _ in range(_PROMPTS * GROUP)]

@@ -25,7 +25,7 @@ from forkwise.stdout import result_stream
 from forkwise.storage.ownership import Output
 from forkwise.tasks.held_out import ProblemSet
 from forkwise.tasks.registry import BUILT_IN, load_task
-from forkwise.tasks.splits import Split, choose_subset, draw_problems
+from forkwise.tasks.splits import Split, choose_subset, sample_problems
 from forkwise.tasks.task import ProceduralTask, Task, reader_of
 
 _BASELINE = "Compare with sequential, width=N, race=N, vote=N or another model. May be repeated."
@@ -89,7 +89,7 @@ def _choose_problems(
         task = _task_for_model(model, source, given.task.options)
         if not isinstance(task, ProceduralTask):
             raise UserError(f"the task '{source}' has no problems of its own: give a file")
-        return ProblemSet(task, draw_problems(task, Split.TEST, limit or Eval.problems, seed), [])
+        return ProblemSet(task, sample_problems(task, Split.TEST, limit or Eval.problems, seed), [])
     if not has_rows:
         raise UserError(f"'{source}' is neither a file nor a task. {suggest(source, BUILT_IN)}")
     if name is None and not Path(model).is_dir():  # report a bad row before asking the Hub

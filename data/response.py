@@ -66,7 +66,7 @@ def turns_of(prompt: Prompt) -> Sequence[Turn]:
     return [("user", prompt)] if isinstance(prompt, str) else prompt
 
 
-def respond(
+def build_response(
     prompt: Prompt, trace: Trace, vocabulary: Vocabulary, hardware: Latency, seconds: float = 0.0
 ) -> Response:
     """Decode and measure a finished trace, to make the `Response` to its prompt."""

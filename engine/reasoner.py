@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from forkwise.configs.schema import InferenceConfig
 from forkwise.data.problems import Problem
-from forkwise.data.response import Prompt, Response, respond, turns_of
+from forkwise.data.response import Prompt, Response, build_response, turns_of
 from forkwise.data.trace import Thread
 from forkwise.engine.decoder import Decoder, RequestError
 from forkwise.engine.episode import Episode, FixedFork, Sampling
@@ -131,13 +131,13 @@ class Reasoner:
     def scheduler(self, decoder: Decoder | None = None) -> Scheduler:
         rules, workers = self.usage.threads, self.usage.latency.workers
         if self.usage.server.url and rules.join == "cache":
-            raise UserError("threads.join=cache stitches keys together, which a server cannot do")
+            raise UserError("threads.join=cache joins KV caches, which a server cannot do")
         decoder = decoder or self._take_decoder()
         return Scheduler(decoder, self.vocabulary, rules, workers=workers, mask_limits=True)
 
     def response(self, question: Prompt, episode: Episode) -> Response:
         hardware = self.usage.latency
-        return respond(question, episode.trace(), self.vocabulary, hardware, episode.seconds)
+        return build_response(question, episode.trace(), self.vocabulary, hardware, episode.seconds)
 
     def _load(self) -> None:
         dtype = compute_dtype(self.usage.engine)

@@ -21,8 +21,8 @@ from forkwise.launch.stages.train import run_training
 from forkwise.launch.tracking.tracker import tracking
 from forkwise.models.cpu.malloc import keep_freed_memory
 from forkwise.report.html.page import report_page
-from forkwise.rl.checkpoint import prune
-from forkwise.rl.distributed.zero import name_accelerator
+from forkwise.rl.checkpoint import prune_checkpoints
+from forkwise.rl.distributed.zero import set_deepspeed_accelerator
 from forkwise.storage.ownership import NotOwned
 
 _log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def run_pipeline(
     config: Config, inputs: Inputs, folder: RunFolder, cluster: Cluster | None
 ) -> None:
     quiet_libraries()
-    name_accelerator()
+    set_deepspeed_accelerator()
     keep_freed_memory()
     check_machine(config, cluster)
     folder.in_progress.touch()
@@ -54,7 +54,7 @@ def run_pipeline(
             history.append((name, running_model, run.model(name)))
             if name not in done:
                 run_training(run, name, running_model, cluster)
-            prune(folder.checkpoints(name), keep_latest=False)
+            prune_checkpoints(folder.checkpoints(name), keep_latest=False)
             score_stage(run, name, name)
             if merge_name(name) not in done:
                 run_merge(run, name, history)

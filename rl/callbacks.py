@@ -10,7 +10,7 @@ import torch
 from transformers import TrainerCallback
 
 from forkwise.errors import Paused, UserError
-from forkwise.rl.checkpoint import StageProgress, latest, read_progress
+from forkwise.rl.checkpoint import StageProgress, latest_checkpoint, read_progress
 from forkwise.rl.checkpoint_tensors import load_optimizer, save_checkpoint
 from forkwise.rl.distributed.world import World
 from forkwise.rl.spec import Log, StageSpec
@@ -26,7 +26,9 @@ class CheckpointCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._last_save = time.monotonic()
-        if self._spec.checkpointing and (folder := latest(self._spec.checkpointing.checkpoints)):
+        if self._spec.checkpointing and (
+            folder := latest_checkpoint(self._spec.checkpointing.checkpoints)
+        ):
             load_optimizer(folder, kwargs["model"], kwargs["optimizer"], self._world)
             kwargs["lr_scheduler"].last_epoch = state.global_step - 1
             with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped

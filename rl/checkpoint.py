@@ -29,15 +29,15 @@ def checkpoint_output(checkpoints: Path, step: int) -> Output:
     return Output(checkpoints / str(step), checkpoints.parent / _RECORD.format(step))
 
 
-def numbered(checkpoints: Path) -> dict[int, Path]:
+def numbered_paths(checkpoints: Path) -> dict[int, Path]:
     """Map steps to the paths that are named after them, in order, checkpoints or not."""
     paths = (path for path in checkpoints.glob("*") if re.fullmatch(r"[1-9][0-9]*", path.name))
     return dict(sorted((int(path.name), path) for path in paths))
 
 
-def latest(checkpoints: Path) -> Path | None:
+def latest_checkpoint(checkpoints: Path) -> Path | None:
     """Find the newest checkpoint. Its folder is named after its step only once it is complete."""
-    found = reversed(numbered(checkpoints).items())
+    found = reversed(numbered_paths(checkpoints).items())
     return next((folder for step, folder in found if _is_checkpoint(folder, step)), None)
 
 
@@ -51,14 +51,14 @@ def _is_checkpoint(folder: Path, step: int) -> bool:
 
 def check_latest(checkpoints: Path) -> None:
     """Refuse to resume from a checkpoint that has changed since it was saved."""
-    if folder := latest(checkpoints):
+    if folder := latest_checkpoint(checkpoints):
         if changed := checkpoint_output(checkpoints, int(folder.name)).changed():
             raise damaged(folder, f"{changed[0].name} is missing or has changed")
         read_progress(checkpoints)
 
 
 def read_progress(checkpoints: Path) -> StageProgress:
-    if (folder := latest(checkpoints)) is None:
+    if (folder := latest_checkpoint(checkpoints)) is None:
         return StageProgress()
     with read_versioned(folder / _FILE, partial(damaged, folder)) as stored:
         return StageProgress(stored["data"], stored["metrics"])
@@ -68,9 +68,9 @@ def damaged(folder: Path, cause: Exception | str) -> UserError:
     return UserError(f"{folder} is damaged ({cause}). Delete it to start its stage again.")
 
 
-def prune(checkpoints: Path, *, keep_latest: bool = True) -> None:
+def prune_checkpoints(checkpoints: Path, *, keep_latest: bool = True) -> None:
     """Remove the checkpoints that forkwise saved, and whatever a kill left half written."""
-    keep = latest(checkpoints) if keep_latest else None
+    keep = latest_checkpoint(checkpoints) if keep_latest else None
     for record in checkpoints.parent.glob(_RECORD.format("*")):
         if step := re.fullmatch(_RECORD.format("([0-9]+)"), record.name):
             output = checkpoint_output(checkpoints, int(step[1]))

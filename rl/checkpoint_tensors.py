@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from forkwise.errors import UserError
-from forkwise.rl.checkpoint import StageProgress, checkpoint_output, damaged, prune
+from forkwise.rl.checkpoint import StageProgress, checkpoint_output, damaged, prune_checkpoints
 from forkwise.rl.distributed.gather import gather_param, gather_tp_shards, tp_shard
 from forkwise.rl.distributed.world import World
 from forkwise.rl.distributed.zero import unwrap_optimizer
@@ -51,7 +51,7 @@ def save_checkpoint(
         if world.rank == 0:
             progress.write(staging)
     if world.rank == 0:
-        prune(checkpoints)
+        prune_checkpoints(checkpoints)
 
 
 @torch.no_grad()

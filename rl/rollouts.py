@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from forkwise.configs.schema import GrpoStage
 from forkwise.data.checks import has_duplicate_threads, has_empty_thread
-from forkwise.data.response import respond
+from forkwise.data.response import build_response
 from forkwise.data.rollout import Rollout
 from forkwise.data.trace import Status, forks
 from forkwise.data.vocabulary import ModelVocabulary
@@ -53,7 +53,7 @@ class RolloutWorker:
         scheduler = Scheduler(decoder, vocabulary, spec.threads, workers=workers, mask_limits=False)
         traces = scheduler.run([prompts[problem.turns()] for problem in problems], seeds=seeds)
         return [
-            judge_response(self.task, p, respond(p.turns(), trace, vocabulary, spec.latency))
+            judge_response(self.task, p, build_response(p.turns(), trace, vocabulary, spec.latency))
             for p, trace in zip(problems, traces, strict=True)
         ]
 

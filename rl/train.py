@@ -18,7 +18,7 @@ from forkwise.models.context import usable_prompts
 from forkwise.models.load import load_model, save_model
 from forkwise.models.metadata import read_metadata
 from forkwise.rl.callbacks import CheckpointCallback
-from forkwise.rl.checkpoint import latest
+from forkwise.rl.checkpoint import latest_checkpoint
 from forkwise.rl.checkpoint_tensors import check_finite, load_weights
 from forkwise.rl.distributed.gather import InferenceModel
 from forkwise.rl.distributed.world import World
@@ -68,7 +68,7 @@ def build_trainer(
     if spec.lora.rank:
         torch.manual_seed(spec.seed)
         add_lora(model, spec.lora, list(vocabulary.tags))
-    if checkpoint := spec.checkpointing and latest(spec.checkpointing.checkpoints):
+    if checkpoint := spec.checkpointing and latest_checkpoint(spec.checkpointing.checkpoints):
         load_weights(checkpoint, model)
     steps_done = int(checkpoint.name) if checkpoint else 0
     steps = Dataset.from_dict({"indices": step_indices(spec)[steps_done:]})

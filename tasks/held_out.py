@@ -13,7 +13,7 @@ from forkwise.data.problems import Problem
 from forkwise.errors import UserError
 from forkwise.tasks.contamination import HeldOutIndex
 from forkwise.tasks.registry import load_task
-from forkwise.tasks.splits import Split, choose_subset, draw_problems
+from forkwise.tasks.splits import Split, choose_subset, sample_problems
 from forkwise.tasks.task import ProceduralTask, Task, reader_of
 
 _Item = TypeVar("_Item")
@@ -70,8 +70,8 @@ def retention_set(
         return ProblemSet(task, tested, validated, len(distinct), distinct)
     if not isinstance(task, ProceduralTask):
         raise UserError("name a text, a file of problems, or a task that generates its own")
-    tested = draw_problems(task, Split.TEST, test, seed)
-    return ProblemSet(task, tested, draw_problems(task, Split.VALIDATION, validation, seed))
+    tested = sample_problems(task, Split.TEST, test, seed)
+    return ProblemSet(task, tested, sample_problems(task, Split.VALIDATION, validation, seed))
 
 
 def coverage(sets: Sequence[ProblemSet]) -> dict[str, int]:
@@ -82,7 +82,7 @@ def coverage(sets: Sequence[ProblemSet]) -> dict[str, int]:
     return available | ({"trained_on": True} if any(each.trained_on for each in sets) else {})
 
 
-def keep_apart(sets: Mapping[str, HeldOut]) -> None:
+def decontaminate_validation(sets: Mapping[str, HeldOut]) -> None:
     """Remove from each set's validation data whatever any set is tested on."""
     for label, held_out in sets.items():
         for other in sets.values():

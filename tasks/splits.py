@@ -50,7 +50,9 @@ def choose_subset(items: Sequence[_Item], count: int, seed: int, subset: str) ->
     return [items[index] for index in sorted(order[:count])]
 
 
-def draw_problems(task: ProceduralTask, split: Split, count: int, seed: int | str) -> list[Problem]:
+def sample_problems(
+    task: ProceduralTask, split: Split, count: int, seed: int | str
+) -> list[Problem]:
     """Sample `count` problems of one split, independently, so that a question may repeat."""
     rng = Random(f"{split}/{seed}")
     problems: list[Problem] = []
@@ -67,7 +69,7 @@ def draw_problems(task: ProceduralTask, split: Split, count: int, seed: int | st
     return problems
 
 
-class Problems:
+class ProblemSource:
     """The problems of a task: read from its files where it names any, and otherwise generated.
 
     Up to `validation` rows of a training file are kept out of training.
@@ -174,7 +176,7 @@ class Problems:
 
     def _sample(self, split: Split, count: int, seed: int | str) -> list[Problem]:
         assert self._task is not None
-        return draw_problems(self._task, split, count, seed)
+        return sample_problems(self._task, split, count, seed)
 
     def _without(self, name: str, index: HeldOutIndex, problems: list[Problem]) -> list[Problem]:
         kept, left_out = index.partition(problems)

@@ -24,7 +24,7 @@ from forkwise.data.loaders.cells import (
     unpacked,
 )
 from forkwise.data.loaders.choices import AnswerKey, Choices, may_have_choices, read_choices
-from forkwise.data.loaders.importers import Fault, import_trace
+from forkwise.data.loaders.importers import TraceImportError, import_trace
 from forkwise.data.loaders.responses import RowResponse, read_response
 from forkwise.data.markup import MARK, escape
 from forkwise.data.problems import Problem
@@ -136,7 +136,7 @@ def read_problem(row: Row, columns: Columns, key: AnswerKey, note: Note) -> Prob
         return problem
     try:
         return replace(problem, text=import_trace(response.text(), plain=response.plain))
-    except Fault as error:
+    except TraceImportError as error:
         return replace(problem, fault=str(error))
 
 
@@ -171,7 +171,7 @@ def _is_solution(response: RowResponse, solution: Any) -> bool:
     try:
         if import_trace(reply) != escape(reply):
             return False
-    except Fault:
+    except TraceImportError:
         return False
     if _is_bare(reply):
         return True

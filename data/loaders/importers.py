@@ -15,7 +15,7 @@ from forkwise.data.vocabulary import CHARACTERS
 from forkwise.errors import UserError
 
 
-class Fault(Exception):
+class TraceImportError(Exception):
     """Why a trace cannot be imported. The message completes "dropped 3 ..." and quotes no text."""
 
 
@@ -48,7 +48,7 @@ _LABEL = re.compile(r"(?:\d+\.)*(\d+)(?::(?!\d)|\.(?=\s))\s*")
 
 
 def import_trace(response: str, *, plain: bool = True) -> str:
-    """Convert a response in any known format to our text form, or raise `Fault`.
+    """Convert a response in any known format to our text form, or raise `TraceImportError`.
 
     A response in no such format is `plain` text, or else is taken to be in the text form.
     """
@@ -98,7 +98,7 @@ class _Importer:
             if tag in form.summaries:
                 opened.append(tag)
             elif not opened:
-                raise Fault(f"with a stray <{tag}>")
+                raise TraceImportError(f"with a stray <{tag}>")
             elif tag != f"/{opened[-1]}" or opened.pop() == form.thread:
                 break
             lines.append(self._advance())
@@ -125,23 +125,23 @@ class _Importer:
 
     def _fork(self, tasks: Sequence[str], depth: int) -> str:
         if depth > MAX_DEPTH:
-            raise Fault(f"with forks nested over {MAX_DEPTH} deep")
+            raise TraceImportError(f"with forks nested over {MAX_DEPTH} deep")
         leads = []  # text before a thread's tag, such as "Second,"
         works: list[str] = []
         while self._tag == self._form.thread:
             self._threads += 1
             if self._threads > MAX_THREADS:
-                raise Fault(f"with over {MAX_THREADS:,} threads")
+                raise TraceImportError(f"with over {MAX_THREADS:,} threads")
             if len(works) == MAX_WIDTH:
-                raise Fault(f"with a fork of over {MAX_WIDTH} threads")
+                raise TraceImportError(f"with a fork of over {MAX_WIDTH} threads")
             leads.append(escape(self._text))
             self._advance()
             works.append(self.thread(depth))
             self._advance()
         if not works:
-            raise Fault("with a fork of no threads")
+            raise TraceImportError("with a fork of no threads")
         if tasks and len(tasks) != len(works):
-            raise Fault("with unequal numbers of outlines and threads")
+            raise TraceImportError("with unequal numbers of outlines and threads")
         parts = zip(_unlabelled(tasks) or [""] * len(works), leads, _unlabelled(works), strict=True)
         return spawn([Branch(t, _lines(lead, work), None, nested=True) for t, lead, work in parts])
 
@@ -151,10 +151,10 @@ class _Importer:
         self._tag = next(self._tags, "")
         return self._text
 
-    def _unexpected(self, opened: Sequence[str]) -> Fault:
+    def _unexpected(self, opened: Sequence[str]) -> TraceImportError:
         if self._tag.startswith("/") and self._tag[1:] not in (*opened, self._form.block):
-            return Fault(f"with a stray <{self._tag}>")
-        return Fault(f"with an unclosed <{opened[-1]}>")
+            return TraceImportError(f"with a stray <{self._tag}>")
+        return TraceImportError(f"with an unclosed <{opened[-1]}>")
 
 
 def _is_ours(response: str) -> bool:
@@ -169,7 +169,7 @@ def _is_ours(response: str) -> bool:
 
 def _check_length(text: str) -> None:
     if len(text) > MAX_CHARACTERS:
-        raise Fault(f"with over {MAX_CHARACTERS:,} characters")
+        raise TraceImportError(f"with over {MAX_CHARACTERS:,} characters")
 
 
 def _lines(*texts: str) -> str:

@@ -54,7 +54,7 @@ class LocalDecoder:
         self._vocabulary = vocabulary
         self._temperature = temperature
         self._admission = Admission(self.cache)
-        self._reader = ModelRunner(model, self.cache, graphs=engine.compile and on_gpu)
+        self._runner = ModelRunner(model, self.cache, graphs=engine.compile and on_gpu)
         self._contexts: dict[int, Context] = {}
         self._running: dict[int, _RunningRequest] = {}
         self._numbers = count()
@@ -134,7 +134,7 @@ class LocalDecoder:
         for last in lasts:
             if last not in unread:  # a prompt that an earlier episode has prefilled
                 unread[last] = TokenRange(last, len(last.tokens) - 1, len(last.tokens))
-        return numbers, self._reader.forward(unread, lasts)
+        return numbers, self._runner.forward(unread, lasts)
 
     def _choose(self, log_probs: Tensor, contexts: list[int]) -> Tensor:
         """Sample one token for each context: [contexts, vocabulary] -> [contexts, 1]."""

@@ -69,7 +69,7 @@ class ModelRunner:
         write_kv = self._cache.writer(slots)
         attention: Attention
         if decoding and kernels.native and self._device.type == "cpu":
-            attention = kernels.InPlace(ranges, height, write_kv)
+            attention = kernels.InPlaceAttention(ranges, height, write_kv)
         else:
             attention = build_tiled(ranges, height, self._device, write_kv)
         return tree_logits(self._model, ids, position_ids, attention, wanted)[: len(ends)]

@@ -6,7 +6,7 @@ from itertools import combinations
 from forkwise import Problem, Response
 from forkwise.configs.schema import Latency
 from forkwise.data.latency import latency
-from forkwise.data.response import respond
+from forkwise.data.response import build_response
 from forkwise.data.text import parse
 from forkwise.data.trace import Trace
 from forkwise.data.vocabulary import ModelVocabulary
@@ -26,4 +26,4 @@ def best_response(problem: Problem, vocabulary: ModelVocabulary, hardware: Laten
     plans = (parse(text, vocabulary) for text in every_trace(problem))
     best = min(plans, key=lambda plan: latency(plan, hardware))
     trace = Trace(vocabulary.prompt(problem.question), best)
-    return respond(problem.question, trace, vocabulary, hardware)
+    return build_response(problem.question, trace, vocabulary, hardware)

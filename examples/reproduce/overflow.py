@@ -19,7 +19,7 @@ from forkwise.data.text import parse
 from forkwise.data.trace import critical_path
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.tasks.builtin.powers import Powers
-from forkwise.tasks.splits import Split, draw_problems
+from forkwise.tasks.splits import Split, sample_problems
 
 SEED = 0
 DRAWS = 4000
@@ -44,7 +44,7 @@ def measure(run: Path, twin_run: Path) -> tuple[Tables, Goals]:
         prompt = model.vocabulary.prompt(problem.question)
         return len(prompt) + critical_path(parse(text, model.vocabulary)) > context
 
-    drawn = draw_problems(Powers(), Split.TEST, DRAWS, SEED)
+    drawn = sample_problems(Powers(), Split.TEST, DRAWS, SEED)
     long = [problem for problem in drawn if overflows(problem)][:PROBLEMS]
     short = [problem for problem in drawn if not overflows(problem)][:PROBLEMS]
     overflowing = {

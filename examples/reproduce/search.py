@@ -27,7 +27,7 @@ from forkwise.data.text import parse
 from forkwise.data.trace import critical_path
 from forkwise.engine.scheduler import Scheduler
 from forkwise.tasks.builtin.search import Search
-from forkwise.tasks.splits import Split, draw_problems
+from forkwise.tasks.splits import Split, sample_problems
 
 SEED = 0
 PROBLEMS = 500
@@ -63,8 +63,8 @@ def under_cap(reasoner: Reasoner, problems: Sequence[Problem]) -> Figures:
 
 
 def measure(run: Path, twin_run: Path) -> tuple[Tables, Goals]:
-    problems = draw_problems(Search(), Split.TEST, PROBLEMS, SEED)
-    deep = draw_problems(Search(deep_share=1), Split.TEST, PROBLEMS, SEED)
+    problems = sample_problems(Search(), Split.TEST, PROBLEMS, SEED)
+    deep = sample_problems(Search(deep_share=1), Split.TEST, PROBLEMS, SEED)
     model, twin = Reasoner(run / "model"), Reasoner(twin_run / "model")
     racing = describe(model, problems) | under_cap(model, problems)
     alone = describe(twin, problems) | under_cap(twin, problems)

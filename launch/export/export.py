@@ -32,9 +32,9 @@ def check_export(config: Config) -> None:
     if config.export.repo or config.export.gguf:
         _check_destination(RunFolder(Path(config.run.dir)), config.export)
     if config.export.repo:
-        from forkwise.launch.export.hub import claim
+        from forkwise.launch.export.hub import prepare_repo
 
-        claim(config.export)
+        prepare_repo(config.export)
 
 
 def is_exported(folder: RunFolder, settings: Export) -> bool:
@@ -59,7 +59,7 @@ def export_run(folder: RunFolder, settings: Export) -> None:
 
     with folder.locked():
         _check_destination(folder, settings)
-        remote_files = hub.claim(settings) if settings.repo else []
+        remote_files = hub.prepare_repo(settings) if settings.repo else []
         names = _write(folder, record, settings)
     print(f"The export is in {folder.export}", file=result_stream(), flush=True)
     if settings.repo:

@@ -22,7 +22,7 @@ _LICENCE = ("license", "license_name", "license_link")
 _log = logging.getLogger(__name__)
 
 
-def claim(settings: Export) -> list[str]:
+def prepare_repo(settings: Export) -> list[str]:
     """Create the repository or check that it is writable, and return the files that it has."""
     api, repo = HfApi(), settings.repo
     assert repo

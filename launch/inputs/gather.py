@@ -21,7 +21,7 @@ from forkwise.launch.inputs.inherit import inherit_from_model
 from forkwise.launch.inputs.sources import check_inputs
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.tasks.held_out import HeldOut, ProblemSet, digest_of
-from forkwise.tasks.synthesis.synthesize import Synthesis, synthesize, thin
+from forkwise.tasks.synthesis.synthesize import Synthesis, synthesize, thin_sequential
 from forkwise.tasks.synthesis.teacher import rewrite
 from forkwise.tasks.task import Task
 
@@ -152,4 +152,4 @@ def _synthesize(
         with progress_bar(f"{name} teacher") as update:
             made = rewrite(task, sequential.traces, config.teacher, config.threads, update)
         made = replace(made, dropped=sequential.dropped + made.dropped)
-    return thin(made, stage.keep_sequential, rng)
+    return thin_sequential(made, stage.keep_sequential, rng)

@@ -10,15 +10,15 @@ from forkwise.configs.schema import Config
 from forkwise.data.problems import Problem
 from forkwise.errors import UserError
 from forkwise.models.files import check_model_name
-from forkwise.tasks.held_out import HeldOut, ProblemSet, keep_apart, retention_set
+from forkwise.tasks.held_out import HeldOut, ProblemSet, decontaminate_validation, retention_set
 from forkwise.tasks.plugins import load_reward
 from forkwise.tasks.registry import load_task
-from forkwise.tasks.splits import Problems, Split, split_of
+from forkwise.tasks.splits import ProblemSource, Split, split_of
 
 
 @dataclass(frozen=True)
 class Source:
-    problems: Problems
+    problems: ProblemSource
     held_out: ProblemSet
 
 
@@ -35,7 +35,7 @@ def check_inputs(config: Config) -> tuple[dict[str, Source], dict[str, HeldOut]]
     for label, settings in config.all_tasks().items():
         with _errors_under(f"tasks.{label}" if label in config.tasks else None):
             task = load_task(settings.name, settings.options)
-            problems = Problems(task, settings, validation, seed=seed, subset=subset)
+            problems = ProblemSource(task, settings, validation, seed=seed, subset=subset)
             sets[label] = own = ProblemSet(
                 task,
                 problems.test(test, seed),
@@ -49,7 +49,7 @@ def check_inputs(config: Config) -> tuple[dict[str, Source], dict[str, HeldOut]]
         with _errors_under(f"retention.{label}"):
             sets[label] = retention_set(retention, test, validation, seed, subset)
     if validation:
-        keep_apart(sets)
+        decontaminate_validation(sets)
     names = {label: retention.task for label, retention in config.retention.items()}
     names |= {label: settings.name for label, settings in config.all_tasks().items()}
     for (trained, source), (label, held_out) in product(sources.items(), sets.items()):
@@ -65,7 +65,7 @@ def _exclude(source: Source, label: str, held_out: ProblemSet, *, same_task: boo
 
     def is_separate(problem: Problem) -> bool:
         if problem.source:
-            return own  # `Problems` keeps the rows of its own files apart
+            return own  # `ProblemSource` keeps the rows of its own files apart
         # A hash splits generated problems. A task with too few to split shares them, and warns.
         return generated and not problem.history and (own or split_of(problem) is not Split.TRAIN)
 

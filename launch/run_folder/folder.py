@@ -18,7 +18,7 @@ from forkwise.errors import UserError
 from forkwise.launch.run_folder.metrics_file import MetricsFile
 from forkwise.models.files import model_files
 from forkwise.report.record import RunRecord, StageRecord
-from forkwise.rl.checkpoint import latest, read_progress
+from forkwise.rl.checkpoint import latest_checkpoint, read_progress
 from forkwise.storage.files import FORMAT_VERSION, read_versioned, write_rows
 from forkwise.storage.manifest import digest
 from forkwise.storage.ownership import Output
@@ -87,7 +87,9 @@ class RunFolder:
         """Return the finished stages by name, followed by any stage that has a checkpoint."""
         stages = self.finished()
         for path in self.root.glob("stages/*"):
-            if path.name in stages or not latest(checkpoints := self.checkpoints(path.name)):
+            if path.name in stages or not latest_checkpoint(
+                checkpoints := self.checkpoints(path.name)
+            ):
                 continue
             if not self.config.is_file() or path.name in self.planned():  # else it is a backup
                 stages[path.name] = {"kind": "unfinished", "data": read_progress(checkpoints).data}

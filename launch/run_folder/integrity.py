@@ -10,7 +10,7 @@ from forkwise.launch.run_folder.final_model import merged_models
 from forkwise.launch.run_folder.folder import PUT_BACK, RunFolder, with_merges
 from forkwise.launch.run_folder.migrate import adopt_copies, interrupted_merge
 from forkwise.models.files import broken_file, model_files, weight_files
-from forkwise.rl.checkpoint import check_latest, numbered
+from forkwise.rl.checkpoint import check_latest, numbered_paths
 from forkwise.storage.ownership import NotOwned
 
 _log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def check_writable(folder: RunFolder, config: Config) -> None:
     for name, stage in config.stages.items():
         if isinstance(stage, SftStage) and stage.traces == "self" and name not in saved:
             files.append(folder.trace_file(name))
-        steps = numbered(checkpoints := folder.checkpoints(name))
+        steps = numbered_paths(checkpoints := folder.checkpoints(name))
         files += [path for n, path in steps.items() if saved.get(name, 0) < n < stage.steps]
         files += [checkpoints] * (name not in finished and not checkpoints.is_dir())
     files += [path for path in (folder.summary, folder.metrics) if path.is_symlink()]

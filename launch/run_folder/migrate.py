@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.models.files import model_files
-from forkwise.rl.checkpoint import checkpoint_output, latest
+from forkwise.rl.checkpoint import checkpoint_output, latest_checkpoint
 from forkwise.storage.manifest import ITSELF, digest
 from forkwise.storage.ownership import Output
 
@@ -40,7 +40,7 @@ def adopt_run(folder: RunFolder) -> None:
         _adopt(folder.output(folder.summary))
         _adopt(folder.output(folder.initial_model), model_files(folder.initial_model))
     for name in folder.planned():
-        if checkpoint := latest(checkpoints := folder.checkpoints(name)):
+        if checkpoint := latest_checkpoint(checkpoints := folder.checkpoints(name)):
             files = ["progress.json", *(path.name for path in checkpoint.glob("*.*.safetensors"))]
             _adopt(checkpoint_output(checkpoints, int(checkpoint.name)), files)
         if name in finished and finished[name]["eval"] is None:

@@ -14,7 +14,7 @@ from forkwise.launch.distributed.supervisor import train_on_ranks
 from forkwise.launch.inputs.gather import accept_traces
 from forkwise.launch.stages.context import RunContext
 from forkwise.rl.alarms import Alarms
-from forkwise.rl.checkpoint import latest, prune, read_progress
+from forkwise.rl.checkpoint import latest_checkpoint, prune_checkpoints, read_progress
 from forkwise.rl.spec import Checkpointing, StageSpec
 from forkwise.storage.files import flush
 from forkwise.tasks.synthesis.rejection_sampling import sample_traces
@@ -32,7 +32,7 @@ def run_training(run: RunContext, name: str, start: Path, cluster: Cluster | Non
     problems = [] if traces else run.inputs.train[name]
     checkpoints, digest = run.folder.checkpoints(name), run.inputs.digest(name)
     saving = Checkpointing(checkpoints, run.config.run.checkpoint_minutes, run.folder.stop, digest)
-    prune(checkpoints)
+    prune_checkpoints(checkpoints)
     past = read_progress(checkpoints).metrics
     with progress_bar(name) as update, run.folder.output(run.model(name)).folder() as out:
         spec = StageSpec.of(
@@ -80,7 +80,7 @@ def _sft_traces(
             progress=update,
         )
     synthesis = _as_synthesis(examples, dropped)
-    if not latest(checkpoints := folder.checkpoints(name)):
+    if not latest_checkpoint(checkpoints := folder.checkpoints(name)):
         folder.write_traces(name, accept_traces(name, synthesis))
     elif [p.text for p in synthesis.traces] != folder.trace_texts(name):
         raise UserError(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from forkwise.models.attention.sdpa import Variant
-from forkwise.models.cpu.linear import use_fast_products
+from forkwise.models.cpu.linear import use_fast_linear
 
 TREE_ATTENTION = "forkwise_tree"
 
@@ -42,7 +42,7 @@ def use_tree_attention(model: PreTrainedModel) -> None:
     """Switch a model to run through `tree_logits` only. Saved copies are unaffected."""
     AttentionInterface.register(TREE_ATTENTION, _attend)
     model.set_attn_implementation(TREE_ATTENTION)
-    use_fast_products(model)
+    use_fast_linear(model)
 
 
 def _attend(

@@ -39,7 +39,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     return y
 
 
-class InPlace:
+class InPlaceAttention:
     """Attention that reads keys and values in place in the KV cache, with no mask or copy."""
 
     def __init__(self, ranges: Sequence[TokenRange], height: int, cache: KVWriter) -> None:

@@ -13,7 +13,7 @@ _MAX_KERNEL_ROWS = 64 if kernels.AVX512 else 128
 _MIN_ONEDNN_WEIGHTS = 2**16
 
 
-def use_fast_products(model: nn.Module) -> None:
+def use_fast_linear(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = Linear

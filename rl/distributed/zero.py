@@ -27,7 +27,7 @@ class ShardSizes:
     optimizer_held: int
 
 
-def name_accelerator() -> None:
+def set_deepspeed_accelerator() -> None:
     """Tell DeepSpeed if there is no GPU. Left to guess, it warns on standard output at import."""
     if not torch.cuda.is_available():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
@@ -35,7 +35,7 @@ def name_accelerator() -> None:
 
 def init_distributed(info: RankInfo, store: torch.distributed.Store) -> None:
     """Join the process group. Call it first in each process, before any trainer's config exists."""
-    name_accelerator()
+    set_deepspeed_accelerator()
     on_gpu = torch.cuda.is_available()
     os.environ.update(
         RANK=str(info.rank),

@@ -21,7 +21,7 @@ from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
 from forkwise.errors import UserError
 from forkwise.rewards import is_correct
-from forkwise.tasks.builtin.common import check_range, check_share, random_cuts, runs
+from forkwise.tasks.builtin.common import check_range, check_share, random_cuts, split_at
 
 _PEOPLE = ("Ana", "Ben", "Eva", "Kim", "Leo", "Max", "Mia", "Omar", "Sam", "Zoe")
 _THINGS = ("apples", "beads", "books", "cards", "coins", "cups", "eggs", "keys", "pens", "shells")
@@ -204,7 +204,7 @@ def _in_sequence(quantities: Sequence[_Quantity]) -> str:
 def _split(quantities: Sequence[_Quantity], cuts: Sequence[int]) -> str:
     """Write a fork with one thread for each group of quantities between two cuts."""
     branches, totals = [], []
-    for group in runs(quantities, cuts):
+    for group in split_at(quantities, cuts):
         totals.append(_kind_by_kind(sheet := _Sheet(), group))
         task = "count " + _listed([quantity.name for quantity in group])
         branches.append(Branch(task, sheet.text, str(totals[-1])))

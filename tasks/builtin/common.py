@@ -16,7 +16,7 @@ def random_cuts(count: int, widest: int, rng: Random) -> list[int]:
     return sorted(rng.sample(range(1, count), width - 1))
 
 
-def runs(parts: Sequence[Part], cuts: Sequence[int]) -> list[Sequence[Part]]:
+def split_at(parts: Sequence[Part], cuts: Sequence[int]) -> list[Sequence[Part]]:
     return [parts[start:end] for start, end in pairwise([0, *cuts, len(parts)])]
 
 

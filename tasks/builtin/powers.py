@@ -21,7 +21,7 @@ from forkwise.data.answers.reply import reply_of
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
 from forkwise.errors import UserError
-from forkwise.tasks.builtin.common import check_range, random_cuts, runs
+from forkwise.tasks.builtin.common import check_range, random_cuts, split_at
 
 _HEAVY_SHARES = (0.0, 0.5, 1.0, 1.0)
 _TERM = re.compile(r"([A-Z]) (\d{1,3})\^(\d{1,3})\b")
@@ -95,7 +95,7 @@ class Powers:
             work, total = self._add([self._power(term) for term in terms])
             return f"{work} so :{total}"
         branches, results = [], []
-        for run in runs(terms, cuts):
+        for run in split_at(terms, cuts):
             work, total = self._add([self._power(term) for term in run])
             results.append((f" ={total}", total))
             branches.append(Branch("".join(f" {t.label}" for t in run), work, f" ={total}"))

@@ -80,7 +80,7 @@ def synthesize(
     return Synthesis(traces, forked, left_out.report())
 
 
-def thin(synthesis: Synthesis, keep_sequential: float, rng: Random) -> Synthesis:
+def thin_sequential(synthesis: Synthesis, keep_sequential: float, rng: Random) -> Synthesis:
     """Keep only a share of the traces that have no fork."""
     kept = [p for p in synthesis.traces if Tag.THREAD in p.text or rng.random() < keep_sequential]
     left_out = Counter({"without a fork (keep_sequential)": len(synthesis.traces) - len(kept)})

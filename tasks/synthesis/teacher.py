@@ -154,12 +154,12 @@ def verify(
         return Dropped.USELESS_THREAD
     if not is_solved(task, root, problem):
         return Dropped.WRONG
-    if change(read_trace(problem), root) > max_change:
+    if edit_share(read_trace(problem), root) > max_change:
         return Dropped.TOO_FAR
     return rewritten if forks(root) else problem
 
 
-def change(original: Thread, rewritten: Thread) -> float:
+def edit_share(original: Thread, rewritten: Thread) -> float:
     """The edit distance between the work of two trees, in words, as a share of the longer."""
     return Levenshtein.normalized_distance(_work(original), _work(rewritten))
 

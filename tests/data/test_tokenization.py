@@ -7,7 +7,7 @@ import pytest
 from forkwise.configs.schema import Latency, Threads
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
-from forkwise.data.response import respond
+from forkwise.data.response import build_response
 from forkwise.data.template_arguments import set_template_arguments
 from forkwise.data.text import parse, render
 from forkwise.data.tokenization import training_trace
@@ -108,11 +108,11 @@ def test_thinking_is_not_trained_where_it_is_switched_off():
 def test_the_conclusion_is_the_reply_and_is_empty_while_the_model_thinks(family, thinking):
     vocabulary = words(family)
     whole = trained(vocabulary, f"<think>{thinking}</think>{REPLY}")
-    assert respond("?", whole, vocabulary, Latency()).conclusion == REPLY
+    assert build_response("?", whole, vocabulary, Latency()).conclusion == REPLY
     opening = vocabulary.reply_format().before_thinking
     *earlier, last = parse(opening + thinking + r"\boxed{7}", vocabulary).parts
     unclosed = Trace(whole.prompt, Thread((*earlier, Span(last.ids, sampled=True))))
-    assert respond("?", unclosed, vocabulary, Latency()).conclusion == ""
+    assert build_response("?", unclosed, vocabulary, Latency()).conclusion == ""
 
 
 @pytest.mark.parametrize("family", TEMPLATES)

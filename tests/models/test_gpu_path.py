@@ -52,7 +52,7 @@ def test_a_few_recorded_passes_serve_every_step(family, mode, budget, recorded):
     model, rules = model_pair(family)[1], Threads(max_depth=3, context=mode[0], join=mode[1])
     decoder = ForcedDecoder(model, WORDS, engine=Engine(cache_tokens=budget))
     decoder.cache._first = 128  # so that it moves, as on a GPU
-    decoder._reader = ModelRunner(model, decoder.cache, graphs=True)
+    decoder._runner = ModelRunner(model, decoder.cache, graphs=True)
     assert_invariant(family, decode(model, EPISODES, rules, decoder=decoder), rules)
     assert 0 < len(recorded) < len(decoder.steps) / 5
 

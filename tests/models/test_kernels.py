@@ -13,11 +13,20 @@ from forkwise.data.packing import Segment
 from forkwise.models.attention.sdpa import Variant
 from forkwise.models.attention.tiles import TokenRange
 from forkwise.models.cpu import kernels
-from forkwise.models.cpu.linear import use_fast_products
+from forkwise.models.cpu.linear import use_fast_linear
 from tests.engine.trees import MODES, assert_invariant, decode, nest
 from tests.support import FAMILIES, model_pair
 
 built = pytest.mark.skipif(kernels.native is None, reason="the kernels are not built")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def two_threads():
+    """The kernels share their work among threads, and the test run gives each process one."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
 
 
 @built
@@ -33,7 +42,7 @@ def test_a_product_of_any_shape(rows, inner, outer, bias, strided, wide):
     torch.manual_seed(0)
     layer, x = nn.Linear(inner, outer, bias), torch.randn(1, rows, inner * 2)[..., :inner]
     expected = x.double() @ layer.weight.double().T + (layer.bias if bias else 0)
-    use_fast_products(layer)
+    use_fast_linear(layer)
     with torch.inference_mode(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "AVX512", kernels.AVX512 and wide)
         actual = layer(x if strided else x.contiguous())
@@ -49,7 +58,7 @@ def test_a_large_product_and_its_gradients(inner, outer, frozen, monkeypatch):
     layer.weight.requires_grad_(not frozen)
     inputs = [tensor for tensor in (x, *layer.parameters()) if tensor.requires_grad]
     expected = x.double() @ layer.weight.double().T + layer.bias
-    use_fast_products(layer)
+    use_fast_linear(layer)
     monkeypatch.delattr(nn.Linear, "forward")
     actual = layer(x)
     torch.testing.assert_close(actual, expected.float(), atol=1e-5, rtol=0)
@@ -69,7 +78,9 @@ def test_attention_reads_scattered_slots_and_no_others(size, seen, scale):
     pool[slots[:seen]] = torch.cat([key, value], 3)[0, :, :seen].transpose(0, 1)
     before = Segment(0, (), array("q", slots[:seen].tolist()))
     run = TokenRange(Segment(seen, (before,), array("q", slots[seen:].tolist())), 0, 3)
-    attention = kernels.InPlace([run], 3, lambda new: pool.index_copy_(0, slots[seen:], new))
+    attention = kernels.InPlaceAttention(
+        [run], 3, lambda new: pool.index_copy_(0, slots[seen:], new)
+    )
     new = [x[:, :, seen:] for x in (query, key, value)]
 
     expected = nn.functional.scaled_dot_product_attention(

@@ -10,7 +10,7 @@ from selenium.webdriver.support.select import Select
 
 from forkwise import Branch, race
 from forkwise.configs.schema import Latency
-from forkwise.data.response import respond
+from forkwise.data.response import build_response
 from forkwise.data.text import parse
 from forkwise.data.trace import Trace
 from forkwise.data.vocabulary import Characters
@@ -68,7 +68,9 @@ def test_a_run_writes_a_page_that_stands_alone(browser, smoke, tmp_path):
 def test_a_race_shows_its_cancelled_thread_and_all_text_stays_text(browser, run, forkwise):
     words = Characters()
     text = race([Branch("a", MARKUP, None, cancelled=True), Branch("b", "y" * 99, "1")]) + "so 1"
-    response = respond(MARKUP, Trace(words.encode("q"), parse(text, words)), words, Latency())
+    response = build_response(
+        MARKUP, Trace(words.encode("q"), parse(text, words)), words, Latency()
+    )
     judged = {"answer": MARKUP, "difficulty": MARKUP, "correct": True, "sample": 0}
     for path in run.glob("stages/*/rollouts.jsonl"):
         write_rows(path, [response.to_json() | judged] * 16)

@@ -12,7 +12,7 @@ from forkwise.configs.load import load_config
 from forkwise.configs.schema import Sharding
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
-from forkwise.data.response import respond
+from forkwise.data.response import build_response
 from forkwise.data.rollout import Rollout
 from forkwise.data.text import parse
 from forkwise.data.trace import Trace, total_tokens
@@ -128,7 +128,9 @@ def test_the_reward_prices_the_hardware(settings, forked):
     worker = RolloutWorker(StageSpec.of(config, "grpo", None, None), Powers(), WORDS, World())
     traces = [Trace((0,), parse(text, WORDS)) for text in ("x" * 27 + " 3", FORKED)]
     expected = (30 - forked) / (30 + forked)
-    own = [Rollout(None, respond("q", trace, WORDS, config.latency), True) for trace in traces]
+    own = [
+        Rollout(None, build_response("q", trace, WORDS, config.latency), True) for trace in traces
+    ]
     assert [rollout.advantage for rollout in worker.reward(own)] == pytest.approx(
         [-expected, expected]
     )

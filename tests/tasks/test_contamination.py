@@ -14,7 +14,7 @@ from forkwise.launch.inputs.sources import check_inputs
 from forkwise.tasks.builtin.powers import Powers
 from forkwise.tasks.contamination import HeldOutIndex
 from forkwise.tasks.registry import load_task
-from forkwise.tasks.splits import Split, draw_problems
+from forkwise.tasks.splits import Split, sample_problems
 
 WORDINGS = {
     "the same": lambda q: q,
@@ -108,7 +108,7 @@ def test_drawn_problems_and_files_are_kept_from_each_other(tmp_path):
     for problems in gather_inputs(config, {}).train.values():
         assert {p.question for p in problems}.isdisjoint(p.question for p in drawn)
 
-    tested = draw_problems(Powers(), Split.TEST, 8, 0)
+    tested = sample_problems(Powers(), Split.TEST, 8, 0)
     train = as_file("b.jsonl", [*tested, Problem("What is 1000?", "1000")])
     task = {"name": "math", "train": train, "test": write(tmp_path / "test.jsonl", [row(99)])}
     stages = {"rl": {"kind": "grpo"}}
@@ -174,7 +174,9 @@ def test_rows_that_share_a_question_are_told_apart_by_their_facts():
 @pytest.mark.parametrize("name", ["powers", "search", "arithmetic"])
 def test_problems_from_one_template_are_no_copies_of_each_other(name):
     task = load_task(name, {})
-    tested, training = (draw_problems(task, split, 1000, 0) for split in (Split.TEST, Split.TRAIN))
+    tested, training = (
+        sample_problems(task, split, 1000, 0) for split in (Split.TEST, Split.TRAIN)
+    )
     assert copies(tested, training) == []
 
 

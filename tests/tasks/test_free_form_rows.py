@@ -9,7 +9,7 @@ from forkwise.configs.schema import TaskConfig, Threads
 from forkwise.data.loaders.problems import read_problems
 from forkwise.data.problems import Problem
 from forkwise.tasks.builtin.maths import Maths
-from forkwise.tasks.splits import Problems, Split, split_of
+from forkwise.tasks.splits import ProblemSource, Split, split_of
 from forkwise.tasks.synthesis.synthesize import synthesize
 from forkwise.tasks.synthesis.teacher import _assignment
 
@@ -42,7 +42,7 @@ def test_a_stray_gold_gives_a_free_form_file_no_accuracy(tmp_path):
     questions = [f"Poem {n}?" for n in range(120)]
     stray = next(q for q in questions if split_of(Problem(q, "")) is Split.TEST)
     path = chats(tmp_path, dict.fromkeys(questions, POEM) | {stray: "Yes"})
-    tested = Problems(Maths(), TaskConfig("math", train=path)).test(100, seed=0)
+    tested = ProblemSource(Maths(), TaskConfig("math", train=path)).test(100, seed=0)
     assert len(tested) > 1
     assert not any(problem.has_gold() for problem in tested)
 

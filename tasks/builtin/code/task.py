@@ -19,7 +19,7 @@ from forkwise.tasks.builtin.code import puzzles
 from forkwise.tasks.builtin.code.blocks import as_response, fenced, last_program
 from forkwise.tasks.builtin.code.files import read_row
 from forkwise.tasks.builtin.code.puzzles import Helper, Puzzle
-from forkwise.tasks.builtin.common import check_range, check_share, random_cuts, runs
+from forkwise.tasks.builtin.common import check_range, check_share, random_cuts, split_at
 
 _MAX_HELPERS = 8
 
@@ -94,7 +94,7 @@ def _write(puzzle: Puzzle, widest: int, rng: Random) -> str:
     if widest == 1:
         return escape(work(puzzle.helpers))
     branches = []
-    for group in runs(puzzle.helpers, random_cuts(len(puzzle.helpers), widest, rng)):
+    for group in split_at(puzzle.helpers, random_cuts(len(puzzle.helpers), widest, rng)):
         task = "Write " + " and ".join(helper.name for helper in group)
         branches.append(Branch(task, work(group), "\n\n".join(h.source() for h in group)))
     return spawn(branches)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from forkwise.configs.schema import MAX_DEPTH, MAX_WIDTH
-from forkwise.data.loaders.importers import Fault, import_trace
+from forkwise.data.loaders.importers import TraceImportError, import_trace
 from forkwise.data.loaders.problems import read_problems
 from forkwise.data.markup import CANCELLED
 from forkwise.data.text import MAX_CHARACTERS, MAX_THREADS, conclusion, parse
@@ -136,7 +136,7 @@ def test_our_own_form_is_untouched(plain):
     ids=count(),
 )
 def test_faults(response, fault):
-    with pytest.raises(Fault) as raised:
+    with pytest.raises(TraceImportError) as raised:
         import_trace(response)
     assert str(raised.value) == fault
 
@@ -157,7 +157,7 @@ def check(response, parses=True):
     """Either a fault, or a trace that parses and has lost no word."""
     try:
         text = import_trace(response)
-    except Fault:
+    except TraceImportError:
         return
     assert re.findall(r"w\d+", text) == re.findall(r"w\d+", response)
     if parses:

@@ -216,7 +216,7 @@ def test_exporting_again_keeps_what_the_user_added(done, forkwise):
 
 def test_only_the_exports_own_files_and_its_card_are_uploaded(done, forkwise, monkeypatch):
     sent = []
-    monkeypatch.setattr("forkwise.launch.export.hub.claim", lambda settings: [])
+    monkeypatch.setattr("forkwise.launch.export.hub.prepare_repo", lambda settings: [])
     monkeypatch.setattr(
         "forkwise.launch.export.hub.upload", lambda *arguments: sent.extend(arguments[4])
     )

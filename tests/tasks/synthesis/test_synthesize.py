@@ -8,14 +8,14 @@ from forkwise.data.problems import Problem
 from forkwise.errors import UserError
 from forkwise.tasks.builtin.maths import Maths
 from forkwise.tasks.registry import load_task
-from forkwise.tasks.synthesis.synthesize import synthesize, thin
+from forkwise.tasks.synthesis.synthesize import synthesize, thin_sequential
 
 FORKED = "<spawn><task>a<task>b</spawn><thread></thread><thread></thread>So 4"
 
 
 def test_what_is_dropped_is_counted_by_reason():
     problems = [Problem("q", "4", text=text) for text in (FORKED, "So 4", "So 5", "")]
-    made = thin(synthesize(Maths(), problems, 0.5, Threads(4), Random(0)), 0, Random(0))
+    made = thin_sequential(synthesize(Maths(), problems, 0.5, Threads(4), Random(0)), 0, Random(0))
     assert made.traces == problems[:1]
     assert str(made) == (
         "1 traces, 1 with a fork; dropped 1 with a wrong answer; "

@@ -19,7 +19,7 @@ from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
 from forkwise.errors import UserError
 from forkwise.tasks.synthesis.synthesize import read_trace
-from forkwise.tasks.synthesis.teacher import Dropped, change, instructions, rewrite, verify
+from forkwise.tasks.synthesis.teacher import Dropped, edit_share, instructions, rewrite, verify
 from forkwise.tasks.synthesis.teacher_cache import TeacherReply
 from tests.tasks.synthesis.mock_teacher import (
     Response,
@@ -58,7 +58,7 @@ def check(reply, problem=SHOP, rules=RULES):
 
 
 def distance(original, rewritten):
-    return change(*(read_trace(replace(SHOP, text=text)) for text in (original, rewritten)))
+    return edit_share(*(read_trace(replace(SHOP, text=text)) for text in (original, rewritten)))
 
 
 @pytest.fixture
@@ -408,7 +408,7 @@ def test_bad_settings_are_refused_before_anything_is_sent(server, run, monkeypat
 
 INTERRUPTED = """
 import signal, sys
-from tests.tasks.test_teacher import RULES, TASK, Teacher, rewrite, shops
+from tests.tasks.synthesis.test_teacher import RULES, TASK, Teacher, rewrite, shops
 assert "openai" not in sys.modules
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 try:
