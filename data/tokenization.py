@@ -3,11 +3,14 @@
 import re
 import secrets
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from forkwise.configs.schema import Threads
 from forkwise.data.chat_template import END_THINK, THINK, ReplyFormat
-from forkwise.data.problems import Problem
+from forkwise.data.left_out import LeftOut
+from forkwise.data.packing import pack
+from forkwise.data.problems import Problem, Turn
 from forkwise.data.text import parse
 from forkwise.data.trace import Ids, Tag, Trace
 from forkwise.data.vocabulary import CHARACTERS, ModelVocabulary
@@ -95,3 +98,38 @@ class _WithTemplateTokens:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._vocabulary.decode(ids)
+
+
+@dataclass(frozen=True)
+class TraceTokenizer:
+    """A run's tokenizer. It keeps its results, so a trace is tokenized once for all its uses."""
+
+    context_length: int
+    vocabulary: ModelVocabulary
+    rules: Threads
+    _results: dict[tuple[tuple[Turn, ...], str], Trace | str] = field(default_factory=dict)
+
+    def examples(self, problems: Sequence[Problem], name: str) -> tuple[list[SftExample], LeftOut]:
+        """Tokenize the problems' traces, leaving out those that do not fit. Nothing is cut.
+
+        It is an error if most rows of the user's files do not fit.
+        """
+        examples, left_out = [], LeftOut()
+        for problem in problems:
+            if (key := (problem.turns(), problem.text)) not in self._results:
+                self._results[key] = self._trace_or_reason(problem)
+            if isinstance(result := self._results[key], Trace):
+                examples.append(SftExample(problem, result))
+            else:
+                left_out.add(problem, result)
+        left_out.refuse_most_of(problems, name)
+        return examples, left_out
+
+    def _trace_or_reason(self, problem: Problem) -> Trace | str:
+        try:
+            trace = training_trace(problem, self.vocabulary, self.rules)
+        except UserError as error:
+            return f"because {error}"
+        if pack(trace).extent() > self.context_length:
+            return f"that overflow the model's context of {self.context_length} tokens"
+        return trace

@@ -1,4 +1,7 @@
-"""The reward, which weighs correctness against latency within a group of rollouts."""
+"""The reward, which weighs correctness against latency within a group of rollouts.
+
+A user's `reward.function` gets this reward and may replace it, in `rl/rollouts.py`.
+"""
 
 from collections.abc import Sequence
 from statistics import fmean, mean

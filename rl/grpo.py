@@ -49,7 +49,7 @@ class GrpoBatch(PackedBatch):
 def grpo_loss(
     batch: GrpoBatch, scores: TokenScores, tokens: float, kl_weight: float, max_weight: float | None
 ) -> Tensor:
-    """Compute one micro-batch's part of the mean loss over a step's `tokens`.
+    """Compute a micro-batch's loss. `tokens` is a step's sampled tokens per data-parallel group.
 
     vLLM samples from slightly other probabilities than the trainer's. With `max_weight`, each token
     is corrected for that by an importance weight, truncated as TRL truncates it.
@@ -79,8 +79,7 @@ class TreeGRPOTrainer(RolloutTrainer):
         self._new_decoder, self._context_length = new_decoder, context_length(model.config)
         spec, vocabulary = worker.spec, worker.vocabulary
         args = grpo_config(spec, **trl_arguments(spec.vllm, self._context_length))
-        # TRL wants reward functions, though `collect_rollouts` has done their work.
-        super().__init__(model, list, args, steps, processing_class=vocabulary.tokenizer, **kwargs)
+        super().__init__(model, args, steps, processing_class=vocabulary.tokenizer, **kwargs)
         if reference is not None and self.is_deepspeed_enabled:
             reference = prepare_deepspeed(reference, self.accelerator)
         elif reference is not None:
@@ -151,7 +150,7 @@ class TreeGRPOTrainer(RolloutTrainer):
 
 
 def grpo_config(spec: StageSpec, **changes: Any) -> GRPOConfig:
-    """Build TRL's config for a stage. Its loss settings make TRL's loss agree with `grpo_loss`."""
+    """Build TRL's config for a stage. Only the benchmark's stock trainer uses its loss settings."""
     assert isinstance(spec.stage, GrpoStage)
     arguments = GRPOConfig(
         **trainer_arguments(spec) | changes,

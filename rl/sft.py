@@ -40,7 +40,7 @@ class TreeSFTTrainer(StepwiseTrainer, SFTTrainer):
         args = SFTConfig(**trainer_arguments(spec), dataset_kwargs={"skip_prepare_dataset": True})
         keep_to_one_device(args)
         tokenizer = vocabulary.tokenizer
-        super().__init__(model, args, dict, steps, processing_class=tokenizer, **kwargs)
+        super().__init__(model, args, train_dataset=steps, processing_class=tokenizer, **kwargs)
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         traces = [self.spec.traces[index] for index in inputs["indices"]]

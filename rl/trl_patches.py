@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
-from trl import GRPOTrainer
+from trl import GRPOConfig, GRPOTrainer
 
 from forkwise.data.rollout import Rollout
 
@@ -40,6 +40,11 @@ class StepwiseTrainer(Trainer):
 
 class RolloutTrainer(StepwiseTrainer, GRPOTrainer):
     """TRL's GRPO trainer, with `collect_rollouts` in place of its generation and scoring."""
+
+    def __init__(self, model: Any, args: GRPOConfig, steps: Any, **kwargs: Any) -> None:
+        super().__init__(
+            model, lambda **_: [], args, steps, **kwargs
+        )  # TRL never calls that reward
 
     def collect_rollouts(self, indices: Sequence[int]) -> list[Rollout]:
         raise NotImplementedError

@@ -16,7 +16,7 @@ from typing import Any, SupportsFloat
 
 from forkwise.configs.schema import Threads
 from forkwise.data.answers.reply import reply_of
-from forkwise.data.problems import Problem
+from forkwise.data.problems import Problem, Turn
 from forkwise.data.response import Response
 from forkwise.errors import UserError
 from forkwise.tasks.task import ProceduralTask, Task, judge_reply, reader_of
@@ -133,10 +133,17 @@ def _text(result: object) -> str | None:
     raise TypeError(f"it must return text or None, not {type(text).__name__}")
 
 
+def _turn(turn: object) -> Turn:
+    match turn:
+        case (str(role), str(text)) | {"role": str(role), "content": str(text)}:
+            return role, text
+    raise TypeError(f"a turn of `history` must be a pair (role, text), not {turn!r:.60}")
+
+
 def _checked(problem: object) -> Problem:
     match problem := _plain(problem):
         case Problem(question=str(), answer=str(), solution=str(), text=str()):
-            history = tuple((role, text) for role, text in problem.history)
+            history = tuple(map(_turn, problem.history))
             return replace(problem, history=history, difficulty=str(problem.difficulty))
     raise TypeError("it must return a Problem whose question, answer and solution are text")
 

@@ -19,11 +19,11 @@ _HEADROOM = 64
 
 
 class KVCache:
-    """A pool of KV slots. Memory is allocated for `first` (by default all), and then doubles."""
+    """A pool of KV slots. It allocates `initial_slots` (by default all), and doubles as needed."""
 
-    def __init__(self, capacity: int, first: int | None = None) -> None:
+    def __init__(self, capacity: int, initial_slots: int | None = None) -> None:
         self.capacity = capacity
-        self._first = first or capacity
+        self._initial = initial_slots or capacity
         self.peak = 0  # the most slots in use at once; no later slot has been touched
         self._free: list[int] = []
         self._layers: list[Tensor] = []  # each [allocated, H, D of keys + D of values]
@@ -43,7 +43,7 @@ class KVCache:
 
     def allocated(self) -> int:
         """Count the slots that the next forward pass allocates. If it grows, the cache moves."""
-        enough = self._first if self.peak <= self._first else power_of_two(self.peak, 1)
+        enough = self._initial if self.peak <= self._initial else power_of_two(self.peak, 1)
         return min(self.capacity, enough)
 
     def writer(self, slots: Tensor) -> Callable[[Tensor], Tensor]:

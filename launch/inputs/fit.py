@@ -1,24 +1,19 @@
 """Fitting a run's join and limits to its traces, or refusing those that cannot fit them."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from forkwise.configs.schema import Threads
 from forkwise.console import console
 from forkwise.data.left_out import list_places
 from forkwise.data.problems import Problem
+from forkwise.data.tokenization import TraceTokenizer
 from forkwise.data.trace import End, Thread, critical_path, depth, forks, widths
 from forkwise.errors import UserError
 from forkwise.tasks.synthesis.synthesize import read_trace
-
-if TYPE_CHECKING:
-    from forkwise.rl.dataset import TraceTokenizer
 
 _OUTLIERS = 0.05  # up to this share of the traces is dropped, and changes no setting
 _HEADROOM = 1.25  # the ratio of `max_tokens` to the longest critical path

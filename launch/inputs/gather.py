@@ -1,20 +1,18 @@
 """Everything that a run reads, gathered and checked before any model loads."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from random import Random
-from typing import TYPE_CHECKING
 
 from forkwise.configs.schema import Config, GrpoStage, SftStage
 from forkwise.console import console, progress_bar, quiet_libraries
 from forkwise.data.left_out import LeftOut
 from forkwise.data.loaders.problems import read_problems
 from forkwise.data.problems import Problem, texts_of
+from forkwise.data.tokenization import TraceTokenizer
 from forkwise.errors import UserError
 from forkwise.launch.inputs.fit import ThreadsMismatch, fit_forks, fit_max_tokens, mark_misfits
 from forkwise.launch.inputs.inherit import inherit_from_model
@@ -24,9 +22,6 @@ from forkwise.tasks.held_out import HeldOut, ProblemSet, digest_of
 from forkwise.tasks.synthesis.synthesize import Synthesis, synthesize, thin_sequential
 from forkwise.tasks.synthesis.teacher import rewrite
 from forkwise.tasks.task import Task
-
-if TYPE_CHECKING:
-    from forkwise.rl.dataset import TraceTokenizer
 
 _SAMPLE = 500  # problems of each task, for estimating a new model's vocabulary
 
@@ -108,7 +103,6 @@ def _load_tokenizer(config: Config, problems: list[Problem]) -> TraceTokenizer:
     """Load the tokenizer of the run's first model, or make it, if the run has not begun."""
     from forkwise.models.context import context_length
     from forkwise.models.init import starting_vocabulary, tagged_vocabulary
-    from forkwise.rl.dataset import TraceTokenizer
 
     quiet_libraries()
     if (folder := RunFolder(Path(config.run.dir))).begun() and folder.initial_model.is_dir():

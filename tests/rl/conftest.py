@@ -3,8 +3,8 @@ import pytest
 from forkwise.configs.load import load_config
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
+from forkwise.data.tokenization import TraceTokenizer
 from forkwise.models.metadata import ModelMetadata, write_metadata
-from forkwise.rl.dataset import TraceTokenizer
 from forkwise.rl.spec import Checkpointing, StageSpec
 from forkwise.rl.train import train_stage
 from tests.support import plain_model, vocabulary

@@ -15,7 +15,7 @@ from tests.rollouts import response
 PROBLEM = Problem("Why?", "4")
 TASK = """
 import asyncio, sys
-import numpy
+import forkwise, numpy
 
 class Mine:
     def draw(self, rng): pass
@@ -72,6 +72,18 @@ def test_an_answer_in_the_thinking_earns_nothing(tmp_path, name, options, proble
     assert {
         t: judge_response(task, problem, response(conclusion=t)).correct for t in verdicts
     } == verdicts
+
+
+def test_a_tasks_history_is_pairs_or_messages_and_nothing_else(tmp_path):
+    def draw(turn):
+        definition = f"def draw(self, rng): return forkwise.Problem('q', '4', history=[{turn!r}])"
+        return own_task(tmp_path, definition).draw(Random(0))
+
+    for turn in (["system", "Be brief."], {"role": "system", "content": "Be brief."}):
+        assert draw(turn).history == (("system", "Be brief."),)
+    for turn in ("hi", {"from": "system", "value": "Be brief."}):
+        with pytest.raises(UserError, match="must be a pair"):
+            draw(turn)
 
 
 def test_a_vote_counts_the_reply():
