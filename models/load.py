@@ -100,6 +100,14 @@ def write_stop_tokens(folder: Path, vocabulary: ModelVocabulary) -> None:
         generation.to_json_file(folder / GENERATION_CONFIG_NAME)
 
 
+def suppress_forks(folder: Path, vocabulary: ModelVocabulary) -> None:
+    """Make stock `generate` answer in one thread. After a fork that nothing runs, it never ends."""
+    generation = _generation_config(folder, load_model_config(folder))
+    generation.suppress_tokens = sorted({*(generation.suppress_tokens or ()), *vocabulary.tags})
+    generation._from_model_config = False
+    generation.to_json_file(folder / GENERATION_CONFIG_NAME)
+
+
 def _generation_config(name: str | Path, config: PreTrainedConfig) -> GenerationConfig:
     try:
         return GenerationConfig.from_pretrained(name)

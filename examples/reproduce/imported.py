@@ -6,6 +6,7 @@ figures go to results/imported.json.
 """
 
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -61,25 +62,23 @@ def scores_on_problems_of(tested: str, run: Path) -> dict[str, Figures]:
     return {title: scores(stage) for stage, title in _STAGES.items()}
 
 
-def stock_generation(export: Path, limit: int) -> dict[str, Figures]:
-    """Give each prompt to transformers' own `generate`, and see if the reply ends by itself."""
-    tokenizer = AutoTokenizer.from_pretrained(export)
+def stock_generation(export: Path, limit: int, held_out: list[str]) -> dict[str, Figures]:
+    """Give each prompt to transformers' own `generate`, and count the replies that end."""
+    tokenizer = AutoTokenizer.from_pretrained(export, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(export, dtype="float32")
     stops = model.generation_config.eos_token_id
-    replies = {}
-    for prompt in PROMPTS:
-        chat = [{"role": "user", "content": prompt}]
+    stops = set(stops if isinstance(stops, list) else [stops])
+
+    def stopping(prompts: Sequence[str]) -> Figures:
+        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         inputs = tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+            chats, add_generation_prompt=True, padding=True, return_tensors="pt"
         )
         output = model.generate(**inputs, max_new_tokens=limit, do_sample=False)
-        reply = output[0, inputs["input_ids"].shape[1] :].tolist()
-        replies[prompt] = {
-            "tokens": len(reply),
-            "stopped": reply[-1] in (stops if isinstance(stops, list) else [stops]),
-            "last_token": tokenizer.decode(reply[-1:]) if len(reply) < limit else None,
-        }
-    return replies
+        replies = output[:, inputs["input_ids"].shape[1] :].tolist()
+        return {"prompts": len(prompts), "stopped": sum(bool(stops & set(r)) for r in replies)}
+
+    return {"Held-out SFT rows": stopping(held_out), "Short general questions": stopping(PROMPTS)}
 
 
 def measure(run: Path) -> Tables:
@@ -87,11 +86,12 @@ def measure(run: Path) -> Tables:
     threads, defaults = RunFolder(run).stored_config().threads, asdict(Threads())
     fitted = [f"threads.{k}={v}" for k, v in asdict(threads).items() if v != defaults[k]]
     training = training_figures(read_stages(run)) | {"fitted": " ".join(fitted) or None}
+    held_out = [rollout.problem.question for rollout in read_stages(run)["sft"].rollouts]
     return {
         "math500": scores_on_problems_of("grpo-merged", run),
         "held_out": scores_on_problems_of("sft-merged", run),
         "training": {"This run": training},
-        "stock_generation": stock_generation(run / "export", threads.max_tokens),
+        "stock_generation": stock_generation(run / "export", threads.max_tokens, held_out),
     }
 
 

@@ -93,11 +93,7 @@ _POLICIES = [
     ("Answers with a fork wider than two", "wider_than_two", ".1%"),
 ]
 _FITTED = ("Settings fitted to the traces", "fitted", "")
-_STOCK = [
-    ("Stops by itself", "stopped", ""),
-    ("New tokens", "tokens", "d"),
-    ("Stop token", "last_token", ""),
-]
+_STOCK = [("Prompts", "prompts", "d"), ("Replies that stop by themselves", "stopped", "d")]
 _SMOLLM2 = [
     ("Merge steps", "steps", "g"),
     ("Accuracy", "correct", ".1%"),
@@ -164,7 +160,7 @@ BLOCKS = {
             Table("math500", "MATH-500 sample", _OUTCOMES, by_row=True),
             Table("held_out", "Held-out SFT rows", _OUTCOMES, by_row=True),
             Table("training", "Training", [*_TRACES, _FITTED, *_TRAINING]),
-            Table("stock_generation", "Prompt to transformers' `generate`", _STOCK, by_row=True),
+            Table("stock_generation", "Under transformers' `generate`", _STOCK, by_row=True),
         ],
         arguments="DATA",
     ),

@@ -36,6 +36,7 @@ def complete_export(copy: Path, evaluated: Path, record: RunRecord, settings: Ex
     quiet_libraries()
     vocabulary = load.load_vocabulary(copy, load.load_model_config(copy))
     load.write_stop_tokens(copy, vocabulary)  # an older run has only the base model's
+    load.suppress_forks(copy, vocabulary)
     remove_private_values(copy)
     if settings.gguf:
         from forkwise.models.gguf import write_gguf

@@ -10,6 +10,7 @@ import sys
 import pytest
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forkwise import Reasoner
 from tests.commands import Result, read_rows, read_stages
@@ -178,3 +179,19 @@ def test_the_cards_own_runtime_writes_what_the_engine_does(tmp_path, forkwise, m
         scope["prompt"] = list(reasoner.vocabulary.prompt(row["question"]))
         text, _, clock = scope["write"](scope["prompt"])
         assert (text, clock) == (row["text"] + "</s>", row["critical_path"])
+
+
+def test_stock_generate_stops_on_questions_that_the_model_forks_on(run, forkwise):
+    assert forkwise("export", run).code == 0
+    tokenizer = AutoTokenizer.from_pretrained(run / "export")
+    model = AutoModelForCausalLM.from_pretrained(run / "export")
+    rows = [row for row in read_rows(run / "stages/grpo-merged/rollouts.jsonl") if row["widths"]]
+    assert rows
+    for row in rows:
+        chat = [{"role": "user", "content": row["question"]}]
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        plain = tokenizer.decode(model.generate(**ids, max_new_tokens=90)[0])
+        assert plain.endswith(tokenizer.eos_token)
+        assert "<spawn>" not in plain
+        forking = model.generate(**ids, max_new_tokens=90, suppress_tokens=None)
+        assert "<spawn>" in tokenizer.decode(forking[0])
