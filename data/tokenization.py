@@ -116,16 +116,20 @@ class TraceTokenizer:
         """
         examples, left_out = [], LeftOut()
         for problem in problems:
-            if (key := (problem.turns(), problem.text)) not in self._results:
-                self._results[key] = self._trace_or_reason(problem)
-            if isinstance(result := self._results[key], Trace):
+            if isinstance(result := self.trace_or_reason(problem), Trace):
                 examples.append(SftExample(problem, result))
             else:
                 left_out.add(problem, result)
         left_out.refuse_most_of(problems, name)
         return examples, left_out
 
-    def _trace_or_reason(self, problem: Problem) -> Trace | str:
+    def trace_or_reason(self, problem: Problem) -> Trace | str:
+        """Return the problem's tokenized trace, or the reason why SFT cannot train on it."""
+        if (key := (problem.turns(), problem.text)) not in self._results:
+            self._results[key] = self._tokenize(problem)
+        return self._results[key]
+
+    def _tokenize(self, problem: Problem) -> Trace | str:
         try:
             trace = training_trace(problem, self.vocabulary, self.rules)
         except UserError as error:

@@ -1,18 +1,16 @@
 """Scoring how likely a local model finds given traces or text."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from forkwise.data.packing import pack, pack_within
+from forkwise.data.packing import pack_within
 from forkwise.data.problems import Problem
-from forkwise.data.tokenization import training_trace
+from forkwise.data.tokenization import TraceTokenizer
 from forkwise.data.trace import Fork, Span, Tag, Thread, Trace, total_tokens
 from forkwise.engine.reasoner import Reasoner
-from forkwise.errors import UserError
 from forkwise.models.context import context_length
 from forkwise.models.logprobs import collate, score
 
@@ -21,12 +19,10 @@ _SCORED_TOKENS = 1024  # the limit for one forward pass, and for one passage
 
 def trace_loss(reasoner: Reasoner, problems: Sequence[Problem]) -> float:
     """Compute the SFT loss on the problems' traces, but for those that SFT could not train on."""
-    traces = []
-    for problem in problems:
-        with suppress(UserError):
-            traces.append(training_trace(problem, reasoner.vocabulary, reasoner.usage.threads))
     limit = context_length(reasoner.config)
-    return _loss(reasoner, [trace for trace in traces if pack(trace).extent() <= limit])
+    tokenizer = TraceTokenizer(limit, reasoner.vocabulary, reasoner.usage.threads)
+    results = map(tokenizer.trace_or_reason, problems)
+    return _loss(reasoner, [result for result in results if isinstance(result, Trace)])
 
 
 def text_loss(reasoner: Reasoner, passages: Sequence[str]) -> float:

@@ -96,15 +96,18 @@ def write_stop_tokens(folder: Path, vocabulary: ModelVocabulary) -> None:
     generation = _generation_config(folder, load_model_config(folder))
     if vocabulary.ends - set(stops := _stop_tokens(generation)):
         generation.eos_token_id = list(dict.fromkeys([vocabulary.end, *stops, *vocabulary.ends]))
-        generation._from_model_config = False  # or transformers may derive it again
-        generation.to_json_file(folder / GENERATION_CONFIG_NAME)
+        _write_generation_config(folder, generation)
 
 
 def suppress_forks(folder: Path, vocabulary: ModelVocabulary) -> None:
     """Make stock `generate` answer in one thread. After a fork that nothing runs, it never ends."""
     generation = _generation_config(folder, load_model_config(folder))
     generation.suppress_tokens = sorted({*(generation.suppress_tokens or ()), *vocabulary.tags})
-    generation._from_model_config = False
+    _write_generation_config(folder, generation)
+
+
+def _write_generation_config(folder: Path, generation: GenerationConfig) -> None:
+    generation._from_model_config = False  # or transformers may derive it again
     generation.to_json_file(folder / GENERATION_CONFIG_NAME)
 
 
