@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import asdict
-from functools import reduce
+from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -73,6 +74,12 @@ def given_keys(recipe: str, overrides: Sequence[str] = ()) -> set[str]:
 
 def read_stored_config(path: Path) -> Config:
     """Read the settings of a run folder. One with no `eval.subset` scored the first rows."""
+    return deepcopy(_parse_stored_config(path, path.read_bytes()))
+
+
+@lru_cache(maxsize=8)
+def _parse_stored_config(path: Path, content: bytes) -> Config:
+    """Parse a file once for each `content`. A command reads it many times, and parsing is slow."""
     config = read_config(str(path))
     config.eval.subset = OmegaConf.select(_read(path), "eval.subset", default="first")
     return config
