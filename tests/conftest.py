@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import shutil
@@ -12,6 +13,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Importing the trainers takes longer than most of what tests do in other processes.
 multiprocessing.set_forkserver_preload(["forkwise.launch.pipeline", "forkwise.rl.train"])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every trainer starts a full collection, which would walk all imported modules
 
 
 def pytest_runtest_setup(item):
