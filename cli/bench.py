@@ -73,7 +73,7 @@ def calibrate(
     """Fit the latency settings to this machine, and print them for `run`."""
     override(_CalibrateSettings(), overrides or ())
     _check_model(model)
-    stored = InferenceConfig() if model in SHAPES else read_metadata(model).usage
+    stored = InferenceConfig() if model in SHAPES else read_metadata(model).inference
     inference = override(stored, overrides or ())
     from forkwise.bench import calibration
     from forkwise.bench.subject import Subject

@@ -94,17 +94,19 @@ def _add_tokens(
     from forkwise.models.init import tagged_vocabulary
 
     quiet_libraries()
-    usage = override((metadata := read_metadata(model)).usage, settings)
-    config, vocabulary = tagged_vocabulary(model, usage.template)
+    inference = override((metadata := read_metadata(model)).inference, settings)
+    config, vocabulary = tagged_vocabulary(model, inference.template)
     context, trained = context_length(config), bool(metadata.tasks)
     unset = {f"threads.{key}" for key in ("max_width", "max_depth", *["join"] * (not trained))}
     unset -= {setting.partition("=")[0] for setting in settings}
-    fit_forks(usage.threads, [problems], unset)
+    fit_forks(inference.threads, [problems], unset)
     for number, (row, problem) in enumerate(zip(rows, problems, strict=True)):
         trace = Trace((), Thread(()))
         try:
             trace = Trace(vocabulary.conversation(problem.turns()), Thread(()))
-            trace = training_trace(problem, vocabulary, usage.threads) if problem.text else trace
+            trace = (
+                training_trace(problem, vocabulary, inference.threads) if problem.text else trace
+            )
         except UserError as error:
             row["dropped"] = f"because {error}"
             _log.warning("%s: dropped because %s", problem.place(), error)

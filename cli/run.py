@@ -13,7 +13,7 @@ from forkwise.cli.options import Overrides, Recipe
 from forkwise.configs.hostfile import read_hosts
 from forkwise.configs.load import given_keys, load_config
 from forkwise.configs.schema import Config
-from forkwise.configs.validate import check_machines
+from forkwise.configs.validate import check_vllm_url
 from forkwise.console import console
 from forkwise.errors import Paused
 from forkwise.launch.distributed.env import pop_launcher_env
@@ -49,7 +49,7 @@ def run(
     if script or sbatch:
         _queue_on_slurm(config, _inherit_settings(config, given), sbatch)
     elif config.launch.hostfile and not launched:
-        check_machines(config, len(hosts := read_hosts(config.launch.hostfile)))
+        check_vllm_url(config.vllm.url, len(hosts := read_hosts(config.launch.hostfile)))
         _inherit_settings(config, given)
         check_run(config)
         raise Exit(run_on_hosts(hosts, config.launch.port, [recipe, *(overrides or ())]))
@@ -101,7 +101,7 @@ def _queue_on_slurm(config: Config, unset: Collection[str], sbatch: bool) -> Non
     check_plan(config, model_config(config), target_gpu(config, None))
     check_export(config)
     adopt_run(folder)
-    check_writable(folder, config)
+    check_writable(folder, config.stages)
     script = write_script(config, unset)
     print(script, file=result_stream(), flush=True)
     if sbatch:

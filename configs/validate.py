@@ -85,8 +85,8 @@ def _check_tasks(config: Config) -> None:
             raise UserError(f"retention.{label}: give either text, or problems and their task")
 
 
-def check_machines(config: Config, machines: int) -> None:
-    if machines > 1 and re.match(r"\w+://localhost", config.vllm.url or ""):  # a placeholder
+def check_vllm_url(url: str | None, machines: int) -> None:
+    if machines > 1 and re.match(r"\w+://localhost", url or ""):  # a placeholder
         raise UserError(
             "vllm.url: forward a port from every machine to the server with `ssh -L`, and give "
             "http://127.0.0.1:PORT. Whoever reaches the server can replace its weights"

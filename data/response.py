@@ -45,7 +45,7 @@ class Response:
     history: tuple[Turn, ...] = ()  # the turns before the question
 
     def to_json(self) -> Row:
-        """The stored form. It leaves out the timing, so the same samples give the same file."""
+        """Return the response as JSON, less its timing, so the same samples give the same file."""
         values = {name: getattr(self, name) for name in _STORED}
         return history_fields(self.history) | values | {"ids": self.tree}
 

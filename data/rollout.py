@@ -18,7 +18,7 @@ class Rollout:
     advantage: float = 0.0
 
     def to_json(self) -> Row:
-        """A row of `rollouts.jsonl`."""
+        """Return the rollout as a row of `rollouts.jsonl`."""
         return self.response.to_json() | {
             "sample": self.sample,
             "answer": self.problem.answer,

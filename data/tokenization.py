@@ -129,6 +129,11 @@ class TraceTokenizer:
             self._results[key] = self._tokenize(problem)
         return self._results[key]
 
+    def forget(self, problems: Sequence[Problem]) -> None:
+        """Free the results for problems that will not be asked for again."""
+        for problem in problems:
+            self._results.pop((problem.turns(), problem.text), None)
+
     def _tokenize(self, problem: Problem) -> Trace | str:
         try:
             trace = training_trace(problem, self.vocabulary, self.rules)

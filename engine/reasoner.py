@@ -41,7 +41,7 @@ class Reasoner:
 
     def __init__(self, model: str | Path, *settings: str, seed: int = 0, **sections: Any) -> None:
         self.name = str(model)
-        self.usage = _overridden(read_metadata(model).usage, settings, sections)
+        self.inference = _overridden(read_metadata(model).inference, settings, sections)
         self.weights: PreTrainedModel | None = None
         self.served_model: str | None = None  # its name on the server, if there is one
         self._rng = Random(seed)
@@ -50,8 +50,10 @@ class Reasoner:
     def using(self, *settings: str, **sections: Any) -> Self:
         """Return a reasoner with the same weights and other settings, given as to `Reasoner`."""
         other = copy(self)
-        other.usage = _overridden(self.usage, settings, sections)
-        if any(getattr(other.usage, key) != getattr(self.usage, key) for key in _LOAD_SECTIONS):
+        other.inference = _overridden(self.inference, settings, sections)
+        if any(
+            getattr(other.inference, key) != getattr(self.inference, key) for key in _LOAD_SECTIONS
+        ):
             other._load()
         return other
 
@@ -129,26 +131,26 @@ class Reasoner:
         self._idle_decoders.append(decoder)  # not if interrupted: it would still hold requests
 
     def scheduler(self, decoder: Decoder | None = None) -> Scheduler:
-        rules, workers = self.usage.threads, self.usage.latency.workers
-        if self.usage.server.url and rules.join == "cache":
+        rules, workers = self.inference.threads, self.inference.latency.workers
+        if self.inference.server.url and rules.join == "cache":
             raise UserError("threads.join=cache joins KV caches, which a server cannot do")
         decoder = decoder or self._take_decoder()
         return Scheduler(decoder, self.vocabulary, rules, workers=workers, mask_limits=True)
 
     def response(self, question: Prompt, episode: Episode) -> Response:
-        hardware = self.usage.latency
+        hardware = self.inference.latency
         return build_response(question, episode.trace(), self.vocabulary, hardware, episode.seconds)
 
     def _load(self) -> None:
-        dtype = compute_dtype(self.usage.engine)
-        if self.usage.server.url:
+        dtype = compute_dtype(self.inference.engine)
+        if self.inference.server.url:
             self.weights, self.config = None, load_model_config(self.name)
         elif self.weights is None or self.weights.dtype != dtype:
             self.weights = load_model(self.name)[0]
             self.config = self.weights.config
             enable_trees(self.weights)
             move_to_device(self.weights, dtype, best_device())
-        self.vocabulary = load_vocabulary(self.name, self.config, self.usage.template)
+        self.vocabulary = load_vocabulary(self.name, self.config, self.inference.template)
         self._idle_decoders = [self._new_decoder()]  # reused, for CUDA graphs or connections
 
     def _take_decoder(self) -> Decoder:
@@ -156,21 +158,23 @@ class Reasoner:
 
     def _new_decoder(self) -> Decoder:
         if self.weights is not None:
-            return LocalDecoder(self.weights, self.vocabulary, engine=self.usage.engine)
+            return LocalDecoder(self.weights, self.vocabulary, engine=self.inference.engine)
         from forkwise.engine.remote.openai import CompletionsBackend
 
         rows = self.config.get_text_config().vocab_size
         # A tokenizer is not safe to use from two threads.
-        backend = CompletionsBackend(self.usage.server, self.name, deepcopy(self.vocabulary), rows)
+        backend = CompletionsBackend(
+            self.inference.server, self.name, deepcopy(self.vocabulary), rows
+        )
         self.served_model = backend.model
         return RemoteDecoder(backend, context_length(self.config))
 
 
 def _overridden(
-    usage: InferenceConfig, settings: Sequence[str], sections: dict[str, Any]
+    inference: InferenceConfig, settings: Sequence[str], sections: dict[str, Any]
 ) -> InferenceConfig:
     if settings:
         from forkwise.configs.load import override  # the engine itself runs without OmegaConf
 
-        usage = override(usage, settings)
-    return replace(usage, **sections)
+        inference = override(inference, settings)
+    return replace(inference, **sections)

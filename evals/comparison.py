@@ -62,7 +62,7 @@ class Comparison:
         reasoner = Reasoner(model, seed=self.seed, **vars(replace(our_settings, server=server)))
         sides = {name: number for number, name in enumerate(baselines, 1)}  # the model is side 0
         key = self._cache_key(reasoner, settings, models, baselines)
-        with answer_cache(key, reasoner.usage.threads) as cache:
+        with answer_cache(key, reasoner.inference.threads) as cache:
             ours = self._measure("eval", reasoner, Baseline(), cache, 0, output)
             theirs = {
                 name: self._measure(name, reasoner, baseline, cache, sides[name])
@@ -85,8 +85,8 @@ class Comparison:
     ) -> object:
         """Collect all that the answers depend on. Judging comes later, so golds are left out."""
         # A server's other settings say how it is reached, which a failure may call for changing.
-        server = [reasoner.usage.server.url, reasoner.served_model]
-        inference = asdict(reasoner.usage) | {"server": server}
+        server = [reasoner.inference.server.url, reasoner.served_model]
+        inference = asdict(reasoner.inference) | {"server": server}
         given = [setting for setting in settings if not setting.startswith("server")]
         prompts = [problem.turns() for problem in self.problems.test]
         sampling = [self.seed, self.temperature, self.samples, self.batch_size]
@@ -101,7 +101,7 @@ class Comparison:
         side: int,
         output: Output | None = None,
     ) -> _Side:
-        reasoner = reasoner.using(threads=replace(reasoner.usage.threads, **baseline.limits))
+        reasoner = reasoner.using(threads=replace(reasoner.inference.threads, **baseline.limits))
         task, problems = self.problems.task, self.problems.test
         samples = baseline.votes or self.samples
         temperature = float(self.samples > 1) if self.temperature is None else self.temperature
@@ -124,7 +124,7 @@ class Comparison:
             if output and rollouts:
                 with output.file() as draft:
                     write_rollouts(draft, rollouts)
-        ended, inference = endings(rollouts), reasoner.usage
+        ended, inference = endings(rollouts), reasoner.inference
         if baseline.votes:
             groups = (rollouts[i : i + samples] for i in range(0, len(rollouts), samples))
             rollouts = [vote(group, task, inference.latency) for group in groups]

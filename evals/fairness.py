@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 class _Fit:
     """One model's settings, and how the problems fit into its context."""
 
-    usage: InferenceConfig
+    inference: InferenceConfig
     arguments: set[str]  # the arguments that its chat template takes
     context: int
     room: int  # tokens left for the answer to the shortest prompt
@@ -34,7 +34,7 @@ def matched_settings(
     A problem that is too long for any of them is refused now, and not after the first has answered.
     """
     ours, *theirs = fits = [_fit(model, settings, problems) for model in models]
-    cap, room = ours.usage.threads.max_tokens, min(fit.room for fit in fits)
+    cap, room = ours.inference.threads.max_tokens, min(fit.room for fit in fits)
     contexts_differ = any(fit.context != ours.context for fit in theirs)
     if contexts_differ and room < cap and not any("max_tokens" in given for given in settings):
         _log.warning("The smallest context has room for %d tokens, so that is the limit.", room)
@@ -45,20 +45,21 @@ def matched_settings(
                 "%s takes %.2f times the tokens for the same text, which the speed-up includes.",
                 *(model, fit.question_tokens / max(ours.question_tokens, 1)),
             )
-        shared = {key: value for key, value in ours.usage.template.items() if key in fit.arguments}
-        fit.usage.template, fit.usage.latency = shared | fit.usage.template, ours.usage.latency
-        fit.usage.server = Server()  # the server hosts only the first model
+        shared = {k: v for k, v in ours.inference.template.items() if k in fit.arguments}
+        fit.inference.template = shared | fit.inference.template
+        fit.inference.latency = ours.inference.latency
+        fit.inference.server = Server()  # the server hosts only the first model
     for fit in fits:
-        fit.usage.threads.max_tokens = cap
-    return [fit.usage for fit in fits]
+        fit.inference.threads.max_tokens = cap
+    return [fit.inference for fit in fits]
 
 
 def _fit(model: str, settings: Sequence[str], problems: Sequence[Problem]) -> _Fit:
-    config, usage = load_model_config(model), override(read_metadata(model).usage, settings)
-    vocabulary, context = load_vocabulary(model, config, usage.template), context_length(config)
+    config, inference = load_model_config(model), override(read_metadata(model).inference, settings)
+    vocabulary, context = load_vocabulary(model, config, inference.template), context_length(config)
     check_prompts(problems, config, vocabulary)
     return _Fit(
-        usage,
+        inference,
         known_arguments(str(vocabulary.tokenizer.chat_template)),
         context,
         context - min(len(vocabulary.conversation(problem.turns())) for problem in problems),

@@ -20,7 +20,7 @@ _SCORED_TOKENS = 1024  # the limit for one forward pass, and for one passage
 def trace_loss(reasoner: Reasoner, problems: Sequence[Problem]) -> float:
     """Compute the SFT loss on the problems' traces, but for those that SFT could not train on."""
     limit = context_length(reasoner.config)
-    tokenizer = TraceTokenizer(limit, reasoner.vocabulary, reasoner.usage.threads)
+    tokenizer = TraceTokenizer(limit, reasoner.vocabulary, reasoner.inference.threads)
     results = map(tokenizer.trace_or_reason, problems)
     return _loss(reasoner, [result for result in results if isinstance(result, Trace)])
 

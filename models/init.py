@@ -47,7 +47,7 @@ def tagged_vocabulary(
 ) -> tuple[PreTrainedConfig, ModelVocabulary]:
     """Load a model's config and vocabulary, adding the tags and further template arguments."""
     model = load_model_config(name)
-    own = load_vocabulary(name, model, read_metadata(name).usage.template | dict(template))
+    own = load_vocabulary(name, model, read_metadata(name).inference.template | dict(template))
     add_tag_tokens(own.tokenizer)
     return model, ModelVocabulary(own.tokenizer, own.ends)
 

@@ -17,13 +17,13 @@ METADATA_FILE = "forkwise.json"
 class ModelMetadata:
     """A model's inference settings, and the options of each task it was trained on, latest last."""
 
-    usage: InferenceConfig = field(default_factory=InferenceConfig)
+    inference: InferenceConfig = field(default_factory=InferenceConfig)
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def trained_on(self, tasks: Iterable[TaskConfig]) -> "ModelMetadata":
         latest = {task.stored_name(): task.options for task in tasks}
         earlier = {name: options for name, options in self.tasks.items() if name not in latest}
-        return ModelMetadata(self.usage, earlier | latest)
+        return ModelMetadata(self.inference, earlier | latest)
 
 
 def read_metadata(name: str | Path) -> ModelMetadata:
@@ -33,16 +33,18 @@ def read_metadata(name: str | Path) -> ModelMetadata:
         return ModelMetadata()
     with read_versioned(path, lambda e: UserError(f"{path}: damaged settings ({e!r})")) as stored:
         threads, latency = Threads(**stored["threads"]), Latency(**stored.get("latency", {}))
-        usage = InferenceConfig(threads, latency, template=dict(stored.get("template", {})))
-        check_values(usage)
-        return ModelMetadata(usage, {task: dict(given) for task, given in stored["tasks"].items()})
+        inference = InferenceConfig(threads, latency, template=dict(stored.get("template", {})))
+        check_values(inference)
+        return ModelMetadata(
+            inference, {task: dict(given) for task, given in stored["tasks"].items()}
+        )
 
 
 def write_metadata(folder: Path, metadata: ModelMetadata) -> None:
     stored = {
-        "threads": asdict(metadata.usage.threads),
-        "latency": asdict(metadata.usage.latency),
-        "template": metadata.usage.template,
+        "threads": asdict(metadata.inference.threads),
+        "latency": asdict(metadata.inference.latency),
+        "template": metadata.inference.template,
         "tasks": metadata.tasks,
     }
     (folder / METADATA_FILE).write_text(versioned_json(stored, indent=2) + "\n", encoding="utf-8")

@@ -72,8 +72,8 @@ class RolloutWorker:
         ]
 
     def metrics(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
-        """Compute the metrics that a step logs of its rewarded rollouts."""
-        rows = [_metrics(rollout, self.vocabulary) for rollout in rollouts]
+        """Compute the metrics that a step logs of its rewarded rollouts. This is a collective."""
+        rows = self._gather([_metrics(r, self.vocabulary) for r in self._own_share(rollouts)])
         groups = self._groups([rollout.advantage for rollout in rollouts])
         return {
             **{name: fmean(row[name] for row in rows) for name in rows[0]},

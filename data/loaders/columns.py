@@ -193,7 +193,7 @@ def _reply_of(problem: Problem) -> str:
 def _answer(
     row: Row, solution: Any, response: RowResponse, has_choices: bool, note: Note
 ) -> tuple[str, str]:
-    """The gold, and the worked steps that lead to it."""
+    """Find a row's gold answer, and the worked steps that lead to it."""
     worked = solution if isinstance(solution, str) else ""
     found = filled(row, _ANSWER)
     if has_choices:  # its other columns name the same choice in other ways

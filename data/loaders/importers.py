@@ -107,7 +107,7 @@ class _Importer:
         return "".join(written) + escape(_lines(*lines))
 
     def _outlines(self) -> tuple[list[str], list[str]]:
-        """The text before the first outline, and the tasks."""
+        """Read a fork's outlines, and return the text before the first one and their tasks."""
         form = self._form
         if self._tag != form.outlines:
             self._text = ""  # the parent has it

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from forkwise.configs.load import to_yaml
 from forkwise.configs.schema import Config
-from forkwise.configs.validate import check_machines
+from forkwise.configs.validate import check_vllm_url
 from forkwise.errors import UserError
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.launch.run_folder.migrate import adopt_slurm_recipe
@@ -58,7 +58,7 @@ def write_script(config: Config, unset: Collection[str] = ()) -> Path:
         raise UserError("launch.hostfile does not go with Slurm, which chooses the machines")
     if slurm.warning_minutes >= 60 * slurm.hours:
         raise UserError("slurm.warning_minutes must be less than the job's time, slurm.hours")
-    check_machines(config, slurm.nodes)
+    check_vllm_url(config.vllm.url, slurm.nodes)
     options = {
         "job-name": "forkwise-" + re.sub(r"[^\w-]", "_", folder.root.name, flags=re.ASCII),
         "nodes": slurm.nodes,

@@ -42,7 +42,7 @@ def check_reload(model: Path, record: RunRecord) -> None:
     traces = [
         Trace(vocabulary.conversation(turns), response.trace.root) for turns, response in chosen
     ]
-    if reasoner.usage.threads != rules:
+    if reasoner.inference.threads != rules:
         raise _refusal("its thread settings are not the run's")
     if [render(trace.root, vocabulary) for trace in traces] != [r.text for _, r in chosen]:
         raise _refusal("its tokenizer spells the stored tokens differently")

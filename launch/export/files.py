@@ -45,15 +45,15 @@ def complete_export(copy: Path, evaluated: Path, record: RunRecord, settings: Ex
     check_reload(copy, record)
     if not record.stages[-1].summary["eval"]["spawn_rate"]:
         _log.warning("The model forks on none of its test problems, and its card says so.")
-    metadata, datasets = _lineage(record.config, settings), _public_datasets(record.config)
-    card = model_card(record, settings, metadata, datasets, vocabulary.ends)
+    metadata = _lineage(record.config.model.name, settings)
+    card = model_card(record, settings, metadata, _public_datasets(record.config), vocabulary.ends)
     (copy / "README.md").write_text(card, encoding="utf-8")
 
 
-def _lineage(config: Config, settings: Export) -> dict[str, str]:
+def _lineage(base_model: str | None, settings: Export) -> dict[str, str]:
     from forkwise.launch.export.hub import lineage
 
-    metadata = lineage(config.model.name)
+    metadata = lineage(base_model)
     if settings.license:
         metadata = {key: value for key, value in metadata.items() if key == "base_model"}
         metadata["license"] = settings.license

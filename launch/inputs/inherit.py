@@ -36,7 +36,7 @@ def inherit_from_model(config: Config, unset: Collection[str]) -> frozenset[str]
     """
     if not (unset and config.model.name and (trained := read_metadata(config.model.name)).tasks):
         return frozenset(unset)
-    if changed := _copy(trained.usage, config, sorted(unset)):
+    if changed := _copy(trained.inference, config, sorted(unset)):
         console.print(f"as the model was trained: {' '.join(changed)}")
     check_combinations(config)
     return frozenset(unset) - {"threads.join"}

@@ -2,9 +2,10 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
-from forkwise.configs.schema import Config, SftStage
+from forkwise.configs.schema import SftStage, Stage
 from forkwise.errors import UserError
 from forkwise.launch.run_folder.final_model import merged_models
 from forkwise.launch.run_folder.folder import PUT_BACK, RunFolder, with_merges
@@ -57,18 +58,18 @@ def check_intact(folder: RunFolder) -> None:
             _check_traces(folder, name, stage)
 
 
-def check_writable(folder: RunFolder, config: Config) -> None:
+def check_writable(folder: RunFolder, stages: Mapping[str, Stage]) -> None:
     """Refuse before training if a file would block a later stage's output."""
     finished, saved = folder.finished(), folder.saved_steps()
     adopt_copies(folder, folder.model, merged_models(folder))
     models, files = [folder.model, *[folder.initial_model] * (not saved)], []
-    for name in with_merges(config.stages):
+    for name in with_merges(stages):
         if name not in finished:
             models.append(folder.stage_model(name))
-            files += folder.conflict_report(name) * (name not in config.stages)
+            files += folder.conflict_report(name) * (name not in stages)
         if name not in finished or not finished[name]["eval"]:
             files.append(folder.rollouts(name))
-    for name, stage in config.stages.items():
+    for name, stage in stages.items():
         if isinstance(stage, SftStage) and stage.traces == "self" and name not in saved:
             files.append(folder.trace_file(name))
         steps = numbered_paths(checkpoints := folder.checkpoints(name))

@@ -76,7 +76,7 @@ def open_run(config: Config, inputs: Inputs, *, training: bool) -> Iterator[RunF
         adopt_run(folder)
         begun = folder.begun()
         if training:
-            check_writable(folder, config)
+            check_writable(folder, config.stages)
         rewrite = (training or not begun) and _config_is_outdated(folder, config)
         # A folder is known as a run's by its config, so that comes first.
         if rewrite and not folder.config.exists():

@@ -88,4 +88,4 @@ def _score(
             "problems": len(held_out.test),
             **coverage([held_out]),
         }
-    return scores, rollouts, reasoner.usage.threads.max_tokens
+    return scores, rollouts, reasoner.inference.threads.max_tokens

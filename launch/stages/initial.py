@@ -33,7 +33,7 @@ def write_initial_model(config: Config, inputs: Inputs, target: Path) -> None:
     for held_out in inputs.held_out.values():
         if isinstance(held_out, ProblemSet):
             check_prompts([*held_out.test, *held_out.validation], model.config, vocabulary)
-    template = metadata.usage.template | config.template
+    template = metadata.inference.template | config.template
     settings = InferenceConfig(config.threads, config.latency, template=template)
     first = config.tasks_of(next(iter(config.stages))).values()
     save_model(target, model, vocabulary, ModelMetadata(settings, metadata.tasks).trained_on(first))

@@ -63,6 +63,7 @@ def _sft_traces(
     inputs, folder = run.inputs, run.folder
     if stage.traces != "self":
         examples, left_out = inputs.tokenizer().examples(inputs.train[name], "the traces")
+        inputs.tokenizer().forget(inputs.train[name])
         # A teacher's traces are read back from their file once the stage has a checkpoint.
         earlier = inputs.syntheses[name].dropped if name in inputs.syntheses else Counter[str]()
         synthesis = _as_synthesis(examples, earlier + left_out.report())

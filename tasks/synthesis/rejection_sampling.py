@@ -29,7 +29,7 @@ def sample_traces(
     kept: list[tuple[Problem, Response]] = []
     dropped: Counter[str] = Counter()
     questions = [problem.turns() for problem in problems]
-    no_forks = replace(reasoner.usage.threads, max_depth=0)
+    no_forks = replace(reasoner.inference.threads, max_depth=0)
     sequential = reasoner.using(threads=no_forks).generate_batch(questions, batch_size=batch_size)
     repeated = [question for question in questions for _ in range(stage.samples)]
     samples = reasoner.generate_batch(

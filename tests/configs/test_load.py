@@ -110,5 +110,5 @@ def test_text_survives_being_stored_as_a_recipe(tmp_path, text):
 
 @pytest.mark.parametrize("stored", ["${oc.env:HOME}", ["${oc.env:HOME}"], {"a": r"\${seed}"}])
 def test_a_stored_setting_is_never_interpolated(stored):
-    usage = override(InferenceConfig(template={"note": stored}), ["threads.max_tokens=9"])
-    assert usage.template == {"note": stored}
+    inference = override(InferenceConfig(template={"note": stored}), ["threads.max_tokens=9"])
+    assert inference.template == {"note": stored}

@@ -79,9 +79,9 @@ def test_a_baseline_takes_the_models_machine_and_the_template_arguments_that_it_
         file = folder / "chat_template.jinja"
         file.write_text(file.read_text() + "".join(f"{{% set _ = {n} %}}" for n in names.split()))
     _, settings = matched_settings([str(ours), str(other)], [], [Problem("1", "1")])
-    usage = Reasoner(other, **vars(settings)).usage
-    assert (usage.latency.workers, usage.latency.spawn_cost) == (2, 0)
-    assert usage.template == {"note": template["note"], "tone": "warm"}
+    inference = Reasoner(other, **vars(settings)).inference
+    assert (inference.latency.workers, inference.latency.spawn_cost) == (2, 0)
+    assert inference.template == {"note": template["note"], "tone": "warm"}
 
 
 def test_a_limit_is_a_seeded_sample_of_a_sorted_file(tmp_path, forkwise):

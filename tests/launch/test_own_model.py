@@ -122,8 +122,8 @@ def test_a_trained_models_settings_hold_unless_the_recipe_sets_others(job, tmp_p
     again = [f"model.name={tmp_path / 'run' / 'model'}", f"run.dir={tmp_path / 'again'}"]
     assert job("run", [own()] * 4, *again, "threads.max_width=4").code == 0
     before, after = (Reasoner(tmp_path / name / "model") for name in ("run", "again"))
-    assert after.usage == before.using("threads.max_width=4").usage
-    assert after.usage.threads.join == "full"
+    assert after.inference == before.using("threads.max_width=4").inference
+    assert after.inference.threads.join == "full"
     assert after.vocabulary.decode(after.vocabulary.prompt("?")).endswith("</think>\n\n")
 
 
@@ -136,7 +136,7 @@ def test_imported_traces_get_their_join_and_limits_and_the_run_resumes(job, tmp_
     assert (fitted["join"], fitted["max_width"]) == ("full", 10)
     assert 600 < fitted["max_tokens"] < 900
     assert read_stages(tmp_path / "run")[0]["traces"] == {"kept": 4, "forked": 4, "dropped": {}}
-    assert vars(Reasoner(tmp_path / "run" / "model").usage.threads) == fitted
+    assert vars(Reasoner(tmp_path / "run" / "model").inference.threads) == fitted
     assert job("run", responses, max_position_embeddings=16384).code == 0
 
 
