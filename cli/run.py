@@ -27,6 +27,7 @@ from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.launch.run_folder.integrity import check_intact, check_writable
 from forkwise.launch.run_folder.migrate import adopt_run
 from forkwise.launch.run_folder.resume import check_folder, check_run, is_finished, open_run
+from forkwise.launch.vllm_check import check_vllm
 from forkwise.report.terminal.table import evaluation_table, retention_table
 from forkwise.stdout import result_stream
 
@@ -93,6 +94,7 @@ def _queue_on_slurm(config: Config, unset: Collection[str], sbatch: bool) -> Non
     from forkwise.launch.planner.search import check_plan, model_config, target_gpu
 
     begun = check_run(config)
+    check_vllm(config, queued=True)
     check_intact(folder := RunFolder(Path(config.run.dir)))
     if config.teacher.url:  # its traces are paid for in the job
         check_inputs(config)
@@ -113,6 +115,7 @@ def _run_as_leader(config: Config, given: Collection[str], cluster: Cluster | No
     unset = _inherit_settings(config, given)
     begun = check_run(config)
     check_intact(folder := RunFolder(Path(config.run.dir)))
+    check_vllm(config, queued=False)
     inputs = gather_inputs(config, begun, unset)
     check_export(config)
     if is_finished(config, inputs):

@@ -9,6 +9,7 @@ from forkwise.errors import UserError
 # No trace may go past these, whatever the settings.
 MAX_WIDTH = 256
 MAX_DEPTH = 8
+_MIN_TOKEN_BUDGET = 8192  # of the default, so that short answers may fork as widely as they like
 
 ContextMode = Literal["inherit", "isolated"]
 Join = Literal["results", "full", "cache"]
@@ -27,6 +28,7 @@ def _within(default: float | None, low: float, high: float = float("inf")) -> An
 class Run:
     dir: str = ""  # empty: runs/<recipe>
     checkpoint_minutes: float = _within(15.0, 0)
+    keep_models: int | None = _within(None, 1)  # of the stages and their merges; with none, all
 
 
 @dataclass
@@ -93,6 +95,11 @@ class Threads:
     max_tokens: int = _within(512, 1)  # on the critical path
     context: ContextMode = "inherit"
     join: Join = "results"
+    max_total_tokens: int | None = _within(None, 1)  # sampled and inserted, in all threads
+
+    def token_budget(self) -> int:
+        """The most tokens that one tree may hold, beyond its prompt."""
+        return self.max_total_tokens or max(2 * self.max_tokens, _MIN_TOKEN_BUDGET)
 
 
 @dataclass
@@ -247,6 +254,7 @@ class Slurm:
     warning_minutes: int = _within(20, 2, 1000)  # before the limit, to end a step and save
     partition: str | None = None
     account: str | None = None
+    gpus: bool = True  # whether to ask for one GPU for each rank
 
 
 @dataclass
@@ -272,6 +280,8 @@ class Vllm:
     mode: Literal["none", "colocate", "server"] = "none"
     url: str | None = None
     memory_share: float = _within(0.4, 0.01, 1)  # of each GPU, when colocated
+    weights: Literal["auto", "nccl", "folder"] = "auto"  # how they reach a server
+    timeout: float = _within(600.0, 0.01)  # seconds without an answer to a request
 
 
 @dataclass

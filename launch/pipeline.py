@@ -48,12 +48,12 @@ def run_pipeline(
     running_model = folder.initial_model
     history: list[tuple[str, Path, Path]] = []
     with tracking(config, folder) as tracker:
-        run = RunContext(config, inputs, folder, tracker)
+        run = RunContext(config, inputs, folder, tracker, cluster)
         score_initial(run)
         for name in config.stages:
             history.append((name, running_model, run.model(name)))
             if name not in done:
-                run_training(run, name, running_model, cluster)
+                run_training(run, name, running_model)
             prune_checkpoints(folder.checkpoints(name), keep_latest=False)
             score_stage(run, name, name)
             if merge_name(name) not in done:

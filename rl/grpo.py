@@ -10,10 +10,8 @@ makes one on-policy update, so no ratio needs clipping. It departs from textbook
 - The loss is a mean over all sampled tokens of a step, however they are split into micro-batches.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -26,18 +24,17 @@ from forkwise.configs.schema import GrpoStage
 from forkwise.data.rollout import Rollout
 from forkwise.data.trace import sampled_spans
 from forkwise.engine.decoder import Decoder
-from forkwise.engine.remote.decoder import RemoteDecoder
-from forkwise.models.context import context_length
 from forkwise.models.logprobs import PackedBatch, TokenScores, score, token_scores
-from forkwise.models.precision import compute_dtype
 from forkwise.rl.arguments import trainer_arguments
 from forkwise.rl.distributed.gather import InferenceModel
+from forkwise.rl.engines.engine import RolloutEngine
+from forkwise.rl.engines.local import LocalRollouts
+from forkwise.rl.engines.vllm import VllmRollouts, trl_arguments
 from forkwise.rl.lora import lora_disabled
 from forkwise.rl.microbatches import accumulate_loss
 from forkwise.rl.rollouts import RolloutWorker
 from forkwise.rl.spec import StageSpec
 from forkwise.rl.trl_patches import RolloutTrainer, keep_to_one_device
-from forkwise.rl.vllm import VllmSampler, trl_arguments
 
 
 @dataclass(frozen=True)
@@ -75,23 +72,24 @@ class TreeGRPOTrainer(RolloutTrainer):
         steps: Dataset,
         **kwargs: Any,
     ) -> None:
-        self.worker, self.world, self.inference_model = worker, worker.world, inference_model
-        self._new_decoder, self._context_length = new_decoder, context_length(model.config)
+        self.worker, self.world = worker, worker.world
         spec, vocabulary = worker.spec, worker.vocabulary
-        args = grpo_config(spec, **trl_arguments(spec.vllm, self._context_length))
+        args = grpo_config(spec, **trl_arguments(spec, model.config))
         super().__init__(model, args, steps, processing_class=vocabulary.tokenizer, **kwargs)
         if reference is not None and self.is_deepspeed_enabled:
             reference = prepare_deepspeed(reference, self.accelerator)
         elif reference is not None:
             reference = reference.to(self.accelerator.device).eval()
         self._reference = reference
-        if self.use_vllm:
-            never_sampled = vocabulary.never_sampled(model.config.get_text_config().vocab_size)
-            self._vllm = VllmSampler(self.vllm_generation, never_sampled)
+        self.rollout_engine: RolloutEngine = (
+            LocalRollouts(inference_model, worker, self.accelerator.device, new_decoder)
+            if spec.vllm.mode == "none"
+            else VllmRollouts(self, inference_model, worker, model.config)
+        )
 
     def collect_rollouts(self, indices: Sequence[int]) -> list[Rollout]:
         """Sample and reward one step's problems. Every rank gets the rollouts of all ranks."""
-        with self._decoder() as decoder:
+        with self.rollout_engine.decoder() as decoder:
             own = self.worker.sample(decoder, indices, self.state.global_step)
         rollouts = self.worker.reward(own)
         self.record_metrics(self.worker.metrics(rollouts))
@@ -102,7 +100,7 @@ class TreeGRPOTrainer(RolloutTrainer):
         stage, vocabulary = self.worker.stage, self.worker.vocabulary
         # Gradients are averaged over the data-parallel groups, so each divides by its share.
         tokens = sum(rollout.response.total_tokens for rollout in rollouts) / self.world.groups
-        max_weight = self.vllm_importance_sampling_clip_max if self.use_vllm else None
+        max_weight = self.rollout_engine.max_weight
         statistics: dict[int, Tensor] = {}  # by first rollout, as a micro-batch may be repeated
 
         def loss_of(indices: list[int], packed: PackedBatch) -> Tensor:
@@ -117,19 +115,6 @@ class TreeGRPOTrainer(RolloutTrainer):
         loss = accumulate_loss(loss_of, traces, self.worker.spec, self.world, self.accelerator)
         self._record_statistics(torch.stack([*statistics.values()]), tokens * self.world.size)
         return loss
-
-    @contextmanager
-    def _decoder(self) -> Iterator[Decoder]:
-        """Provide a decoder that has the policy's current weights."""
-        worker, engine = self.worker, self.worker.spec.engine
-        if self.use_vllm:
-            self.sync_vllm(partial(self.inference_model.weights, compute_dtype(engine)))
-            self.world.wait()  # for the first rank to have sent them
-            with self._vllm.backend() as backend:
-                yield RemoteDecoder(backend, self._context_length)
-            return
-        with self.inference_model.filled(compute_dtype(engine), self.accelerator.device) as model:
-            yield self._new_decoder(model, worker.vocabulary, worker.stage.temperature, engine)
 
     @torch.no_grad()
     def _reference_policy(self, model: Any, batch: PackedBatch) -> Tensor:

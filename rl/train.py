@@ -42,7 +42,11 @@ def train_stage(
     world = trainer.world
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(CheckpointCallback(spec, world, log))
-    trainer.train()
+    try:
+        trainer.train()
+    finally:
+        if isinstance(trainer, TreeGRPOTrainer):
+            trainer.rollout_engine.close()
     assert trainer.model is not None
     sizes = shard_sizes(trainer.model, trainer.optimizer, world.size)
     device = torch.device("cpu") if world.rank == 0 else None

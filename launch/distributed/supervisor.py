@@ -3,7 +3,6 @@
 import pickle
 import tempfile
 import time
-from importlib.util import find_spec
 from pathlib import Path
 from textwrap import shorten
 
@@ -23,8 +22,6 @@ from forkwise.rl.spec import Log, StageSpec
 def check_machine(config: Config, cluster: Cluster | None) -> None:
     if cluster is None and 0 < (gpus := torch.cuda.device_count()) < config.launch.ranks:
         raise UserError(f"launch.ranks is {config.launch.ranks}, and this machine has {gpus} GPUs")
-    if config.vllm.mode != "none" and not find_spec("vllm"):
-        raise UserError("vllm.mode needs vLLM, which the extra forkwise[vllm] installs")
     if config.sharding.deepspeed:
         from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 

@@ -8,6 +8,7 @@ from typing import Any
 from forkwise.configs.schema import Config
 from forkwise.engine.reasoner import Reasoner
 from forkwise.errors import Paused
+from forkwise.launch.distributed.cluster import Cluster
 from forkwise.launch.inputs.gather import Inputs
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.launch.tracking.tracker import Tracker
@@ -19,6 +20,7 @@ class RunContext:
     inputs: Inputs
     folder: RunFolder
     tracker: Tracker
+    cluster: Cluster | None  # the other ranks, if a launcher started them
 
     def model(self, name: str) -> Path:
         return self.folder.stage_model(name)

@@ -9,21 +9,20 @@ from forkwise.console import progress_bar
 from forkwise.data.tokenization import SftExample
 from forkwise.data.trace import Trace, forks
 from forkwise.errors import UserError
-from forkwise.launch.distributed.cluster import Cluster
 from forkwise.launch.distributed.supervisor import train_on_ranks
 from forkwise.launch.inputs.gather import accept_traces
 from forkwise.launch.stages.context import RunContext
+from forkwise.launch.stages.self_training import sample_own_traces
 from forkwise.rl.alarms import Alarms
 from forkwise.rl.checkpoint import latest_checkpoint, prune_checkpoints, read_progress
 from forkwise.rl.spec import Checkpointing, StageSpec
 from forkwise.storage.files import flush
-from forkwise.tasks.synthesis.rejection_sampling import sample_traces
 from forkwise.tasks.synthesis.synthesize import Synthesis
 
 _PROGRESS_METRICS = {"sft": {"loss": "loss"}, "grpo": {"accuracy": "right", "spawn_rate": "spawns"}}
 
 
-def run_training(run: RunContext, name: str, start: Path, cluster: Cluster | None) -> None:
+def run_training(run: RunContext, name: str, start: Path) -> None:
     stage, began = run.config.stages[name], run.begin()
     synthesis: Synthesis | None = None
     traces: list[Trace] = []
@@ -50,7 +49,7 @@ def run_training(run: RunContext, name: str, start: Path, cluster: Cluster | Non
 
         for step, metrics in enumerate(past, 1):
             log(step, metrics)
-        sizes = train_on_ranks(spec, log, cluster)
+        sizes = train_on_ranks(spec, log, run.cluster)
     flush(run.folder.metrics)
     details = {"traces": synthesis.counts()} if synthesis else {"alarms": raised_alarms}
     run.record(name, stage.kind, began, sharding=asdict(sizes), data=digest, **details)
@@ -70,16 +69,7 @@ def _sft_traces(
         if synthesis.dropped != earlier:
             accept_traces(name, synthesis)
         return synthesis, [example.trace for example in examples]
-    (problem_set,) = inputs.own[name].values()
-    with progress_bar(f"{name} samples") as update:
-        examples, dropped = sample_traces(
-            run.reasoner(start),
-            problem_set.task,
-            inputs.train[name],
-            stage,
-            batch_size=run.config.eval.batch_size,
-            progress=update,
-        )
+    examples, dropped = sample_own_traces(run, name, stage, start)
     synthesis = _as_synthesis(examples, dropped)
     if not latest_checkpoint(checkpoints := folder.checkpoints(name)):
         folder.write_traces(name, accept_traces(name, synthesis))

@@ -3,23 +3,30 @@
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 from trl.generation.vllm_client import VLLMClient
 
-from forkwise.configs.schema import Vllm
 from forkwise.data.trace import Ids, Span
-from forkwise.engine.decoder import Request
-from forkwise.engine.remote.decoder import LOWEST_BIAS, Backend, StreamUpdate
+from forkwise.engine.decoder import Decoder, Request
+from forkwise.engine.remote.decoder import LOWEST_BIAS, Backend, RemoteDecoder, StreamUpdate
 from forkwise.errors import UserError
+from forkwise.models.context import context_length
+from forkwise.models.precision import compute_dtype
+from forkwise.rl.distributed.gather import InferenceModel
+from forkwise.rl.rollouts import RolloutWorker
+from forkwise.rl.spec import StageSpec
+from forkwise.rl.trl_patches import RolloutTrainer
 
 _CONNECTIONS = 64  # of one rank, and of TRL's pool
 
 
-def trl_arguments(vllm: Vllm, context_length: int) -> dict[str, Any]:
-    if vllm.mode == "none":
+def trl_arguments(spec: StageSpec, config: PreTrainedConfig) -> dict[str, Any]:
+    if (vllm := spec.vllm).mode == "none":
         return {}
     return {
         "use_vllm": True,
@@ -27,8 +34,34 @@ def trl_arguments(vllm: Vllm, context_length: int) -> dict[str, Any]:
         "vllm_server_base_url": vllm.url,
         "vllm_gpu_memory_utilization": vllm.memory_share,
         "vllm_enable_sleep_mode": vllm.mode == "colocate",
-        "vllm_max_model_length": context_length,
+        "vllm_max_model_length": context_length(config),
     }
+
+
+class VllmRollouts:
+    def __init__(
+        self,
+        trainer: RolloutTrainer,
+        model: InferenceModel,
+        worker: RolloutWorker,
+        config: PreTrainedConfig,
+    ) -> None:
+        self._trainer, self._model, self._worker = trainer, model, worker
+        self._context_length = context_length(config)
+        self.max_weight: float | None = trainer.vllm_importance_sampling_clip_max
+        never_sampled = worker.vocabulary.never_sampled(config.get_text_config().vocab_size)
+        self._sampler = VllmSampler(trainer.vllm_generation, never_sampled)
+
+    @contextmanager
+    def decoder(self) -> Iterator[Decoder]:
+        dtype = compute_dtype(self._worker.spec.engine)
+        self._trainer.sync_vllm(partial(self._model.weights, dtype))
+        self._worker.world.wait()  # for the first rank to have sent them
+        with self._sampler.backend() as backend:
+            yield RemoteDecoder(backend, self._context_length)
+
+    def close(self) -> None:
+        """Do nothing, since TRL owns vLLM."""
 
 
 class VllmSampler:
