@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Two processes of one thread each are faster than one of two. ARGS="-n 0" runs a single one.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: quickstart search widths overflow smollm2 continual tables test test-slow lint install
+.PHONY: quickstart search widths overflow smollm2 continual tables test test-slow test-services lint install
 
 # Settings go in ARGS: make quickstart ARGS="seed=1 run.dir=runs/seed1"
 quickstart: install
@@ -19,10 +19,14 @@ tables: install
 	$(BIN)/python examples/reproduce/tables.py $(ARGS)
 
 test: install
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not services" $(ARGS)
 
 test-slow: install
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m "slow and not services" $(ARGS)
+
+# Installs and starts real vLLM, Slurm and sshd, and runs the tests that need them.
+test-services: install
+	PYTHON=$(BIN)/python tests/services/run.sh $(ARGS)
 
 lint: install
 	$(BIN)/ruff check . .ci
