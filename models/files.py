@@ -6,6 +6,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from forkwise.configs.hub_ids import split_revision
 from forkwise.errors import UserError
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -52,7 +53,8 @@ def check_model_name(name: str, marks: tuple[str, ...] = ("config.json",)) -> No
         if not any((path / mark).is_file() for mark in marks):
             hint = f" Did you mean '{path / 'model'}'?" if (path / "model").is_dir() else ""
             raise UserError(f"{name} is not a model folder: it has no config.json.{hint}")
-    elif (
-        name.startswith((".", "/")) or name.count("/") > 1 or ("/" in name and path.parent.is_dir())
-    ):
+        return
+    repo, _ = split_revision(name)
+    in_folder = "/" in repo and Path(repo).parent.is_dir()
+    if repo.startswith((".", "/")) or repo.count("/") > 1 or in_folder:
         raise UserError(f"{name}: no such model folder")
