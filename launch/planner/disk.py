@@ -1,0 +1,93 @@
+"""Estimating the disk space that a run's weights take, at each moment of the run.
+
+Traces, rollouts and tokenizers are left out, as is the base model in the Hub's cache.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from forkwise.configs.schema import AUTO, Config, GrpoStage, Stage
+from forkwise.launch.planner.sizes import ModelSizes
+from forkwise.launch.run_folder.folder import merge_name, with_merges
+from forkwise.launch.run_folder.history import merge_method, surplus_models
+
+KINDS = ("initial", "stages", "checkpoints", "vllm_weights", "final", "export")
+_FLOAT32 = 4
+
+
+@dataclass(frozen=True)
+class Stored:
+    kind: str  # one of KINDS
+    place: str  # a folder, relative to the run's
+    size: int  # in bytes
+
+
+def disk_bytes(config: Config, sizes: ModelSizes, base_dtype_bytes: int) -> dict[str, int]:
+    """Return the bytes of each kind at the moment when the run takes most, and their `total`."""
+    peak = max(moments(config, sizes, base_dtype_bytes), key=total_bytes)
+    kinds = {kind: total_bytes([item for item in peak if item.kind == kind]) for kind in KINDS}
+    return kinds | {"total": total_bytes(peak)}
+
+
+def total_bytes(stored: Sequence[Stored]) -> int:
+    return sum(item.size for item in stored)
+
+
+def moments(
+    config: Config, sizes: ModelSizes, base_dtype_bytes: int, done: int = 0
+) -> Iterator[list[Stored]]:
+    """Yield what is on disk at each high point, once `done` stages and merges have finished."""
+    names, model = with_merges(config.stages), _FLOAT32 * sizes.elements()
+    for count, name in enumerate(names[done:], done):
+        held = at_rest(config, sizes, base_dtype_bytes, count)
+        result = Stored("stages", f"stages/{name}", model)
+        if name not in config.stages:
+            yield [*held, *[result] * _merge_copies(config, names[count - 1])]
+            continue
+        stage = config.stages[name]
+        held += _vllm_weights(config, stage, sizes)
+        # The last step saves the model, and no checkpoint.
+        checkpoints = [checkpoint(config, name, sizes)] * min(stage.steps - 1, 2)
+        yield [*held, *checkpoints]
+        yield [*held, *checkpoints[:1], result]
+    held = at_rest(config, sizes, base_dtype_bytes, len(names))
+    width = {"auto": base_dtype_bytes, "float32": _FLOAT32}.get(config.export.dtype, 2)
+    exported = 2 if config.export.gguf else int(config.export.repo is not None)
+    export = Stored("export", "export", exported * width * sizes.elements())
+    yield [*held, Stored("final", "model", model), export]
+
+
+def at_rest(config: Config, sizes: ModelSizes, base_dtype_bytes: int, done: int) -> list[Stored]:
+    """List the models on disk between two steps, once `done` stages and merges have finished."""
+    finished = with_merges(config.stages)[:done]
+    shared = {merge_name(name): name for name in config.stages if not _merge_copies(config, name)}
+    kept = {shared.get(name, name) for name in {*finished} - {*surplus_models(config, finished)}}
+    model = _FLOAT32 * sizes.elements()
+    return [
+        Stored("initial", "initial", base_dtype_bytes * sizes.elements()),
+        *(Stored("stages", f"stages/{name}", model) for name in sorted(kept)),
+    ]
+
+
+def checkpoint(config: Config, stage: str, sizes: ModelSizes) -> Stored:
+    """Size one checkpoint: each trained weight with Adam's two moments, or with Muon's one."""
+    trained = sum(sizes.adapter(config.lora.rank)) if config.lora.rank else sizes.elements()
+    one_moment = sizes.matrix_elements() if config.stages[stage].optimizer == "muon" else 0
+    size = _FLOAT32 * (3 * trained - one_moment)
+    return Stored("checkpoints", f"stages/{stage}/checkpoints", size)
+
+
+def _merge_copies(config: Config, stage: str) -> int:
+    """Count the models that a merge writes. The sum at a step of 1 links to its stage's weights."""
+    is_sum, step = merge_method(config, stage) == "sum", config.step_of(stage)
+    if step == AUTO and (config.retention or len(config.all_tasks()) > 1):
+        return 1 if is_sum else 2  # the candidate, and the method's result at a step of 1
+    return 0 if is_sum and step in (AUTO, 1) else 1
+
+
+def _vllm_weights(config: Config, stage: Stage, sizes: ModelSizes) -> list[Stored]:
+    by_folder = (config.vllm.mode, config.vllm.weights) == ("server", "folder")
+    if not (by_folder and isinstance(stage, GrpoStage)):
+        return []
+    width = _FLOAT32 if config.engine.dtype == "float32" else 2
+    return [Stored("vllm_weights", ".", width * sizes.elements())]

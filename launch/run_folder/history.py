@@ -1,0 +1,42 @@
+"""Which of a run's models each merge reads, and which ones the run can therefore do without."""
+
+from collections.abc import Sequence
+
+from forkwise.configs.schema import Config, MergeMethod
+from forkwise.launch.run_folder.folder import merge_name, with_merges
+
+
+def merge_method(config: Config, stage: str) -> MergeMethod:
+    """Return the method of a stage's merge. Random weights hold nothing worth protecting."""
+    from_random = config.model.name is None and stage == next(iter(config.stages))
+    return "sum" if from_random else config.merge.method
+
+
+def merged_stages(config: Config, stage: str) -> list[str]:
+    """List the stages whose updates a stage's merge reads, ending with that stage."""
+    if merge_method(config, stage) == "sum":
+        return [stage]
+    names = list(config.stages)
+    # After random weights, the first stage counts as the base.
+    return names[config.model.name is None : names.index(stage) + 1]
+
+
+def starting_model(config: Config, stage: str) -> str | None:
+    """Name the merge that a stage starts from, or return None for the initial model."""
+    names = with_merges(config.stages)
+    return names[at - 1] if (at := names.index(stage)) else None
+
+
+def merge_inputs(config: Config, stage: str) -> list[str]:
+    """Name the models of stages and merges that a stage's merge reads."""
+    pairs = [(starting_model(config, name), name) for name in merged_stages(config, stage)]
+    return [name for pair in pairs for name in pair if name]
+
+
+def surplus_models(config: Config, finished: Sequence[str]) -> list[str]:
+    """Name the finished models that are past `run.keep_models`, and that no later merge reads."""
+    if config.run.keep_models is None:
+        return []
+    pending = [stage for stage in config.stages if merge_name(stage) not in finished]
+    needed = {name for stage in pending for name in merge_inputs(config, stage)}
+    return [name for name in finished[: -config.run.keep_models] if name not in needed]
