@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from forkwise.configs.schema import Config
 from forkwise.engine.reasoner import Reasoner
@@ -21,6 +21,15 @@ class RunContext:
     folder: RunFolder
     tracker: Tracker
     cluster: Cluster | None  # the other ranks, if a launcher started them
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop_sampling()
+
+    def stop_sampling(self) -> None:
+        """End the processes that sample on vLLM, if any. They start again when they are needed."""
 
     def model(self, name: str) -> Path:
         return self.folder.stage_model(name)
