@@ -81,5 +81,6 @@ def _check_weights(complete: Complete, subject: Subject, context: Ids) -> None:
     span = Span(tuple(pick["id"] for pick in picks), sampled=True)
     model = subject.ours()
     batch = collate(pack(Trace(context, Thread((span,)))), model.device)
-    ours = batch.chosen(batch.logits(model).log_softmax(1))
+    ours = batch.head(model).logits(slice(None)).log_softmax(1)
+    ours = ours.gather(1, batch.targets[:, None])[:, 0]
     check_same(ours, torch.tensor([pick["logprob"] for pick in picks]), subject.dtype)

@@ -11,8 +11,9 @@ from forkwise.bench.timing import Result, clock, compare_times
 from forkwise.bench.workload import Call, calls, rollouts
 from forkwise.configs.schema import Stage
 from forkwise.data.packing import Layout, pack_within
-from forkwise.models.logprobs import collate, score
+from forkwise.models.logprobs import collate
 from forkwise.models.precision import autocast
+from forkwise.models.scores import token_scores
 
 _SAMPLED = 4096  # entries of each gradient that are compared
 
@@ -44,7 +45,7 @@ def train_on(layout: Layout, model: nn.Module, subject: Subject) -> None:
     device = next(model.parameters()).device
     batch = collate(layout, device, subject.engine)
     with autocast(subject.engine, device):
-        loss = -batch.chosen(score(model, batch, subject.vocabulary)).sum()
+        loss = -token_scores(model, batch, subject.vocabulary).logprobs.sum()
     loss.backward()
 
 

@@ -12,7 +12,8 @@ from forkwise.data.tokenization import TraceTokenizer
 from forkwise.data.trace import Fork, Span, Tag, Thread, Trace, total_tokens
 from forkwise.engine.reasoner import Reasoner
 from forkwise.models.context import context_length
-from forkwise.models.logprobs import collate, score
+from forkwise.models.logprobs import collate
+from forkwise.models.scores import Statistic, TokenScores, token_scores
 
 _SCORED_TOKENS = 1024  # the limit for one forward pass, and for one passage
 
@@ -40,11 +41,13 @@ def greedy_gaps(reasoner: Reasoner, traces: Sequence[Trace], tokens: int) -> lis
     # The sampler masks these tags at the width and depth limits, so they are no alternatives.
     masked = [ids[tag] for tag in (Tag.SPAWN, Tag.RACE, Tag.TASK) if tag in ids]
     prefixes = [replace(trace, root=_prefix(trace.root, tokens)) for trace in traces]
-    gaps: list[float] = []
-    for logprobs, chosen in _scored(reasoner, prefixes):
-        others = logprobs.index_fill(1, chosen.new_tensor(masked, dtype=torch.long), -torch.inf)
-        gaps += (others.amax(1) - chosen).clamp(min=0).tolist()
-    return gaps
+
+    def best(log_probs: Tensor) -> Tensor:
+        columns = log_probs.new_tensor(masked, dtype=torch.long)
+        return log_probs.index_fill(1, columns, -torch.inf).amax(1)
+
+    scored = _scored(reasoner, prefixes, best)
+    return [gap for s in scored for gap in (s.statistic - s.logprobs).clamp(min=0).tolist()]
 
 
 def _prefix(thread: Thread, tokens: int) -> Thread:
@@ -66,15 +69,15 @@ def _prefix(thread: Thread, tokens: int) -> Thread:
 
 
 def _loss(reasoner: Reasoner, traces: Sequence[Trace]) -> float:
-    sums = [(float(chosen.sum()), len(chosen)) for _, chosen in _scored(reasoner, traces)]
+    sums = [(float(s.logprobs.sum()), len(s.logprobs)) for s in _scored(reasoner, traces)]
     return -sum(total for total, _ in sums) / max(sum(count for _, count in sums), 1)
 
 
 @torch.inference_mode()
-def _scored(reasoner: Reasoner, traces: Sequence[Trace]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each batch's logprobs [sampled, vocabulary] and those of its tokens [sampled]."""
+def _scored(
+    reasoner: Reasoner, traces: Sequence[Trace], statistic: Statistic | None = None
+) -> Iterator[TokenScores]:
     assert reasoner.weights is not None
     for _, layout in pack_within(traces, _SCORED_TOKENS):
         batch = collate(layout, reasoner.weights.device)
-        logprobs = score(reasoner.weights, batch, reasoner.vocabulary)
-        yield logprobs, batch.chosen(logprobs)
+        yield token_scores(reasoner.weights, batch, reasoner.vocabulary, statistic=statistic)

@@ -1,4 +1,4 @@
-"""The logprobs of sampled tokens, under the same distribution that the sampler used."""
+"""Packed batches, and the one distribution that both the sampler and the trainer use."""
 
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from forkwise.configs.schema import Engine
 from forkwise.data.packing import Layout
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.models.attention.interface import Attention, tree_logits
+from forkwise.models.attention.interface import Attention, run_tree
 from forkwise.models.attention.sdpa import build_tiled
 from forkwise.models.attention.tiles import TokenRange, padded, positions
+from forkwise.models.head import Head, stop_at_head
 
 # The logit of a token that cannot be sampled. Finite, so that an entropy or a KL has no 0 * inf.
 _IMPOSSIBLE = -1e30
@@ -30,22 +31,10 @@ class PackedBatch:
     sources: Tensor  # [T], where in `ids` the tokens before the sampled ones are
     targets: Tensor  # [T], the sampled tokens
 
-    def logits(self, model: nn.Module) -> Tensor:
-        """Run the model, and return the logits that predict the sampled tokens: [T, vocabulary]."""
-        return tree_logits(model, self.ids, self.positions, self.attention, self.sources)
-
-    def chosen(self, log_probs: Tensor) -> Tensor:
-        """Pick each sampled token's logprob [T] out of logprobs [T, vocabulary]."""
-        return log_probs.gather(1, self.targets[:, None])[:, 0]
-
-
-@dataclass(frozen=True)
-class TokenScores:
-    """What a GRPO loss needs to know of the policy at a batch's sampled tokens."""
-
-    logprobs: Tensor  # [T], of the tokens that were sampled
-    entropy: Tensor  # [T], with no gradient
-    kl: Tensor  # to the reference, summed over all T; zero with no reference
+    def head(self, model: nn.Module) -> Head:
+        """Run the model up to its LM head, at the tokens that predict the sampled ones."""
+        inputs = self.ids, self.positions, self.attention, self.sources
+        return stop_at_head(model, lambda: run_tree(model, *inputs))
 
 
 def collate(layout: Layout, device: torch.device, engine: Engine | None = None) -> PackedBatch:
@@ -75,28 +64,6 @@ def policy(logits: Tensor, vocabulary: ModelVocabulary, temperature: float) -> T
     """Turn logits into logprobs over the tokens that can be sampled, for sampler and trainer."""
     bias = _logit_bias(vocabulary, logits.shape[1], logits.device)
     return torch.add(bias, logits, alpha=1 / temperature).log_softmax(1)
-
-
-def score(
-    model: nn.Module, batch: PackedBatch, vocabulary: ModelVocabulary, temperature: float = 1.0
-) -> Tensor:
-    """Return the policy's logprobs at each sampled token of the batch: [T, vocabulary]."""
-    return policy(batch.logits(model), vocabulary, temperature)
-
-
-def token_scores(
-    model: nn.Module,
-    batch: PackedBatch,
-    vocabulary: ModelVocabulary,
-    temperature: float,
-    reference: Tensor | None,
-) -> TokenScores:
-    """Score the sampled tokens. `reference` is the `score` of the model that the KL is taken to."""
-    log_probs = score(model, batch, vocabulary, temperature)
-    chosen, probs = batch.chosen(log_probs), log_probs.exp()
-    entropy = -(probs.detach() * log_probs.detach()).sum(1)
-    kl = chosen.new_zeros(()) if reference is None else (probs * (log_probs - reference)).sum()
-    return TokenScores(chosen, entropy, kl)
 
 
 @lru_cache(maxsize=4)

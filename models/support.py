@@ -42,7 +42,7 @@ def enable_trees(model: PreTrainedModel) -> None:
     fork = Fork(tuple(Thread((Span(ids, sampled=True),)) for ids in (sibling, (*child, 1))))
     batch = collate(pack(Trace(prompt, Thread((fork,)))), model.device)
     try:
-        actual = batch.logits(model)[-len(child) :]
+        actual = batch.head(model).logits(slice(-len(child), None))
     except (TypeError, AttributeError, ValueError, RuntimeError, IndexError) as error:
         raise _refusal(model.config, f"it cannot run tree attention ({error})") from error
     if actual.shape != expected.shape or (actual - expected).norm() > 1e-3 * expected.norm():

@@ -24,7 +24,9 @@ from forkwise.configs.schema import GrpoStage
 from forkwise.data.rollout import Rollout
 from forkwise.data.trace import sampled_spans
 from forkwise.engine.decoder import Decoder
-from forkwise.models.logprobs import PackedBatch, TokenScores, score, token_scores
+from forkwise.models.head import Head
+from forkwise.models.logprobs import PackedBatch
+from forkwise.models.scores import TokenScores, entropy, token_scores
 from forkwise.rl.arguments import trainer_arguments
 from forkwise.rl.distributed.gather import InferenceModel
 from forkwise.rl.engines.engine import RolloutEngine
@@ -56,7 +58,7 @@ def grpo_loss(
     if max_weight is not None:
         gaps = (old_logprobs - batch.sampler_logprobs).nan_to_num(0.0)
         losses = losses * gaps.exp().clamp(max=max_weight)
-    return losses.sum() / tokens + kl_weight * scores.kl / tokens
+    return (losses + kl_weight * scores.kl).sum() / tokens
 
 
 class TreeGRPOTrainer(RolloutTrainer):
@@ -105,10 +107,13 @@ class TreeGRPOTrainer(RolloutTrainer):
 
         def loss_of(indices: list[int], packed: PackedBatch) -> Tensor:
             batch = _with_advantages(packed, [rollouts[index] for index in indices])
-            reference = self._reference_policy(model, batch) if stage.kl else None
-            scores = token_scores(model, batch, vocabulary, stage.temperature, reference)
+            reference = self._reference_head(model, batch) if stage.kl else None
+            scores = token_scores(
+                model, batch, vocabulary, stage.temperature, reference=reference, statistic=entropy
+            )
             gap = (scores.logprobs - batch.sampler_logprobs).abs().max()
-            statistics[indices[0]] = torch.stack([gap, scores.kl, scores.entropy.sum()]).detach()
+            sums = scores.kl.sum(), scores.statistic.sum()
+            statistics[indices[0]] = torch.stack([gap, *sums]).detach()
             return grpo_loss(batch, scores, tokens, stage.kl, max_weight)
 
         traces = [rollout.response.trace for rollout in rollouts]
@@ -117,20 +122,19 @@ class TreeGRPOTrainer(RolloutTrainer):
         return loss
 
     @torch.no_grad()
-    def _reference_policy(self, model: Any, batch: PackedBatch) -> Tensor:
-        """Return the logprobs under the stage's first weights. LoRA needs no second model."""
-        vocabulary, temperature = self.worker.vocabulary, self.worker.stage.temperature
+    def _reference_head(self, model: Any, batch: PackedBatch) -> Head:
+        """Run the batch under the stage's first weights. LoRA needs no second model."""
         if self._reference is not None:
-            return score(self._reference, batch, vocabulary, temperature)
+            return batch.head(self._reference)
         with lora_disabled(model):
-            return score(model, batch, vocabulary, temperature)
+            return batch.head(model)
 
     def _record_statistics(self, statistics: Tensor, tokens: float) -> None:
         """Log the gap, KL and entropy of every rank's micro-batches. This is a collective."""
-        gap, kl, entropy = torch.cat(self.world.gather(statistics.cpu())).unbind(1)
-        metrics = {"logprob_gap": gap.max().item(), "entropy": entropy.sum().item() / tokens}
+        gaps, kls, entropies = torch.cat(self.world.gather(statistics.cpu())).unbind(1)
+        metrics = {"logprob_gap": gaps.max().item(), "entropy": entropies.sum().item() / tokens}
         self.record_metrics(
-            metrics | ({"kl": kl.sum().item() / tokens} if self.worker.stage.kl else {})
+            metrics | ({"kl": kls.sum().item() / tokens} if self.worker.stage.kl else {})
         )
 
 

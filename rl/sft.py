@@ -13,7 +13,8 @@ from trl import SFTConfig, SFTTrainer
 
 from forkwise.data.trace import total_tokens
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.models.logprobs import PackedBatch, score
+from forkwise.models.logprobs import PackedBatch
+from forkwise.models.scores import token_scores
 from forkwise.rl.arguments import trainer_arguments
 from forkwise.rl.distributed.world import World
 from forkwise.rl.microbatches import accumulate_loss
@@ -48,6 +49,6 @@ class TreeSFTTrainer(StepwiseTrainer, SFTTrainer):
         tokens = sum(total_tokens(trace.root) for trace in traces) / self.world.groups
 
         def loss_of(_: list[int], batch: PackedBatch) -> Tensor:
-            return sft_loss(batch.chosen(score(model, batch, self.vocabulary)), tokens)
+            return sft_loss(token_scores(model, batch, self.vocabulary).logprobs, tokens)
 
         return accumulate_loss(loss_of, traces, self.spec, self.world, self.accelerator)

@@ -24,22 +24,28 @@ def tree_logits(
     model: nn.Module, ids: Tensor, positions: Tensor, attention: Attention, wanted: Tensor
 ) -> Tensor:
     """Run N tokens, and return float32 logits [len(wanted), vocabulary] after the `wanted` ones."""
+    logits: Tensor = run_tree(model, ids, positions, attention, wanted).logits
+    return logits.squeeze(0).float()
+
+
+def run_tree(
+    model: nn.Module, ids: Tensor, positions: Tensor, attention: Attention, wanted: Tensor
+) -> Any:
+    """Run N tokens, of which only the `wanted` ones reach the LM head, and return the output."""
     # Every model hands a 4-D mask to its layers as it is, while some drop extra arguments.
     carrier = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=ids.device)
     vars(carrier)["tree_attention"] = attention
-    output = model(
+    return model(
         input_ids=ids[None],
         attention_mask=carrier,
         position_ids=positions[None],
         use_cache=False,
         logits_to_keep=wanted,
     )
-    logits: Tensor = output.logits.squeeze(0).float()
-    return logits
 
 
 def use_tree_attention(model: PreTrainedModel) -> None:
-    """Switch a model to run through `tree_logits` only. Saved copies are unaffected."""
+    """Switch a model to run through `run_tree` only. Saved copies are unaffected."""
     AttentionInterface.register(TREE_ATTENTION, _attend)
     model.set_attn_implementation(TREE_ATTENTION)
     use_fast_linear(model)

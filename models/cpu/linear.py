@@ -21,18 +21,22 @@ def use_fast_linear(model: nn.Module) -> None:
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if not (_is_plain(x) and _is_plain(weight)) or torch.is_autocast_enabled("cpu"):
-            return super().forward(x)
-        few = x.numel() <= _MAX_KERNEL_ROWS * self.in_features
-        if few and torch.is_inference_mode_enabled() and kernels.supports_linear(x, weight):
-            y = kernels.linear(x, weight)
-        elif not few and kernels.AVX512 and weight.numel() >= _MIN_ONEDNN_WEIGHTS:
-            y = _OneDnn.apply(x.flatten(0, -2), weight)  # type: ignore[no-untyped-call]
-            y = y.unflatten(0, x.shape[:-1])
-        else:
-            return super().forward(x)
-        return y if bias is None else y + bias
+        return fast_linear(x, self.weight, self.bias)
+
+
+def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute what `nn.functional.linear` does, which on other devices it simply calls."""
+    if not (_is_plain(x) and _is_plain(weight)) or torch.is_autocast_enabled("cpu"):
+        return nn.functional.linear(x, weight, bias)
+    few = x.numel() <= _MAX_KERNEL_ROWS * weight.shape[1]
+    if few and torch.is_inference_mode_enabled() and kernels.supports_linear(x, weight):
+        y = kernels.linear(x, weight)
+    elif not few and kernels.AVX512 and weight.numel() >= _MIN_ONEDNN_WEIGHTS:
+        y = _OneDnn.apply(x.flatten(0, -2), weight)  # type: ignore[no-untyped-call]
+        y = y.unflatten(0, x.shape[:-1])
+    else:
+        return nn.functional.linear(x, weight, bias)
+    return y if bias is None else y + bias
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -117,7 +117,7 @@ def test_after_a_full_join_the_parent_has_the_logits_of_the_joined_text(context,
     after_join = len(plan.text) + 1
     logits = plain(torch.tensor([[*trace.prompt, *text]])).logits[0, -after_join:]
 
-    ours = collate(pack(trace), model.device).logits(model)[-after_join:]
+    ours = collate(pack(trace), model.device).head(model).logits(slice(-after_join, None))
     torch.testing.assert_close(ours, logits, atol=1e-4, rtol=0)
 
 

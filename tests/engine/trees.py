@@ -10,7 +10,8 @@ from forkwise.configs.schema import Engine
 from forkwise.data.packing import pack
 from forkwise.data.trace import sampled_spans
 from forkwise.engine.scheduler import Scheduler
-from forkwise.models.logprobs import collate, score
+from forkwise.models.logprobs import collate
+from forkwise.models.scores import token_scores
 from tests.plans import Plan
 from tests.support import FAMILIES, model_pair, plain_policy, script_of, stitched_policy, vocabulary
 
@@ -36,7 +37,7 @@ def sampler_logprobs(trace):
 @torch.no_grad()
 def trainer_logprobs(model, episodes, temperature=1.0):
     batch = collate(pack(*episodes), model.device, Engine())
-    return batch.chosen(score(model, batch, WORDS, temperature)).tolist()
+    return token_scores(model, batch, WORDS, temperature).logprobs.tolist()
 
 
 def decode(model, episodes, rules, workers=None, temperature=1.0, decoder=None, at_once=None):

@@ -14,8 +14,9 @@ from forkwise.engine.local.cuda_graphs import CudaGraphs
 from forkwise.engine.local.model_runner import ModelRunner
 from forkwise.models.attention import flex
 from forkwise.models.cpu import kernels
-from forkwise.models.logprobs import collate, score
+from forkwise.models.logprobs import collate
 from forkwise.models.precision import autocast
+from forkwise.models.scores import token_scores
 from forkwise.rl.distributed.gather import InferenceModel
 from forkwise.rl.distributed.world import World
 from tests.engine.trees import KINDS, MODES, WORDS, assert_invariant, decode, nest
@@ -78,7 +79,7 @@ def test_flex_attention_scores_as_the_sampler_did(family, context, join, monkeyp
     done = decode(model, EPISODES, Threads(max_depth=3, context=context, join=join))
     blocks = flex.FlexAttention(layout := pack(*done), pytest.fail, CPU)
     batch = replace(collate(layout, CPU), attention=blocks)
-    actual = batch.chosen(score(model, batch, WORDS))
+    actual = token_scores(model, batch, WORDS).logprobs
     torch.testing.assert_close(actual, logprobs(done), atol=1e-4, rtol=0)
 
     # Uncompiled, flex_attention ignores the blocks; the compiled kernel visits only those.
@@ -99,7 +100,7 @@ def test_compiled_flex_attention_keeps_the_invariant_and_the_tiles_gradient(fami
     gradients = []
     for engine in (Engine(), Engine(compile=False)):
         batch = collate(pack(*done), model.device, engine)
-        actual = batch.chosen(score(model, batch, WORDS))
+        actual = token_scores(model, batch, WORDS).logprobs
         torch.testing.assert_close(actual.cpu(), logprobs(done), atol=1e-4, rtol=0)
         gradients.append(torch.autograd.grad(actual.mean(), list(model.parameters())))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
@@ -115,7 +116,7 @@ def test_bfloat16_is_close_to_float32_and_leaves_the_weights_whole(family, devic
         done = decode(rounded, EPISODES, rules)
     batch = collate(pack(*done), model.device, engine)
     with autocast(engine, model.device):
-        trained = batch.chosen(score(model, batch, WORDS))
+        trained = token_scores(model, batch, WORDS).logprobs
     trained.sum().backward()
 
     for rounded in (logprobs(done), trained.cpu()):

@@ -8,7 +8,8 @@ from forkwise.bench.replay import logprobs
 from forkwise.bench.subject import Subject
 from forkwise.configs.schema import Engine, Threads
 from forkwise.data.packing import pack
-from forkwise.models.logprobs import collate, score
+from forkwise.models.logprobs import collate
+from forkwise.models.scores import token_scores
 from tests.engine.trees import WORDS, decode
 from tests.plans import Plan
 from tests.support import as_tree_model, plain_model, plain_policy
@@ -34,7 +35,7 @@ def test_sampler_trainer_and_gradient_equal_plain_passes(family, device):
     rows = plain_policy(plain, trace.prompt, trace.root)
     expected = torch.stack([row[token] for token, row in rows])
     batch = collate(pack(trace), model.device, Engine())
-    trained = batch.chosen(score(model, batch, WORDS))
+    trained = token_scores(model, batch, WORDS).logprobs
     for actual in (logprobs([trace]), trained.cpu()):
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
     ours, theirs = gradient(trained.mean(), model), gradient(expected.mean(), plain)

@@ -19,8 +19,8 @@ from forkwise.data.trace import Trace, total_tokens
 from forkwise.engine.reasoner import Reasoner
 from forkwise.errors import UserError
 from forkwise.launch.distributed.worker import Rendezvous
-from forkwise.models.logprobs import TokenScores
 from forkwise.models.metadata import ModelMetadata, write_metadata
+from forkwise.models.scores import TokenScores
 from forkwise.rl.distributed.rank import RankInfo
 from forkwise.rl.distributed.world import World
 from forkwise.rl.distributed.zero import init_distributed
@@ -140,7 +140,7 @@ def test_a_gap_to_the_sampler_weighs_each_token_up_to_the_cap():
     logprobs = torch.tensor([0.4, 0.4, 0.4, 0.4]).log().requires_grad_()
     sampler = torch.tensor([0.4, 0.8, 0.01, torch.nan]).log()
     batch = GrpoBatch(*[None] * 5, torch.tensor([1.0, 1.0, -1.0, 2.0]), sampler)
-    grpo_loss(batch, TokenScores(logprobs, None, torch.zeros(())), 4, 0.1, 3.0).backward()
+    grpo_loss(batch, TokenScores(logprobs, torch.zeros(4), None), 4, 0.1, 3.0).backward()
     assert (-4 * logprobs.grad).tolist() == pytest.approx([1, 0.5, -3, 2])
 
 
