@@ -15,6 +15,7 @@ ContextMode = Literal["inherit", "isolated"]
 Join = Literal["results", "full", "cache"]
 MergeMethod = Literal["gcwm-protect", "gcwm", "sum", "ties"]
 Memory = Literal["all_history", "current_anchor"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]  # of stored weights
 
 AUTO = "auto"
 _STEP = {"step": True}  # a number or `auto`; a union in OmegaConf would refuse a whole number
@@ -298,6 +299,7 @@ class Export:
     public: bool = False
     gguf: bool = False
     license: str | None = None  # with none, the base model's
+    dtype: Dtype = "auto"  # auto: the base model's
 
 
 @dataclass

@@ -14,6 +14,7 @@ from pathlib import Path
 from filelock import FileLock
 from transformers.utils.hub import cached_file
 
+from forkwise.configs.hub_ids import split_revision
 from forkwise.configs.schema import Threads
 from forkwise.console import console
 from forkwise.data.response import Response
@@ -85,6 +86,7 @@ def model_stamp(name: str) -> list[tuple[str, int, int]]:
     A Hub id gives the path of its commit, whose files never change.
     """
     if not Path(name).is_dir():
-        return [(str(cached_file(name, "config.json")), 0, 0)]
+        repo, revision = split_revision(name)
+        return [(str(cached_file(repo, "config.json", revision=revision)), 0, 0)]
     files = sorted(path for path in Path(name).resolve().iterdir() if path.suffix in _MODEL_FILES)
     return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]

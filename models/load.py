@@ -18,6 +18,7 @@ from transformers import (
 )
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from forkwise.configs.hub_ids import split_revision
 from forkwise.data.template_arguments import set_template_arguments
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.errors import UserError
@@ -26,8 +27,11 @@ from forkwise.models.support import check_architecture
 
 
 def load_model_config(name: str | Path) -> PreTrainedConfig:
+    repo, revision = split_revision(name)
     with _load_errors(name):
-        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config: PreTrainedConfig = AutoConfig.from_pretrained(
+            repo, revision=revision, trust_remote_code=False
+        )
     check_architecture(config)
     return config
 
@@ -36,23 +40,32 @@ def load_vocabulary(
     name: str | Path, config: PreTrainedConfig, template: Mapping[str, Any] | None = None
 ) -> ModelVocabulary:
     """Load a model's tokenizer and stop tokens. `template` sets its chat template's arguments."""
+    repo, revision = split_revision(name)
     with _load_errors(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(repo, revision=revision, trust_remote_code=False)
     if tokenizer.eos_token is None:
         raise UserError(f"cannot load the model '{name}': its tokenizer has no end token")
     set_template_arguments(tokenizer, template or {})
     return ModelVocabulary(tokenizer, _stop_tokens(_generation_config(name, config)))
 
 
-def load_model(name: str | Path) -> tuple[PreTrainedModel, ModelVocabulary]:
-    """Load a folder or Hub id, in float32 on the CPU, with the model's own attention."""
+def load_model(
+    name: str | Path, dtype: torch.dtype | None = torch.float32
+) -> tuple[PreTrainedModel, ModelVocabulary]:
+    """Load a folder or Hub id on the CPU, with the model's own attention.
+
+    With no `dtype`, the weights keep the one that they are stored in, and so stay memory-mapped.
+    """
     config = load_model_config(name)
+    config.dtype = None  # so that `auto` asks the weights, with which a config may disagree
     vocabulary = load_vocabulary(name, config)
+    repo, revision = split_revision(name)
     with _load_errors(name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name,
+            repo,
+            revision=revision,
             config=config,
-            dtype=torch.float32,
+            dtype=dtype or "auto",
             trust_remote_code=False,
             # On a GPU the default fetches kernels from the Hub, and so fails offline.
             use_kernels=False,
@@ -112,8 +125,9 @@ def _write_generation_config(folder: Path, generation: GenerationConfig) -> None
 
 
 def _generation_config(name: str | Path, config: PreTrainedConfig) -> GenerationConfig:
+    repo, revision = split_revision(name)
     try:
-        return GenerationConfig.from_pretrained(name)
+        return GenerationConfig.from_pretrained(repo, revision=revision)
     except OSError:
         return GenerationConfig.from_model_config(config)
 

@@ -10,6 +10,7 @@ from forkwise.data.trace import Fork, Span, Thread, Trace
 from forkwise.errors import UserError
 from forkwise.models.attention.interface import use_tree_attention
 from forkwise.models.logprobs import collate
+from forkwise.models.upcast import in_float32
 
 _SOFTMAX_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -35,14 +36,16 @@ def enable_trees(model: PreTrainedModel) -> None:
     model.eval()
     prompt, sibling, child = (1, 2, 3), (4, 5, 6, 7), (8, 9, 10)
     plain = torch.tensor([prompt + child], device=model.device)
-    expected = model(input_ids=plain, use_cache=False).logits[0, -len(child) :].float()
+    with in_float32(model):
+        expected = model(input_ids=plain, use_cache=False).logits[0, -len(child) :].float()
 
     use_tree_attention(model)
     # The last token is predicted, and predicts nothing.
     fork = Fork(tuple(Thread((Span(ids, sampled=True),)) for ids in (sibling, (*child, 1))))
     batch = collate(pack(Trace(prompt, Thread((fork,)))), model.device)
     try:
-        actual = batch.head(model).logits(slice(-len(child), None))
+        with in_float32(model):
+            actual = batch.head(model).logits(slice(-len(child), None))
     except (TypeError, AttributeError, ValueError, RuntimeError, IndexError) as error:
         raise _refusal(model.config, f"it cannot run tree attention ({error})") from error
     if actual.shape != expected.shape or (actual - expected).norm() > 1e-3 * expected.norm():

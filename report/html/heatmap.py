@@ -81,7 +81,9 @@ def _panel(
     left: int, top: int, title: str, values: Mapping[Cell, float], kinds: Sequence[str], layers: int
 ) -> Iterator[str]:
     if not values:
-        yield _text(left, top - 6, f"no {title}")
+        yield _text(
+            left, top - 6, "conflict: not measured" if title == "conflict" else f"no {title}"
+        )
         return
     pale, deep = sorted([min(values.values()), max(values.values())], reverse=title == "gate")
     yield _text(left, top - 6, f"{title}: {pale:.2g} (pale) to {deep:.2g}")
