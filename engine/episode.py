@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, field
 
 from forkwise.data.grammar import ThreadBuilder
-from forkwise.data.trace import Ids, Status, Tag, Trace
+from forkwise.data.trace import Ids, Span, Status, Tag, Trace
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,45 @@ class Sampling:
     fixed: FixedFork | None = None
 
 
+@dataclass
+class TokenBudget:
+    """The tokens that a tree may still grow by. Each running thread takes one in each step."""
+
+    left: int
+    step: int = 0  # the episode's decoding steps, as far as they are paid for
+    deadline: int = sys.maxsize  # the last step that the running threads can all pay for
+
+    def spend(self, step: int, threads: int) -> None:
+        self.left -= (step - self.step) * threads
+        self.step = step
+
+    def reserve(self, threads: int) -> bool:
+        """Set the deadline for this many running threads, and say if they can take a step."""
+        self.deadline = self.step + max(self.left // threads, 0)
+        return self.deadline > self.step
+
+
 @dataclass(eq=False)
 class ThreadState:
     """A thread that is being generated: its tokens, its decoder context and its clock."""
 
     builder: ThreadBuilder
     seed: int
+    budget: TokenBudget  # of its whole tree
     parent: ThreadState | None = None
     path: tuple[int, ...] = ()  # child indices from the root, which sort in reading order
     context: int | None = None  # none before it starts, and once it is freed
     length: int = 0  # the next position in its context
     clock: int = 0  # sampled tokens on the longest path to here
     children: list[ThreadState] = field(default_factory=list)
+    submitted: int = 0  # the episode's step at which its latest request began
+
+    def paid_for(self, span: Span) -> Span:
+        """Cut a request's tokens at the deadline, which other threads may have brought nearer."""
+        count = self.budget.deadline - self.submitted
+        return (
+            span if len(span.ids) <= count else Span(span.ids[:count], True, span.logprobs[:count])
+        )
 
 
 @dataclass(eq=False)

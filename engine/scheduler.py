@@ -11,7 +11,7 @@ from forkwise.data.grammar import Next, ThreadBuilder, Violation
 from forkwise.data.trace import End, Fork, Ids, Span, Status, Tag, Thread, Trace
 from forkwise.data.vocabulary import Vocabulary
 from forkwise.engine.decoder import Decoder, Request
-from forkwise.engine.episode import Episode, Sampling, ThreadState
+from forkwise.engine.episode import Episode, Sampling, ThreadState, TokenBudget
 
 
 class Scheduler:
@@ -52,7 +52,8 @@ class Scheduler:
 
     def prepare(self, prompt: Ids, sampling: Sampling) -> Episode:
         """Create an episode. Its samples follow from its seed, whatever else is in the batch."""
-        root = ThreadState(ThreadBuilder(self._vocabulary, self._rules), sampling.seed)
+        budget = TokenBudget(self._rules.token_budget())
+        root = ThreadState(ThreadBuilder(self._vocabulary, self._rules), sampling.seed, budget)
         return Episode(next(self._numbers), prompt, sampling, root)
 
     def steps(self, episodes: Sequence[Episode], at_once: int | None = None) -> Iterator[int]:
@@ -87,6 +88,7 @@ class Scheduler:
             root.builder.extend((token,))
             root.clock += 1
         self._submit(episode, root, opening)
+        self._check_budget(episode)
         if not keep_prompt:
             self._decoder.close(self._prompts.pop(prompt))
 
@@ -95,6 +97,7 @@ class Scheduler:
         stopped: dict[Episode, list[tuple[ThreadState, Next | Status]]] = {}
         for context, span in self._decoder.advance():
             episode, thread = self._owners[context]
+            thread.budget.spend(thread.submitted + len(span.ids), len(episode.running))
             stopped.setdefault(episode, []).append((thread, self._record(thread, span)))
         for episode, outcomes in stopped.items():
             self._step(episode, sorted(outcomes, key=lambda entry: entry[0].path))
@@ -118,8 +121,9 @@ class Scheduler:
         parts = (written := thread.builder.thread()).parts
         if thread.children and isinstance(fork := parts[-1], Fork):
             parts = (*parts[:-1], replace(fork, children=tuple(map(self.so_far, thread.children))))
-        elif thread.context is not None and (pending := self._decoder.peek(thread.context)).ids:
-            parts = (*parts, pending)
+        elif thread.context is not None:
+            pending = thread.paid_for(self._decoder.peek(thread.context))
+            parts = (*parts, pending) if pending.ids else parts
         return Thread(parts, written.end)
 
     def is_decided(self, parent: ThreadBuilder) -> bool:
@@ -127,10 +131,12 @@ class Scheduler:
         return bool(parent.winner()) or all(child.end for child in parent.children)
 
     def _record(self, thread: ThreadState, span: Span) -> Next | Status:
-        thread.length += len(span.ids)
-        thread.clock += len(span.ids)
+        paid = thread.paid_for(span)
+        thread.length += len(paid.ids)
+        thread.clock += len(paid.ids)
         try:
-            return thread.builder.extend(span.ids, span.logprobs)
+            outcome = thread.builder.extend(paid.ids, paid.logprobs)
+            return outcome if paid is span else Status.TRUNCATED
         except Violation as violation:
             return violation.status
 
@@ -150,11 +156,18 @@ class Scheduler:
         for thread in sorted(episode.waiting, key=lambda thread: thread.path):
             if episode.status is None and len(episode.running) != self._workers:
                 self._resume(episode, thread)
+        self._check_budget(episode)
+
+    def _check_budget(self, episode: Episode) -> None:
+        if episode.status is None and not episode.root.budget.reserve(len(episode.running)):
+            self._end(episode, Status.TRUNCATED)
 
     def _fork(self, episode: Episode, parent: ThreadState) -> None:
-        seed, clock, path = parent.seed, parent.clock, parent.path
+        seed, clock, path, budget = parent.seed, parent.clock, parent.path, parent.budget
         parent.children = [
-            ThreadState(builder, hash((seed, clock, index)), parent, (*path, index), clock=clock)
+            ThreadState(
+                builder, hash((seed, clock, index)), budget, parent, (*path, index), clock=clock
+            )
             for index, builder in enumerate(parent.builder.children)
         ]
         episode.waiting.update(parent.children)
@@ -212,7 +225,10 @@ class Scheduler:
             tags += [Tag.END_SPAWN, Tag.END_RACE]
         banned = tuple(self._vocabulary.ids[tag] for tag in tags if tag in self._vocabulary.ids)
         assert thread.context is not None
-        limit, seed = min(time_left, room_left), hash((thread.seed, thread.clock))
+        thread.budget.left -= len(inserted)
+        thread.submitted = thread.budget.step
+        share = thread.budget.left // len(episode.running | episode.waiting | {thread})
+        limit, seed = min(time_left, room_left, max(share, 1)), hash((thread.seed, thread.clock))
         temperature = sampling.temperature
         request = Request(inserted, limit, self._stops, banned, episode.number, seed, temperature)
         self._decoder.submit(thread.context, request)

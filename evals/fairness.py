@@ -47,6 +47,7 @@ def matched_settings(
             )
         shared = {k: v for k, v in ours.inference.template.items() if k in fit.arguments}
         fit.inference.template = shared | fit.inference.template
+        fit.inference.threads.max_total_tokens = ours.inference.threads.max_total_tokens
         fit.inference.latency = ours.inference.latency
         fit.inference.server = Server()  # the server hosts only the first model
     for fit in fits:

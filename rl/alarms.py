@@ -48,7 +48,8 @@ _RULES = {
     "truncated": _Rule(
         ("status/truncated", "status/context_full"),
         0.1,
-        "{:.0%} of the rollouts are cut off, by threads.max_tokens or by the model's context.",
+        "{:.0%} of the rollouts are cut off, by threads.max_tokens, threads.max_total_tokens or "
+        "the model's context.",
     ),
     "empty_threads": _Rule(
         ("empty_threads",), 0.1, "{:.0%} of the rollouts have a thread that writes nothing."

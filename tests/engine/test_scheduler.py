@@ -1,4 +1,5 @@
 import re
+from itertools import accumulate
 
 import pytest
 from hypothesis import given, settings
@@ -8,7 +9,7 @@ from forkwise.bench.replay import Script
 from forkwise.configs.schema import Latency, Threads
 from forkwise.data.latency import latency
 from forkwise.data.text import parse, render
-from forkwise.data.trace import Status, Tag, critical_path, total_tokens
+from forkwise.data.trace import Status, Tag, critical_path, length, total_tokens
 from forkwise.data.vocabulary import Characters
 from forkwise.engine.scheduler import Scheduler
 from tests.plans import plans, simulate
@@ -119,6 +120,36 @@ def test_the_token_limit_is_on_the_critical_path(limit, status):
     (trace,), _ = run([script("<spawn><task><task></spawn>$", *children)], max_tokens=limit)
     assert trace.status is status
     assert critical_path(trace.root) == limit
+
+
+@settings(max_examples=300)
+@given(PLANS, WORKERS, st.sampled_from(["results", "full", "cache"]), st.floats(0, 1.2))
+def test_a_tree_grows_up_to_its_budget_and_no_further(plan, workers, join, share):
+    rules = {"workers": workers, "max_depth": 3, "join": join}
+    (whole,), decoder = run([script_of(plan, WORDS)], **rules)
+    budget = max(round(share * length(whole.root)), 1)
+    (trace,), _ = run([script_of(plan, WORDS)], max_total_tokens=budget, **rules)
+    if budget >= length(whole.root):
+        assert trace == whole
+        return
+    assert trace.status is Status.TRUNCATED
+    assert length(trace.root) <= budget
+    # It holds some first steps of the whole tree, and the next step would not have fitted.
+    (later,), _ = run([script_of(plan, WORDS)], max_total_tokens=length(trace.root) or 1, **rules)
+    assert later == trace
+    steps = [0, *accumulate(decoder.loads)].index(total_tokens(trace.root))
+    inserted = length(whole.root) - total_tokens(whole.root)
+    assert total_tokens(trace.root) + decoder.loads[steps] + inserted > budget
+
+
+def test_a_long_thread_is_cut_where_its_siblings_have_spent_the_budget():
+    wide = script(
+        "<spawn><task><task><task></spawn></thread>",
+        *(script("y" * 15 + "</thread>") for _ in range(3)),
+    )
+    root = script("<spawn><task><task></spawn>$", script("x" * 200), wide)
+    (trace,), _ = run([root], max_depth=2, max_total_tokens=110)
+    assert (trace.status, length(trace.root)) == (Status.TRUNCATED, 110)
 
 
 @pytest.mark.parametrize("room", range(-1, 13))

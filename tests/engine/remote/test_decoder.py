@@ -51,12 +51,15 @@ class Shuffling(Scripted, RemoteDecoder):
     st.lists(plans(st.text("bce", max_size=9), width=3), min_size=1, max_size=3),
     st.sampled_from([None, 1, 2]),
     st.sampled_from([25, 500]),
+    st.none() | st.integers(1, 150),
     st.integers(0, 9),
 )
-def test_races_are_decided_in_tokens_whatever_comes_back_first(episodes, workers, limit, seed):
+def test_races_are_decided_in_tokens_whatever_comes_back_first(
+    episodes, workers, limit, budget, seed
+):
     def traces(decoder):
         decoder.follow(script_of(plan, WORDS) for plan in episodes)
-        rules = Threads(max_depth=3, max_tokens=limit)
+        rules = Threads(max_depth=3, max_tokens=limit, max_total_tokens=budget)
         scheduler = Scheduler(decoder, WORDS, rules, workers=workers, mask_limits=False)
         return scheduler.run([WORDS.prompt("q")] * len(episodes))
 
