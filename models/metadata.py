@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from forkwise.configs.hub_ids import split_revision
 from forkwise.configs.schema import InferenceConfig, Latency, TaskConfig, Threads
 from forkwise.configs.validate import check_values
 from forkwise.errors import UserError
@@ -50,11 +51,12 @@ def write_metadata(folder: Path, metadata: ModelMetadata) -> None:
     (folder / METADATA_FILE).write_text(versioned_json(stored, indent=2) + "\n", encoding="utf-8")
 
 
-def _download(repository: str) -> Path | None:
+def _download(name: str) -> Path | None:
     from transformers.utils.hub import cached_file
 
+    repo, revision = split_revision(name)
     try:
-        path = cached_file(repository, METADATA_FILE)
+        path = cached_file(repo, METADATA_FILE, revision=revision)
     except OSError:
         return None
     return Path(path) if path else None

@@ -8,6 +8,7 @@ from textwrap import shorten
 
 from huggingface_hub import snapshot_download
 
+from forkwise.configs.hub_ids import split_revision
 from forkwise.errors import UserError
 from forkwise.merge.io.adapter import CONFIG, apply_adapter, open_adapter
 from forkwise.merge.io.checkpoint import Checkpoint, open_checkpoint
@@ -61,8 +62,13 @@ def open_updates(
 def _folder(name: str) -> Path:
     if Path(name).exists() or Path(name).is_absolute():
         return Path(name)
+    repo, revision = split_revision(name)
     try:
-        return Path(snapshot_download(name, allow_patterns=_WANTED, ignore_patterns=_UNWANTED))
+        return Path(
+            snapshot_download(
+                repo, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED
+            )
+        )
     except (OSError, ValueError) as error:
         reason = shorten(str(error), 200)
         raise UserError(f"{name} is no folder, and the Hub does not give it: {reason}") from error
