@@ -6,15 +6,13 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from forkwise.configs.schema import Memory, Merge, MergeMethod
+from forkwise.configs.schema import Dtype, Memory, Merge, MergeMethod
 from forkwise.console import progress_bar, quiet_libraries
 from forkwise.errors import UserError
 from forkwise.merge.conflicts import summarize
 from forkwise.models.files import check_model_name
 from forkwise.report.html.heatmap import conflict_files
 from forkwise.stdout import result_stream
-
-_Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 def merge(
@@ -31,7 +29,7 @@ def merge(
     max_correction: Annotated[
         float | None, Option(min=0, help="Cap how far the method may change each update.")
     ] = None,
-    dtype: Annotated[_Dtype, Option(help="The dtype of the merged weights.")] = "auto",
+    dtype: Annotated[Dtype, Option(help="The dtype of the merged weights.")] = "auto",
     device: Annotated[Literal["auto", "cpu", "cuda"], Option(help="Where to compute.")] = "auto",
 ) -> None:
     """Merge a sequence of stages, or experts trained side by side, into their base model."""
@@ -42,11 +40,11 @@ def merge(
         check_model_name(name, ("config.json", "adapter_config.json"))
     import torch
 
+    from forkwise.merge.devices import merge_devices
     from forkwise.merge.io.sources import open_updates
     from forkwise.merge.merge import write_merge
     from forkwise.merge.methods.continual import Method
     from forkwise.merge.tensors import MergePlan
-    from forkwise.models.precision import best_device
     from forkwise.storage.files import atomic_dir
 
     quiet_libraries()
@@ -56,8 +54,8 @@ def merge(
     with atomic_dir(out) as folder:
         stacked = adapters == "stacked" if adapters else None
         updates = open_updates(base, stages, not experts, stacked)
-        device_type = best_device().type if device == "auto" else device
-        plan = MergePlan(updates, method=merge_method, step=step, device=device_type)
+        devices = ["cpu"] if device == "cpu" else merge_devices()
+        plan = MergePlan(updates, method=merge_method, step=step, devices=devices)
         with progress_bar("merge") as update:
             conflicts = write_merge(plan, folder, getattr(torch, dtype, None), update)
         for file, text in conflict_files(merge_method, step, conflicts).items():

@@ -1,7 +1,6 @@
 """The pipeline: train, merge and evaluate each stage in turn, skipping what is already done."""
 
 import logging
-from pathlib import Path
 
 from transformers import AutoConfig
 
@@ -10,15 +9,18 @@ from forkwise.console import quiet_libraries
 from forkwise.launch.distributed.cluster import Cluster
 from forkwise.launch.distributed.supervisor import check_machine
 from forkwise.launch.inputs.gather import Inputs
+from forkwise.launch.planner.free_space import check_disk
 from forkwise.launch.planner.search import check_plan, this_device
 from forkwise.launch.run_folder.final_model import write_final_model
-from forkwise.launch.run_folder.folder import RunFolder, merge_name
+from forkwise.launch.run_folder.folder import RunFolder, merge_name, with_merges
+from forkwise.launch.run_folder.pruning import prune_models
 from forkwise.launch.stages.context import RunContext
 from forkwise.launch.stages.evaluate import score_initial, score_stage
-from forkwise.launch.stages.initial import write_initial_model
-from forkwise.launch.stages.merge import run_merge
+from forkwise.launch.stages.initial import initial_config, write_initial_model
+from forkwise.launch.stages.merge import run_merge, start_of
 from forkwise.launch.stages.train import run_training
 from forkwise.launch.tracking.tracker import tracking
+from forkwise.launch.vllm_check import try_vllm
 from forkwise.models.cpu.malloc import keep_freed_memory
 from forkwise.report.html.page import report_page
 from forkwise.rl.checkpoint import prune_checkpoints
@@ -36,6 +38,8 @@ def run_pipeline(
     keep_freed_memory()
     check_machine(config, cluster)
     folder.in_progress.touch()
+    _remove_leftovers(config, folder)
+    check_disk(config, initial_config(config, inputs, folder), folder)
     if not folder.begun():
         folder.forget_initial()
         with folder.output(folder.initial_model).folder() as draft:
@@ -45,22 +49,23 @@ def run_pipeline(
     for name, stage in done.items():
         if stage["eval"] and not folder.rollouts(name).exists():
             folder.record(name, eval=None)
-    running_model = folder.initial_model
-    history: list[tuple[str, Path, Path]] = []
-    with tracking(config, folder) as tracker:
-        run = RunContext(config, inputs, folder, tracker, cluster)
+    with (
+        tracking(config, folder) as tracker,
+        RunContext(config, inputs, folder, tracker, cluster) as run,
+    ):
+        try_vllm(run)
         score_initial(run)
         for name in config.stages:
-            history.append((name, running_model, run.model(name)))
             if name not in done:
-                run_training(run, name, running_model)
+                run_training(run, name, start_of(run, name))
             prune_checkpoints(folder.checkpoints(name), keep_latest=False)
             score_stage(run, name, name)
+            prune_models(config, folder)
             if merge_name(name) not in done:
-                run_merge(run, name, history)
+                run_merge(run, name)
             score_stage(run, merge_name(name), name)
-            running_model = run.model(merge_name(name))
-        write_final_model(folder, running_model)
+            prune_models(config, folder)
+        write_final_model(folder, run.model(merge_name([*config.stages][-1])))
         record = folder.as_record()
         page = report_page(record)
         try:
@@ -73,3 +78,15 @@ def run_pipeline(
             )
         tracker.log_pipeline(record, page)
     folder.in_progress.unlink()
+
+
+def _remove_leftovers(config: Config, folder: RunFolder) -> None:
+    """Free the space of what a kill left behind, and of the models that are no longer kept."""
+    done = folder.finished()
+    for name in config.stages:
+        prune_checkpoints(folder.checkpoints(name), keep_latest=name not in done)
+        folder.full_step(merge_name(name)).remove()
+    models = map(folder.stage_model, with_merges(config.stages))
+    for model in (folder.initial_model, *models, folder.model):
+        folder.output(model).discard_draft()
+    prune_models(config, folder)

@@ -12,7 +12,7 @@ class Conflict:
 
     matrix: str
     stage: str
-    conflict: float
+    conflict: float | None  # a run's `sum` reads no earlier stage, and so measures none
     gate: float | None  # a baseline has none
     update: float
     weight: float  # of the base
@@ -21,11 +21,12 @@ class Conflict:
 
 def summarize(conflicts: Sequence[Conflict]) -> dict[str, float | None]:
     corrections = {row.matrix: row.correction for row in conflicts}
+    levels = [row.conflict for row in conflicts if row.conflict is not None]
     gates = [row.gate for row in conflicts if row.gate is not None]
     updates = math.hypot(*(row.update for row in conflicts))
     return {
         "matrices": len(corrections),
-        "conflict": fmean(row.conflict for row in conflicts),
+        "conflict": fmean(levels) if levels else None,
         "gate": fmean(gates) if gates else None,
         "correction": math.hypot(*corrections.values()) / updates if updates else 0.0,
     }

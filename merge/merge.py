@@ -3,13 +3,17 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
-from functools import cache
+from contextlib import closing
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from forkwise.merge.conflicts import Conflict
+from forkwise.merge.devices import map_on_devices
+from forkwise.merge.io.roles import MATRICES
+from forkwise.merge.io.sources import Update
 from forkwise.merge.io.writer import amend_config, copy_side_files, write_weights
 from forkwise.merge.tensors import MergePlan, Merger
 
@@ -31,9 +35,11 @@ def write_merge(
     entries, conflicts = merger.template.entries, []
     dtype = dtype or _wider_dtype(merger, plan)
 
+    results = map_on_devices(partial(merger.merge, dtype=dtype), entries, plan.devices)
+
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        for done, (key, entry) in enumerate(entries.items(), start=1):
-            tensor, found = merger.merge(key, dtype)
+        for done, entry in enumerate(entries.values(), start=1):
+            tensor, found = next(results)
             conflicts.extend(found)
             yield entry.name, tensor
             del tensor
@@ -42,8 +48,20 @@ def write_merge(
 
     copy_side_files(merger.template, folder)
     amend_config(folder, merger.template.architecture, dtype or entries[merger.matrices[0]].dtype)
-    write_weights(tensors(), folder)
+    with closing(results):
+        write_weights(tensors(), folder)
     return conflicts
+
+
+def update_sizes(update: Update) -> list[Conflict]:
+    """Report the size of an update in each matrix, for a merge that has no method to run."""
+    rows = []
+    for key, entry in update.end.entries.items():
+        if entry.role in MATRICES:
+            start = update.start.read(key).float()
+            size, weight = float((update.end.read(key) - start).norm()), float(start.norm())
+            rows.append(Conflict(entry.name, update.name, None, None, size, weight, 0.0))
+    return rows
 
 
 def _wider_dtype(merger: Merger, plan: MergePlan) -> torch.dtype | None:
@@ -55,7 +73,7 @@ def _wider_dtype(merger: Merger, plan: MergePlan) -> torch.dtype | None:
 
     @cache
     def rounding(key: str) -> float:
-        exact, _ = merger.merge(key, torch.float32)
+        exact, _ = merger.merge(key, plan.devices[0], torch.float32)
         return float((exact.to(stored) - exact).norm())
 
     keys = sorted(merger.matrices, key=lambda key: math.prod(entries[key].shape))

@@ -14,7 +14,7 @@ from torch import Tensor
 from forkwise.errors import UserError
 from forkwise.merge.conflicts import Conflict
 from forkwise.merge.embeddings import GatedHead, TokenTable, match_rows, read_vocabulary
-from forkwise.merge.io.checkpoint import Checkpoint, check_related
+from forkwise.merge.io.checkpoint import Checkpoint, TensorEntry, check_related
 from forkwise.merge.io.roles import MATRICES, Role
 from forkwise.merge.io.sources import Update
 from forkwise.merge.methods.continual import Method, merge_increment
@@ -31,7 +31,7 @@ class MergePlan:
     method: Method | None = None  # with none, the plain sum and no report
     step: float = 1.0
     whole_tokens: Collection[str] = ()  # whose rows keep their whole update, as new tokens' do
-    device: str = "cpu"
+    devices: Sequence[str] = ("cpu",)  # each of which merges one matrix at a time
 
 
 class Merger:
@@ -48,6 +48,7 @@ class Merger:
         self.template = max(reversed(ends), key=self._completeness)  # gives names and side files
         self._experts = [end for end in ends if end is not self.template]
         self._all = list(dict.fromkeys(c for u in plan.updates for c in (u.start, u.end)))
+        self._new = list(dict.fromkeys(c for u in new for c in (u.start, u.end)))
         for checkpoint in self._all:
             check_related(checkpoint, self.template)
         for expert in self._experts:
@@ -62,16 +63,18 @@ class Merger:
             if entry.role is Role.TOKENS
         }
 
-    def merge(self, key: str, dtype: torch.dtype | None) -> _Merged:
+    def merge(self, key: str, device: str, dtype: torch.dtype | None) -> _Merged:
         """Merge one tensor, by default in the template's dtype, and report its conflicts."""
         entry = self.template.entries[key]
         shared = entry.dtype.is_floating_point and all(c.find(key) for c in self._all)
         if entry.role is Role.EXTRA and not shared:
             return entry.load(), []
         dtype = dtype or entry.dtype
-        values = {checkpoint: checkpoint.read(key) for checkpoint in self._all}
+        # Only a method looks at the stages that the running model holds already.
+        corrected = self._plan.method is not None and (entry.role in MATRICES or self._gates(entry))
+        values = {each: each.read(key) for each in (self._all if corrected else self._new)}
         if entry.role is Role.TOKENS:
-            return self._table(key, values, dtype)
+            return self._table(key, values, dtype, device)
         conflicts: list[Conflict] = []
         old, new = values[self._running].float(), values[self.template].float()
         for expert in self._experts:
@@ -79,18 +82,20 @@ class Merger:
         merged = torch.lerp(old, new, self._plan.step)  # exact at steps of 0 and 1
         if entry.role in MATRICES and self._plan.method:
             del old, new
-            correction, conflicts = self._correction(key, values, self._plan.method)
+            correction, conflicts = self._correction(key, values, self._plan.method, device)
             merged.add_(correction, alpha=self._plan.step)
         return self._cast(key, merged, dtype), conflicts
 
-    def _correction(self, key: str, values: dict[Checkpoint, Tensor], method: Method) -> _Merged:
+    def _correction(
+        self, key: str, values: dict[Checkpoint, Tensor], method: Method, device: str
+    ) -> _Merged:
         plan, entry = self._plan, self.template.entries[key]
 
         def oriented(matrix: Tensor) -> Tensor:
             return matrix.T if entry.role is Role.TRANSPOSED else matrix
 
         def read(checkpoint: Checkpoint) -> Tensor:
-            return oriented(values[checkpoint]).to(plan.device, torch.float32).contiguous()
+            return oriented(values[checkpoint]).to(device, torch.float32).contiguous()
 
         base = read(plan.updates[0].start)
         deltas = [read(update.end) - read(update.start) for update in plan.updates]
@@ -103,12 +108,20 @@ class Merger:
         ]
         return oriented(result.correction).cpu(), conflicts
 
-    def _table(self, key: str, values: dict[Checkpoint, Tensor], dtype: torch.dtype) -> _Merged:
+    def _gates(self, entry: TensorEntry) -> bool:
+        """Whether this is an LM head, and the method one that corrects it."""
+        is_head = self.template.find(self.template.architecture.head) is entry
+        return (
+            is_head and self._plan.method is not None and self._plan.method.name == "gcwm-protect"
+        )
+
+    def _table(
+        self, key: str, values: dict[Checkpoint, Tensor], dtype: torch.dtype, device: str
+    ) -> _Merged:
         plan, entry, method = self._plan, self.template.entries[key], self._plan.method
         table, head = TokenTable(values, self._sources[key], self.template), None
-        is_head = self.template.find(self.template.architecture.head) is entry
-        if is_head and method and method.name == "gcwm-protect":
-            head = GatedHead(table, plan.updates, plan.settled, method, plan.device)
+        if method and self._gates(entry):
+            head = GatedHead(table, plan.updates, plan.settled, method, device)
         merged = torch.empty(entry.shape, dtype=dtype)
         for rows in table.chunks():
             old, new = table.read(self._running, rows), table.template_rows(rows)

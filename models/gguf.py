@@ -1,9 +1,11 @@
-"""A model and its tokenizer as one GGUF file, in float32, for llama.cpp."""
+"""A model and its tokenizer as one GGUF file for llama.cpp, with matrices in the model's dtype."""
 
 from pathlib import Path
 
 import gguf
+import numpy as np
 import torch
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from forkwise.data.vocabulary import ModelVocabulary
@@ -15,6 +17,11 @@ _ARCHITECTURES = {
     "mistral": gguf.MODEL_ARCH.LLAMA,
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
+}
+_TYPES = {
+    torch.float32: gguf.GGMLQuantizationType.F32,
+    torch.bfloat16: gguf.GGMLQuantizationType.BF16,
+    torch.float16: gguf.GGMLQuantizationType.F16,
 }
 
 
@@ -56,18 +63,31 @@ def write_gguf(
     tokenizer.write(writer, config.vocab_size)
     if isinstance(template := vocabulary.tokenizer.chat_template, str):
         writer.add_chat_template(template)
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    tensors = {
+        str(names.get_name(name, (".weight", ".bias"))): parameter.detach()
+        for name, parameter in model.named_parameters()
+    }
     if config.rope_parameters["rope_type"] != "default":
         scaled = model.get_buffer("model.rotary_emb.inv_freq").cpu()
         factors = base ** (-torch.arange(0, head_dim, 2) / head_dim) / scaled
-        writer.add_tensor("rope_freqs.weight", factors.numpy())
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        tensor = parameter.detach().cpu().float()
-        # For Llama alone, llama.cpp's RoPE pairs neighbouring dimensions, not the two halves.
-        if architecture is gguf.MODEL_ARCH.LLAMA and ("q_proj" in name or "k_proj" in name):
-            tensor = tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(str(names.get_name(name, (".weight", ".bias"))), tensor.numpy())
+        tensors = {"rope_freqs.weight": factors, **tensors}
+    for name, tensor in tensors.items():
+        dtype = _stored_dtype(tensor)
+        size = tensor.numel() * dtype.itemsize
+        writer.add_tensor_info(name, tensor.shape, np.dtype(np.void), size, _TYPES[dtype])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
+    writer.write_ti_data_to_file()
+    for name, tensor in tensors.items():
+        # For Llama alone, llama.cpp's RoPE pairs neighbouring dimensions, not the two halves.
+        if architecture is gguf.MODEL_ARCH.LLAMA and ("attn_q." in name or "attn_k." in name):
+            tensor = tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        stored = tensor.to("cpu", _stored_dtype(tensor)).contiguous()
+        writer.write_tensor_data(stored.view(torch.uint8).numpy())  # numpy has no bfloat16
     writer.close()
+
+
+def _stored_dtype(tensor: Tensor) -> torch.dtype:
+    """llama.cpp takes norms and biases in float32 alone."""
+    return tensor.dtype if tensor.ndim > 1 else torch.float32

@@ -1,7 +1,7 @@
 """The one file of forkwise's own in a model folder. Reading it needs no torch."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from forkwise.errors import UserError
 from forkwise.storage.files import read_versioned, versioned_json
 
 METADATA_FILE = "forkwise.json"
+_DTYPES = ("float32", "bfloat16", "float16")
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,12 @@ class ModelMetadata:
 
     inference: InferenceConfig = field(default_factory=InferenceConfig)
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    base_dtype: str = "float32"  # that of the model which training began with, and of an export
 
     def trained_on(self, tasks: Iterable[TaskConfig]) -> "ModelMetadata":
         latest = {task.stored_name(): task.options for task in tasks}
         earlier = {name: options for name, options in self.tasks.items() if name not in latest}
-        return ModelMetadata(self.inference, earlier | latest)
+        return replace(self, tasks=earlier | latest)
 
 
 def read_metadata(name: str | Path) -> ModelMetadata:
@@ -36,18 +38,21 @@ def read_metadata(name: str | Path) -> ModelMetadata:
         threads, latency = Threads(**stored["threads"]), Latency(**stored.get("latency", {}))
         inference = InferenceConfig(threads, latency, template=dict(stored.get("template", {})))
         check_values(inference)
-        return ModelMetadata(
-            inference, {task: dict(given) for task, given in stored["tasks"].items()}
-        )
+        tasks = {task: dict(given) for task, given in stored["tasks"].items()}
+        if (base_dtype := stored.get("base_dtype", "float32")) not in _DTYPES:
+            raise ValueError(f"base_dtype is {base_dtype}")
+        return ModelMetadata(inference, tasks, base_dtype)
 
 
 def write_metadata(folder: Path, metadata: ModelMetadata) -> None:
-    stored = {
+    stored: dict[str, Any] = {
         "threads": asdict(metadata.inference.threads),
         "latency": asdict(metadata.inference.latency),
         "template": metadata.inference.template,
         "tasks": metadata.tasks,
     }
+    if metadata.base_dtype != "float32":
+        stored["base_dtype"] = metadata.base_dtype
     (folder / METADATA_FILE).write_text(versioned_json(stored, indent=2) + "\n", encoding="utf-8")
 
 

@@ -153,6 +153,28 @@ class Output:
             replace(manifest, files=files).save(self.record)
 
     @contextmanager
+    def relinking(self) -> Iterator[None]:
+        """Let a block add or remove hard links to these files, without having them read again.
+
+        A link changes a file's ctime, which is otherwise the sign of an edit.
+        """
+        manifest = Manifest.load(self.record)
+        intact = [
+            n for n, entry in manifest.files.items() if entry.stamp == stamp_of(self.path / n)
+        ]
+        yield
+        files = dict(manifest.files)
+        for name in intact:
+            if (now := self._stamped(name, files[name].sha256)).stamp[:2] == files[name].stamp[:2]:
+                files[name] = now
+        if files != manifest.files:
+            replace(manifest, files=files).save(self.record)
+
+    def discard_draft(self) -> None:
+        """Remove whatever a killed process left half written."""
+        self._remove_scratch()
+
+    @contextmanager
     def _scratch_folder(self) -> Iterator[Path]:
         """Yield a scratch folder, recorded before it is made so that no kill can orphan it."""
         staged = self.path.with_name(f".{self.path.name[:64]}.{secrets.token_hex(8)}.partial")

@@ -1,6 +1,8 @@
 """Checking that an exported model is the one that the run evaluated last."""
 
 import filecmp
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from forkwise.console import console
@@ -16,11 +18,12 @@ _CLEAR_GAP = 0.25  # nats below the model's first choice
 _TOLERATED_SHARE, _TOLERATED_TOKENS = 0.05, 2
 
 
-def check_files(copy: Path, evaluated: Path) -> None:
-    """Refuse a copy of the final model that differs from what is left of the evaluated one."""
-    for original in sorted(evaluated.glob("[!.]*")):
-        if not (file := copy / original.name).is_file():
+def check_files(model: Path, names: Iterable[str], evaluated: Path) -> None:
+    """Refuse a final model whose files differ from what is left of the evaluated one."""
+    for name in sorted(names):
+        if not (original := evaluated / name).is_file():
             continue
+        file = model / name
         truncated = file.suffix == ".safetensors" and original.stat().st_size < file.stat().st_size
         if not truncated and not filecmp.cmp(file, original, shallow=False):
             raise UserError(
@@ -30,14 +33,17 @@ def check_files(copy: Path, evaluated: Path) -> None:
             )
 
 
-def check_reload(model: Path, record: RunRecord) -> None:
-    """Load the model, and refuse it unless it would choose the tokens of the last evaluation."""
+def check_reload(model: Path, record: RunRecord, dtype: str) -> None:
+    """Load an export that is stored in `dtype`, and refuse it unless it answers as the run did."""
     from forkwise.engine.reasoner import Reasoner
     from forkwise.evals.likelihood import greedy_gaps
 
     distinct = {rollout.problem.turns(): rollout.response for rollout in record.stages[-1].rollouts}
     chosen = sorted(distinct.items(), key=lambda entry: not entry[1].widths)[:_ANSWERS]
-    reasoner = Reasoner(model, engine=record.config.engine)
+    engine = replace(record.config.engine, cache_tokens=1)  # nothing is decoded
+    if dtype == "bfloat16":  # as its users will run it. The engine does not compute in float16.
+        engine = replace(engine, dtype="bfloat16")
+    reasoner = Reasoner(model, engine=engine)
     vocabulary, rules = reasoner.vocabulary, record.config.threads
     traces = [
         Trace(vocabulary.conversation(turns), response.trace.root) for turns, response in chosen
@@ -49,15 +55,17 @@ def check_reload(model: Path, record: RunRecord) -> None:
     gaps = greedy_gaps(reasoner, traces, _TOKENS)
     missed = sum(not gap <= _CLEAR_GAP for gap in gaps)  # NaN too
     if missed > _TOLERATED_TOKENS + _TOLERATED_SHARE * len(gaps):
-        raise _refusal(f"it would not choose {missed} of {len(gaps)} tokens")
+        rounded = dtype != "float32"
+        advice = " If not, rounding is the cause: give --dtype float32." * rounded
+        raise _refusal(f"in {dtype}, it would not choose {missed} of {len(gaps)} tokens", advice)
     console.print(
-        f"reloaded, it agrees with {len(gaps) - missed} of {len(gaps)} tokens "
+        f"reloaded in {dtype}, it agrees with {len(gaps) - missed} of {len(gaps)} tokens "
         f"of {len(chosen)} of the run's answers"
     )
 
 
-def _refusal(cause: str) -> UserError:
+def _refusal(cause: str, advice: str = "") -> UserError:
     return UserError(
         f"the final model gives other answers than in the run's last evaluation: {cause}. "
-        "Has a file of it been changed? Nothing is exported."
+        f"Has a file of it been changed?{advice} Nothing is exported."
     )

@@ -3,20 +3,27 @@
 import logging
 import re
 import shlex
+from collections.abc import Mapping
 from importlib.util import find_spec
 from itertools import filterfalse
 from pathlib import Path
 
 from forkwise.configs.schema import Config, Export
 from forkwise.errors import UserError
-from forkwise.launch.export.files import check_base_for_gguf, complete_export
-from forkwise.launch.run_folder.final_model import copy_model, is_copy, merged_models
+from forkwise.launch.export.check import check_files
+from forkwise.launch.export.files import (
+    check_base_for_gguf,
+    complete_export,
+    copy_in_dtype,
+    export_dtype,
+)
+from forkwise.launch.run_folder.final_model import is_copy, merged_models
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.launch.run_folder.migrate import adopt_copies
 from forkwise.models.files import broken_file
 from forkwise.report.record import RunRecord
 from forkwise.stdout import result_stream
-from forkwise.storage.files import files_in
+from forkwise.storage.files import files_in, versioned_json
 from forkwise.storage.ownership import NotOwned
 
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -39,13 +46,28 @@ def check_export(config: Config) -> None:
 
 def is_exported(folder: RunFolder, settings: Export) -> bool:
     """Whether export/ already has the final model's weights, with all that `settings` add."""
-    weights = {n: d for n, d in folder.digests(folder.model).items() if n.endswith(".safetensors")}
+    weights, dtype = _weights(folder.digests(folder.model)), export_dtype(folder.model, settings)
+    if dtype != "float32":
+        known = folder.export_source.is_file()
+        if not known or folder.export_source.read_text() != _source_record(folder, dtype):
+            return False
+        weights = _weights(folder.output(folder.export).written())
     added = [_CARD, *[_GGUF] * settings.gguf]
     return (
         is_copy(folder, folder.export, weights)
         and all((folder.export / name).is_file() for name in added)
         and _has_licence(folder.export / _CARD, settings)
     )
+
+
+def _weights(digests: Mapping[str, str]) -> dict[str, str]:
+    return {name: digests[name] for name in sorted(digests) if name.endswith(".safetensors")}
+
+
+def _source_record(folder: RunFolder, dtype: str) -> str:
+    """Pair the export's weights with the final model's, which rounded ones no longer equal."""
+    model, export = folder.digests(folder.model), folder.output(folder.export).written()
+    return versioned_json({"dtype": dtype, "model": _weights(model), "export": _weights(export)})
 
 
 def export_run(folder: RunFolder, settings: Export) -> None:
@@ -65,6 +87,7 @@ def export_run(folder: RunFolder, settings: Export) -> None:
     if settings.repo:
         retry = ["forkwise", "export", str(folder.root), "--repo", settings.repo]
         retry += [f"--{flag}" for flag in ("public", "gguf") if getattr(settings, flag)]
+        retry += ["--dtype", settings.dtype] if settings.dtype != "auto" else []
         retry += ["--license", settings.license] if settings.license else []
         url = hub.upload(folder.export, settings, remote_files, shlex.join(retry), names)
         print(f"It is uploaded to {url}", file=result_stream())
@@ -114,11 +137,15 @@ def _write(folder: RunFolder, record: RunRecord, settings: Export) -> list[str]:
     """Write the export folder, and return its file names. Other files there are the user's."""
     adopt_copies(folder, folder.export, [folder.model, *merged_models(folder)])
     keep = [_CARD] * _keeps_card(folder)
+    saved = folder.digests(folder.model)
+    check_files(folder.model, saved, folder.stage_model(record.stages[-1].name))
+    dtype = export_dtype(folder.model, settings)
     with folder.output(folder.export).folder(keep=keep) as draft:
-        copy_model(folder, folder.model, draft)
-        complete_export(draft, folder.stage_model(record.stages[-1].name), record, settings)
+        copy_in_dtype(folder.model, saved, draft, dtype)
+        complete_export(draft, record, settings)
         _check_final_model(next(iter(folder.output(folder.model).changed()), None))
         names = files_in(draft)
+    folder.export_source.write_text(_source_record(folder, dtype))
     if keep:
         _log.warning(
             "%s is not as forkwise wrote it, and stays, though its metrics may be out of date. "

@@ -1,12 +1,15 @@
-"""Completing a copy of the final model as an export: checks, the model card and any GGUF file."""
+"""An export's files: the final model in the export's dtype, the model card and any GGUF file."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
 
 from forkwise.configs.schema import Config, Export
-from forkwise.console import quiet_libraries
-from forkwise.launch.export.check import check_files, check_reload
+from forkwise.console import console, quiet_libraries
+from forkwise.launch.export.check import check_reload
 from forkwise.launch.export.privacy import remove_private_values
+from forkwise.launch.run_folder.copies import copy_files
+from forkwise.models.metadata import read_metadata
 from forkwise.report.record import RunRecord
 
 _log = logging.getLogger(__name__)
@@ -24,12 +27,26 @@ def check_base_for_gguf(config: Config) -> None:
     gguf_tokenizer(load_vocabulary(config.model.name, architecture))
 
 
-def complete_export(copy: Path, evaluated: Path, record: RunRecord, settings: Export) -> None:
-    """Check `copy`, which holds the final model's files, and add the card and any GGUF.
+def export_dtype(model: Path, settings: Export) -> str:
+    """Name the dtype of a final model's export, which by default is that of its base."""
+    return read_metadata(model).base_dtype if settings.dtype == "auto" else settings.dtype
 
-    `evaluated` is the last stage's model folder, which the user may have deleted.
-    """
-    check_files(copy, evaluated)
+
+def copy_in_dtype(model: Path, names: Collection[str], target: Path, dtype: str) -> None:
+    """Copy the named files of a float32 model, with its weights rounded to `dtype`."""
+    if dtype == "float32":
+        copy_files(model, names, target)
+        return
+    from forkwise.launch.export.weights import write_rounded
+
+    quiet_libraries()
+    copy_files(model, [name for name in names if ".safetensors" not in name], target)
+    write_rounded(model, target, dtype)
+    console.print(f"the export is rounded to {dtype}, and {model} keeps float32")
+
+
+def complete_export(copy: Path, record: RunRecord, settings: Export) -> None:
+    """Check `copy`, which holds the final model, and add the card and any GGUF."""
     from forkwise.models import load
     from forkwise.report.card import model_card
 
@@ -38,11 +55,11 @@ def complete_export(copy: Path, evaluated: Path, record: RunRecord, settings: Ex
     load.write_stop_tokens(copy, vocabulary)  # an older run has only the base model's
     load.suppress_forks(copy, vocabulary)
     remove_private_values(copy)
+    check_reload(copy, record, export_dtype(copy, settings))
     if settings.gguf:
         from forkwise.models.gguf import write_gguf
 
-        write_gguf(*load.load_model(copy), copy / "model.gguf")
-    check_reload(copy, record)
+        write_gguf(*load.load_model(copy, None), copy / "model.gguf")
     if not record.stages[-1].summary["eval"]["spawn_rate"]:
         _log.warning("The model forks on none of its test problems, and its card says so.")
     metadata = _lineage(record.config.model.name, settings)

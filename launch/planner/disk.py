@@ -1,12 +1,12 @@
 """Estimating the disk space that a run's weights take, at each moment of the run.
 
-Traces, rollouts and tokenizers are left out, as is the base model in the Hub's cache.
+Traces, their tokens and rollouts are left out, as is the base model in the Hub's cache.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from forkwise.configs.schema import AUTO, Config, GrpoStage, Stage
+from forkwise.configs.schema import AUTO, Config, GrpoStage
 from forkwise.launch.planner.sizes import ModelSizes
 from forkwise.launch.run_folder.folder import merge_name, with_merges
 from forkwise.launch.run_folder.history import merge_method, surplus_models
@@ -44,11 +44,9 @@ def moments(
         if name not in config.stages:
             yield [*held, *[result] * _merge_copies(config, names[count - 1])]
             continue
-        stage = config.stages[name]
-        held += _vllm_weights(config, stage, sizes)
         # The last step saves the model, and no checkpoint.
-        checkpoints = [checkpoint(config, name, sizes)] * min(stage.steps - 1, 2)
-        yield [*held, *checkpoints]
+        checkpoints = [checkpoint(config, name, sizes)] * min(config.stages[name].steps - 1, 2)
+        yield [*held, *checkpoints, *_vllm_weights(config, name, sizes)]
         yield [*held, *checkpoints[:1], result]
     held = at_rest(config, sizes, base_dtype_bytes, len(names))
     width = {"auto": base_dtype_bytes, "float32": _FLOAT32}.get(config.export.dtype, 2)
@@ -85,9 +83,9 @@ def _merge_copies(config: Config, stage: str) -> int:
     return 0 if is_sum and step in (AUTO, 1) else 1
 
 
-def _vllm_weights(config: Config, stage: Stage, sizes: ModelSizes) -> list[Stored]:
+def _vllm_weights(config: Config, stage: str, sizes: ModelSizes) -> list[Stored]:
     by_folder = (config.vllm.mode, config.vllm.weights) == ("server", "folder")
-    if not (by_folder and isinstance(stage, GrpoStage)):
+    if not (by_folder and isinstance(config.stages[stage], GrpoStage)):
         return []
     width = _FLOAT32 if config.engine.dtype == "float32" else 2
-    return [Stored("vllm_weights", ".", width * sizes.elements())]
+    return [Stored("vllm_weights", f"stages/{stage}", width * sizes.elements())]

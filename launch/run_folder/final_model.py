@@ -1,9 +1,9 @@
 """A run's `model/`, which is a copy of its last merge."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from forkwise.launch.run_folder.copies import copy_files
 from forkwise.launch.run_folder.folder import RunFolder
 
 
@@ -18,15 +18,9 @@ def is_copy(folder: RunFolder, copy: Path, digests: Mapping[str, str]) -> bool:
     return all(folder.output(copy).holds(name, sha256) for name, sha256 in digests.items())
 
 
-def copy_model(folder: RunFolder, model: Path, target: Path) -> None:
-    """Copy a model of the run without the files that the user keeps beside it."""
-    for name in folder.digests(model):
-        (target / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(model / name, target / name)
-
-
 def write_final_model(folder: RunFolder, last: Path) -> None:
+    """Copy the last merge. With a hard link, an edit of `model/` would ruin its only other copy."""
     digests = folder.digests(last)
     if not is_copy(folder, folder.model, digests):
         with folder.output(folder.model).folder(digests) as draft:
-            copy_model(folder, last, draft)
+            copy_files(last, digests, draft)

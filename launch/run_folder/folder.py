@@ -40,6 +40,7 @@ class RunFolder:
         self.stop = root / "stop"
         self.summary = root / "summary.json"
         self.records = root / ".forkwise"
+        self.export_source = self.records / "export-source"  # which model the export was made from
         self.in_progress = self.records / "in-progress"  # exists until a run's last step is done
 
     @contextmanager
@@ -73,6 +74,10 @@ class RunFolder:
 
     def stage_model(self, name: str) -> Path:
         return self.stage(name) / "model"
+
+    def full_step(self, merge: str) -> Output:
+        """Locate a merge's result at a step of 1, which exists while its step is being chosen."""
+        return self.output(self.stage(merge) / ".forkwise-whole")
 
     def conflict_report(self, name: str) -> list[Path]:
         return [self.stage(name) / file for file in ("conflicts.json", "conflicts.svg")]
@@ -120,6 +125,10 @@ class RunFolder:
         Its `eval` is None until it has been evaluated.
         """
         return self._read()[1]
+
+    def pruned(self) -> list[str]:
+        """List the finished stages and merges whose models `run.keep_models` has removed."""
+        return [name for name, stage in self.finished().items() if stage.get("pruned")]
 
     def initial(self) -> dict[str, dict[str, Any]]:
         """Return the initial model's `retention` scores and their `data` digests, by label."""

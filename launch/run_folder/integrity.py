@@ -19,7 +19,8 @@ _log = logging.getLogger(__name__)
 
 def stored_models(folder: RunFolder) -> list[Path]:
     """List the models that the rest of a run builds on, in order."""
-    stages = map(folder.stage_model, folder.finished())
+    pruned = folder.pruned()
+    stages = [folder.stage_model(name) for name in folder.finished() if name not in pruned]
     return [folder.initial_model, *stages] if folder.begun() else []
 
 
@@ -90,7 +91,8 @@ def _is_only_copy(folder: RunFolder) -> bool:
     merges = merged_models(folder)
     if not written:  # then it is replaced only where `adopt_copies` finds its source
         return not merges
-    return not any(not m.is_dir() or written <= folder.digests(m).items() for m in merges)
+    gone = {*map(folder.stage_model, folder.pruned()), *(m for m in merges if not m.is_dir())}
+    return not any(m in gone or written <= folder.digests(m).items() for m in merges)
 
 
 def _is_blank(file: Path) -> bool:

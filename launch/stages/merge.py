@@ -1,6 +1,5 @@
 """Merging one trained stage into the running model."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -9,54 +8,77 @@ from forkwise.configs.schema import AUTO
 from forkwise.console import console, progress_bar
 from forkwise.data.trace import Tag
 from forkwise.engine.reasoner import Reasoner
+from forkwise.launch.run_folder.copies import link_model
 from forkwise.launch.run_folder.folder import merge_name
+from forkwise.launch.run_folder.history import merge_method, merged_stages, starting_model
 from forkwise.launch.stages.auto_step import Candidate, StepSearch, retained_measures
 from forkwise.launch.stages.context import RunContext
 from forkwise.merge.conflicts import summarize
+from forkwise.merge.devices import merge_devices
 from forkwise.merge.io.checkpoint import open_checkpoint
 from forkwise.merge.io.sources import Update
-from forkwise.merge.merge import write_merge
+from forkwise.merge.merge import update_sizes, write_merge
 from forkwise.merge.methods.continual import Method
 from forkwise.merge.tensors import MergePlan
-from forkwise.models.precision import best_device
+from forkwise.models.precision import release_device
 from forkwise.report.html.heatmap import conflict_files
 
 _TAGS = [tag.value for tag in Tag]
 
 
-def run_merge(run: RunContext, stage: str, history: Sequence[tuple[str, Path, Path]]) -> None:
-    """Merge the last stage of `history`, which has each stage's name, start and end models."""
+def start_of(run: RunContext, stage: str) -> Path:
+    """Locate the model that a stage starts from."""
+    name = starting_model(run.config, stage)
+    return run.model(name) if name else run.folder.initial_model
+
+
+def run_merge(run: RunContext, stage: str) -> None:
+    """Merge a trained stage into the model that it started from, and record the result."""
     name, began, settings = merge_name(stage), run.begin(), run.config.merge
-    _, start, end = history[-1]
+    start, end = start_of(run, stage), run.model(stage)
     requested = run.config.step_of(stage)
     search = requested == AUTO and bool(retained_measures(run.config, stage, run.inputs))
     step = 1.0 if requested == AUTO else float(requested)
-    method = Method(settings.method, settings.memory, settings.max_correction)
-    if run.config.model.name is None:  # random weights hold nothing, so the first stage is the base
-        method, history = (method, history[1:]) if history[1:] else (Method("sum"), history)
-    updates = [Update(n, open_checkpoint(a), open_checkpoint(b)) for n, a, b in history]
-    plan = MergePlan(updates, len(updates) - 1, method, step, _TAGS, best_device().type)
-    model = run.folder.output(run.model(name))
-    full_step = run.folder.output(run.folder.stage(name) / ".forkwise-whole")
-    with progress_bar(name) as update, (full_step if search else model).folder() as draft:
-        conflicts = write_merge(plan, draft, progress=update)
+    method = Method(merge_method(run.config, stage), settings.memory, settings.max_correction)
+    updates = [
+        Update(each, open_checkpoint(start_of(run, each)), open_checkpoint(run.model(each)))
+        for each in merged_stages(run.config, stage)
+    ]
+    model, full_step = run.folder.output(run.model(name)), run.folder.full_step(name)
+    # The result is linear in the step, so a search runs the method itself only once.
+    merged = updates[-1]
+
+    def write(step: float) -> Path:
+        run.begin()
+        with run.folder.output(end).relinking():
+            model.remove()  # an earlier candidate, for which the disk need not have room
+        if method.name == "sum" and step == 1:
+            link_model(run.folder, end, model.path)
+        else:
+            with model.folder() as draft:
+                write_merge(MergePlan([merged], step=step, whole_tokens=_TAGS), draft)
+        return model.path
+
+    def load(candidate: Candidate) -> Reasoner:
+        return run.reasoner(candidate if isinstance(candidate, Path) else write(candidate))
+
+    if method.name == "sum":
+        conflicts = update_sizes(merged)
+    else:
+        run.stop_sampling()  # vLLM would hold the GPUs' memory
+        devices = merge_devices(run.config.launch.ranks)
+        plan = MergePlan(updates, len(updates) - 1, method, step, _TAGS, devices)
+        with progress_bar(name) as update, (full_step if search else model).folder() as draft:
+            conflicts = write_merge(plan, draft, progress=update)
+        release_device()
+        if search:
+            merged = replace(merged, end=open_checkpoint(full_step.path))
 
     details: dict[str, Any] = {}
     if search:
-        # The result is linear in the step, so the method itself runs only once.
-        merged = replace(updates[-1], end=open_checkpoint(full_step.path))
-
-        def write(step: float) -> Path:
-            run.begin()
-            with model.folder() as draft:
-                write_merge(MergePlan([merged], step=step, whole_tokens=_TAGS), draft)
-            return run.model(name)
-
-        def load(candidate: Candidate) -> Reasoner:
-            return run.reasoner(candidate if isinstance(candidate, Path) else write(candidate))
-
         step, details["auto"] = StepSearch(run.config, stage, run.inputs, load).choose(start, end)
         console.print(f"{stage} is merged at a step of {step:g}")
+    if search or method.name == "sum":
         write(step)
     full_step.remove()
 

@@ -47,7 +47,7 @@ class Architecture:
 
 
 def read_architecture(folder: Path) -> Architecture:
-    model = _meta_model(folder)
+    model = meta_model(folder)
     prefix = f"{model.base_model_prefix}."
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
 
@@ -75,7 +75,7 @@ def _role(module: nn.Module, parameter: nn.Parameter) -> Role:
     return Role.PLAIN
 
 
-def _meta_model(folder: Path) -> "transformers.PreTrainedModel":
+def meta_model(folder: Path) -> "transformers.PreTrainedModel":
     """Build a folder's model on the meta device, with no memory behind its parameters."""
     path = folder / "config.json"
     if not path.is_file():

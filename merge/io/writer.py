@@ -71,7 +71,8 @@ def amend_config(folder: Path, architecture: Architecture, dtype: torch.dtype) -
     path = folder / "config.json"
     stored = json.loads(path.read_bytes())
     config, name = deepcopy(stored), str(dtype).removeprefix("torch.")
-    config |= {key: name for key in ("dtype", "torch_dtype") if key in config}
+    for section in (config, config.get("text_config") or {}):
+        section |= {key: name for key in ("dtype", "torch_dtype") if key in section}
     was = read_architecture(folder)
     if was.token_rows != architecture.token_rows:
         config.get("text_config", config)["vocab_size"] = architecture.token_rows

@@ -1,6 +1,6 @@
 """What the newest deltas of one matrix add to a model that already holds the earlier ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,12 +17,6 @@ Gate = tuple[float, float | None]  # a delta's conflict, and the gate that follo
 # Adam moves an entry by its rate however small the delta, and so can outweigh an RL stage. The
 # other methods' corrections scale with the delta, and need no cap unless the user sets one.
 _AUTO_CAPS = {"gcwm": 0.25}
-# What each method adds to the plain sum of some deltas.
-_CORRECTIONS: dict[str, Callable[[Sequence[Tensor]], Tensor]] = {
-    "gcwm": lambda deltas: merge_matrix(deltas).correction,
-    "sum": lambda deltas: torch.zeros_like(deltas[0]),
-    "ties": lambda deltas: ties(deltas) - _sum(deltas),
-}
 
 
 @dataclass(frozen=True)
@@ -65,22 +59,31 @@ def merge_increment(
 
 def _merged(base: Tensor, deltas: Sequence[Tensor], settled: int, method: Method) -> Increment:
     """Compute the increment for the methods that merge all the deltas at once."""
-    correct = _CORRECTIONS[method.name]
     gates: list[Gate] = []
     before = correction = torch.zeros_like(base)
     for count, delta in enumerate(deltas, start=1):
-        active = deltas[:count]
+        active, measured = deltas[:count], None
         if method.memory == "current_anchor" and count > 1:
             active = [_sum(deltas[: count - 1]) + correction, delta]
-            correction = correction + correct(active)
+            added, measured = _correct(active, method)
+            correction = correction + added
         elif method.memory == "current_anchor" or count in (settled, len(deltas)):
-            correction = correct(active)
+            correction, measured = _correct(active, method)
         if count == settled:
             before = correction
         elif count > settled:
-            level, gate = measure_conflict(active)
+            level, gate = measured or measure_conflict(active)
             gates.append((level, gate if method.name == "gcwm" else None))
     return Increment(correction - before, gates)
+
+
+def _correct(deltas: Sequence[Tensor], method: Method) -> tuple[Tensor, Gate | None]:
+    """Return what the method adds to the plain sum, and any gate that it measures on the way."""
+    if method.name == "gcwm":
+        merged = merge_matrix(deltas)
+        return merged.correction, (merged.conflict, merged.gate)
+    is_sum = method.name == "sum"
+    return torch.zeros_like(deltas[0]) if is_sum else ties(deltas) - _sum(deltas), None
 
 
 def running_state(

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 from pathlib import Path
+from threading import Barrier
 from typing import get_args
 
 import pytest
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 
 from forkwise.configs.schema import MergeMethod
 from forkwise.merge.conflicts import summarize
+from forkwise.merge.devices import map_on_devices
 from forkwise.merge.methods.continual import Method
 from forkwise.merge.methods.gcwm import merge_matrix
 from tests.merge.models import (
@@ -200,5 +202,53 @@ def test_the_anchor_stands_for_all_earlier_stages(tmp_path):
 def test_a_gpu_merges_as_the_cpu_does(tmp_path, method):
     base, *stages = save_chain(tiny(), tmp_path)
     for device in ("cpu", "cuda"):
-        merge(base, stages, tmp_path / device, method=method, device=device)
+        merge(base, stages, tmp_path / device, method=method, devices=[device])
     assert_close(stored(tmp_path / "cuda"), stored(tmp_path / "cpu"), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", get_args(MergeMethod))
+def test_several_devices_merge_as_one_does(tmp_path, method):
+    base, *stages = save_chain(tiny(), tmp_path)
+    one, three = (
+        merge(base, stages, tmp_path / str(count), method=method, devices=["cpu"] * count)
+        for count in (1, 3)
+    )
+    assert three == one
+    assert_close(stored(tmp_path / "3"), stored(tmp_path / "1"), atol=0, rtol=0)
+
+
+def test_all_devices_work_at_once_each_on_one_tensor():
+    together, busy = Barrier(3, timeout=30), []
+
+    def work(key, device):
+        assert device not in busy
+        busy.append(device)
+        together.wait()
+        busy.remove(device)
+        return key
+
+    assert "".join(map_on_devices(work, "abcdefghi", ["cpu:0", "cpu:1", "cpu:2"])) == "abcdefghi"
+
+
+@pytest.mark.parametrize("method", ["sum", "gcwm"])
+@pytest.mark.parametrize("step", [0.5, 1.0])
+def test_a_float32_stage_on_a_bfloat16_base_loses_none_of_a_small_update(tmp_path, method, step):
+    model = tiny().bfloat16()
+    base = save(model, tmp_path / "base")
+    stage = save(trained(model.float(), 1, 1e-6), tmp_path / "stage")
+    merge_last([(base, stage)], tmp_path / "out", method=method, step=step)
+    out = reload(tmp_path / "out")
+    assert out.dtype == torch.float32
+    for name, start in stored(base).items():
+        update = stored(stage)[name].double() - start
+        error = out.get_parameter(name).double() - start - step * update
+        assert error.norm() <= (0.1 if step < 1 else 0) * update.norm()
+
+
+def test_earlier_stages_are_read_only_for_the_matrices_that_the_method_corrects(tmp_path):
+    folders = save_chain(tiny(), tmp_path)
+    merge_last(updates(folders), tmp_path / "before", step=0.5)
+    tensors = stored(folders[0]).items()
+    rewrite(folders[0], {name: t if "proj" in name else t * torch.nan for name, t in tensors})
+    merge_last(updates(folders), tmp_path / "after", step=0.5)
+    assert_close(stored(tmp_path / "after"), stored(tmp_path / "before"), atol=0, rtol=0)

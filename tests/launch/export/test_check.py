@@ -46,7 +46,9 @@ def test_long_answers_in_bfloat16_pass_until_the_weights_change(tmp_path):
 
     def check(dtype):
         config = Config(threads=threads, engine=Engine(dtype))
-        check_reload(tmp_path, RunRecord("run", config, [StageRecord({}, rows, [], [])], {}))
+        check_reload(
+            tmp_path, RunRecord("run", config, [StageRecord({}, rows, [], [])], {}), "float32"
+        )
 
     check("bfloat16")
     check("float32")  # as on another machine
