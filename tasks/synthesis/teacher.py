@@ -16,13 +16,11 @@ from forkwise.data.trace import Fork, Tag, Thread, depth, forks, widths
 from forkwise.data.vocabulary import CHARACTERS
 from forkwise.errors import UserError
 from forkwise.tasks.synthesis.synthesize import Synthesis, is_solved, read_trace
-from forkwise.tasks.synthesis.teacher_cache import TeacherReply
-from forkwise.tasks.synthesis.teacher_client import Refusal, TeacherClient, TeacherRequest
+from forkwise.tasks.synthesis.teacher_client import Outcome, Refusal, TeacherClient, TeacherRequest
 from forkwise.tasks.task import Task
 
 NO_THREADS = "NO_THREADS"
 
-_UNFINISHED = ("length", "max_tokens", "content_filter", "abort", "error")
 _WORD = re.compile(r"[A-Za-z]+|\d+|\S")  # some scripts put no space between words
 _FENCE = re.compile(r"^(`{3,}+)[^\n]*\n(.*)\1", re.DOTALL | re.MULTILINE)
 # Models lay a block out on lines, and close its tasks as in XML. The grammar allows neither.
@@ -31,6 +29,7 @@ _LAYOUT = re.compile(r"(?<!\s)\s*+(?:</task>\s*+)?(?=<task>|</spawn>|<return>|</
 
 class Dropped(StrEnum):
     REFUSED = "that the teacher refused"
+    UNANSWERED = "that the teacher did not answer"
     CUT_OFF = "with a rewrite that was cut off"
     MALFORMED = "with a malformed rewrite"
     PAST_LIMITS = "with a rewrite past max_width or max_depth"
@@ -60,7 +59,7 @@ def rewrite(
     for index, problem in enumerate(problems):
         kept: Problem | Dropped = problem
         if index in requests:
-            kept = verify(task, problem, outcomes[requests[index]], rules, teacher.max_change)
+            kept = verify(task, problem, outcomes.get(requests[index]), rules, teacher.max_change)
         if isinstance(kept, Dropped):
             dropped[kept.value] += 1
         else:
@@ -128,12 +127,14 @@ Price each kind.{example}In all, 12+10 = 22."""
 
 
 def verify(
-    task: Task, problem: Problem, reply: TeacherReply | Refusal, rules: Threads, max_change: float
+    task: Task, problem: Problem, reply: Outcome | None, rules: Threads, max_change: float
 ) -> Problem | Dropped:
     """Check a teacher's rewrite. Returns the problem with its new trace, or why it is dropped."""
+    if reply is None:
+        return Dropped.UNANSWERED
     if isinstance(reply, Refusal):
         return Dropped.REFUSED
-    if reply.finish_reason in _UNFINISHED:
+    if reply.is_cut_off():
         return Dropped.CUT_OFF
     text = _unwrap(reply.text, problem)
     if not text:

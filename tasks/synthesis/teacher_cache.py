@@ -14,11 +14,20 @@ from uuid import uuid4
 from forkwise.errors import UserError
 from forkwise.storage.files import FORMAT_VERSION, versioned_json
 
+_UNFINISHED = ("length", "max_tokens", "content_filter", "abort", "error")
+
 
 @dataclass(frozen=True)
 class TeacherReply:
     text: str
     finish_reason: str
+
+    def is_cut_off(self) -> bool:
+        return self.finish_reason in _UNFINISHED
+
+    def is_whole(self) -> bool:
+        """Whether the teacher finished, and wrote something besides its thinking."""
+        return not self.is_cut_off() and bool(self.text.rpartition("</think>")[2].strip())
 
 
 class ReplyCache:
@@ -28,9 +37,9 @@ class ReplyCache:
         self.folder = Path(os.path.expanduser(folder))  # noqa: PTH111 (Path's can raise)
 
     def load(self, key: object) -> TeacherReply | None:
-        """Look up a reply. A damaged entry, or one of another format, counts as missing."""
+        """Look up a reply, a whole one if there is any. A damaged entry counts as missing."""
         entries = takewhile(os.path.lexists, self._entries(key))
-        return next(filter(None, map(_read, entries)), None)
+        return max(filter(None, map(_read, entries)), key=TeacherReply.is_whole, default=None)
 
     def prepare(self) -> None:
         """Check that the cache is writable, before any reply is paid for."""
@@ -41,7 +50,7 @@ class ReplyCache:
             raise self._unwritable(error) from None
 
     def store(self, key: object, reply: TeacherReply) -> None:
-        """Save a reply. An unreadable entry is never replaced: the reply gets a new name."""
+        """Save a reply. An entry is never replaced: the reply gets a new name."""
         partial = self.folder / f"{uuid4().hex}.partial"  # runs may share the cache
         try:
             partial.write_text(versioned_json(vars(reply)))

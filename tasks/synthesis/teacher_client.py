@@ -9,8 +9,10 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import TYPE_CHECKING
 
 from forkwise.configs.schema import Teacher
@@ -25,7 +27,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _SHORTEST_SECRET = 12  # a shorter key is a placeholder, which a solution may hold by chance
-_FAULTS_OF_ONE_REQUEST = (400, 413, 422)
+_REFUSALS = (400, 413, 422)
+_FAULTS_OF_ONE_REQUEST = (408, 500, 504, 524)  # all but 500 are a server's or a proxy's time-out
+_SPARE_SHARE = 0.05  # of the requests, which may stay unanswered
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,13 @@ class Refusal:
     """The server turned down one request. This is not cached: a server may be reconfigured."""
 
     reason: str
+
+
+Outcome = TeacherReply | Refusal
+
+
+class _Unanswered(UserError):
+    """A request has used up its retries, in a way that its own content may explain."""
 
 
 class TeacherClient:
@@ -63,47 +74,71 @@ class TeacherClient:
 
     def ask(
         self, requests: Sequence[TeacherRequest], progress: Callable[[int, int], None] | None = None
-    ) -> dict[TeacherRequest, TeacherReply | Refusal]:
-        """Get a reply or a refusal for each distinct request, sending only the uncached ones."""
-        distinct = dict.fromkeys(requests)
-        outcomes: dict[TeacherRequest, TeacherReply | Refusal] = {
-            request: reply
-            for request in distinct
-            if (reply := self._cache.load(self._cache_key(request)))
-        }
-        report = progress or (lambda done, total: None)
+    ) -> dict[TeacherRequest, Outcome]:
+        """Send each distinct request that has no whole reply in the cache, and return all outcomes.
 
-        def record(request: TeacherRequest, outcome: TeacherReply | Refusal) -> None:
-            if isinstance(outcome, TeacherReply):
+        A few requests that the server keeps failing on may be left out of the result.
+        """
+        cached = {request: self._cache.load(self._cache_key(request)) for request in requests}
+        outcomes: dict[TeacherRequest, Outcome] = {r: reply for r, reply in cached.items() if reply}
+        again = [request for request, reply in cached.items() if reply and not reply.is_whole()]
+        missing = [*(request for request in cached if request not in outcomes), *again]
+        report = progress or (lambda done, total: None)
+        done = count(len(cached) - len(missing))
+
+        def record(request: TeacherRequest, outcome: Outcome) -> None:
+            if isinstance(outcome, TeacherReply) and (outcome.is_whole() or not cached[request]):
                 self._cache.store(self._cache_key(request), outcome)
             outcomes[request] = outcome
-            report(len(outcomes), len(distinct))
+            report(next(done), len(cached))
 
-        report(len(outcomes), len(distinct))
-        if missing := [request for request in distinct if request not in outcomes]:
-            self._connection.read_key()
-            self._cache.prepare()
-            asyncio.run(self._send_all(missing, record))
-        refusals = [(r, o) for r in missing if isinstance(o := outcomes[r], Refusal)]
-        if refusals:
+        report(next(done), len(cached))
+        spare = math.ceil(_SPARE_SHARE * (len(cached) - 1))  # never the only request
+        try:
+            if missing:
+                self._connection.read_key()
+                self._cache.prepare()
+                asyncio.run(self._send_all(missing, record, spare))
+        except UserError as error:
+            # A cut-off reply still counts, so that a cache from `synth` serves without the server.
+            if len(cached) - len(outcomes) > (spare if isinstance(error, _Unanswered) else 0):
+                raise
+            logger.warning("going on with the replies that there are, since %s", error)
+        self._report_refusals(outcomes)
+        return outcomes
+
+    def _report_refusals(self, outcomes: Mapping[TeacherRequest, Outcome]) -> None:
+        if refusals := [(r, o) for r, o in outcomes.items() if isinstance(o, Refusal)]:
             request, refusal = refusals[0]
             first = f"The first was for {request.place}: {refusal.reason}"
-            if len(refusals) == len(distinct):
+            if len(refusals) == len(outcomes):
                 raise UserError(f"the teacher at {self._url} refused every request. {first}")
             logger.warning("the teacher refused %d of the requests. %s", len(refusals), first)
-        return outcomes
 
     async def _send_all(
         self,
         requests: Sequence[TeacherRequest],
-        record: Callable[[TeacherRequest, TeacherReply | Refusal], None],
+        record: Callable[[TeacherRequest, Outcome], None],
+        spare: int,
     ) -> None:
+        """Send the requests, passing over up to `spare` failures, and then raise the first."""
         queue = iter(requests)
         client = self._connection.client(on_retry=self._warn_of_waiting)
+        failures: list[_Unanswered] = []
+        in_a_row = 0
 
         async def work() -> None:
+            nonlocal in_a_row
             for request in queue:
-                record(request, await self._send(client, request))
+                try:
+                    record(request, await self._send(client, request))
+                    in_a_row = 0
+                except _Unanswered as failure:
+                    failures.append(failure)
+                    in_a_row += 1
+                    # More in a row than were in flight together: the server itself is at fault.
+                    if len(failures) > spare or in_a_row > self._concurrency:
+                        raise failures[0] from None
 
         try:
             async with client, asyncio.TaskGroup() as workers:
@@ -111,10 +146,13 @@ class TeacherClient:
                     workers.create_task(work())
         except BaseExceptionGroup as faults:
             raise faults.exceptions[0] from None
+        if failures:
+            raise failures[0]
 
-    async def _send(self, client: AsyncOpenAI, request: TeacherRequest) -> TeacherReply | Refusal:
+    async def _send(self, client: AsyncOpenAI, request: TeacherRequest) -> Outcome:
         import openai
 
+        kind = UserError
         try:
             # Raw, because the client turns any body at all into a completion without checking it.
             response = await client.chat.completions.with_raw_response.create(
@@ -123,15 +161,17 @@ class TeacherClient:
                 extra_headers=self._connection.headers(client),
             )
         except openai.APIError as error:
-            if getattr(error, "status_code", None) in _FAULTS_OF_ONE_REQUEST:
+            if (status := getattr(error, "status_code", None)) in _REFUSALS:
                 return Refusal(self._connection.reason(error))
+            if status in _FAULTS_OF_ONE_REQUEST or isinstance(error, openai.APITimeoutError):
+                kind = _Unanswered
             fault = self._connection.fault(error, request.place)
         else:
             if reply := self._read_completion(response.content):
                 return reply
             said = self._connection.quote(response.text)
             fault = f"sent no chat completion {said}. Check teacher.url."
-        raise UserError(
+        raise kind(
             f"the teacher at {self._url} {fault}\n"
             f"Its replies so far are in {self._cache.folder}: "
             "the same command goes on from that cache."

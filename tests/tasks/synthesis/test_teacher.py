@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -95,10 +96,11 @@ def test_unusable_rewrites_are_dropped_by_reason_and_the_rest_keep_their_order(s
         completion(None),
         "NO_THREADS",
         completion(GOOD, None),
+        failure(504),
     ]
     server.script = lambda call: replies[int(call.question)]
     problems = shops(len(replies))
-    result = run(problems)
+    result = run(problems, retries=0)
     assert [(p.question, p.text) for p in result.traces] == [
         ("0", GOOD),
         ("9", SHOP.text),
@@ -108,8 +110,8 @@ def test_unusable_rewrites_are_dropped_by_reason_and_the_rest_keep_their_order(s
     assert result.dropped == dict.fromkeys(Dropped, 1) | {Dropped.REFUSED: 2}
     assert "; dropped 1 with a malformed rewrite;" in str(result)
     assert "row 7: HTTP 400 (the prompt is too long)" in caplog.text
-    assert str(run(problems)) == str(result)
-    assert [call.question for call in server.calls[len(replies) :]] == ["7"]
+    assert str(run(problems, retries=0)) == str(result)
+    assert sorted(int(call.question) for call in server.calls[len(replies) :]) == [5, 7, 8, 11]
 
 
 @pytest.mark.parametrize(
@@ -275,7 +277,7 @@ def test_a_slow_reply_times_out_and_is_asked_for_again(server, run):
         (failure(404, "no such model"), 1, r"no such model.*teacher\.model"),
         (failure(429), 3, r"HTTP 429.*teacher\.concurrency"),
         (failure(429, retry_after=NEVER), 1, "HTTP 429"),
-        (failure(500, "out of\nmemory"), 3, r"HTTP 500 \(out of memory\) for row 0"),
+        (failure(503, "out of\nmemory"), 3, r"HTTP 503 \(out of memory\) for row 0"),
         (Response("", 307, {"Location": "/elsewhere"}), 1, "HTTP 307"),
         (Response("<html>Sign in" + "!" * 9999), 1, "no chat completion .<html>Sign in"),
         (Response('{"error": "quota"}'), 1, "no chat completion.*quota"),
@@ -292,6 +294,49 @@ def test_a_fault_of_the_endpoint_stops_the_work(server, run, cache, response, at
     assert len(str(error.value)) < 800
     assert [call.question for call in server.calls if call.question != "1"] == ["0"] * attempts
     assert not list(cache.iterdir())
+
+
+def test_a_row_that_always_times_out_is_dropped_and_asked_for_next_time(server, run, caplog):
+    server.script = lambda call: completion(GOOD, delay=NEVER * (call.question == "0"))
+    for _ in range(2):
+        result = run(shops(4), concurrency=1, timeout=1, retries=0)
+        assert (result.forked, result.dropped) == (3, {Dropped.UNANSWERED: 1})
+    assert "timed out on row 0" in caplog.text
+    server.script = lambda call: GOOD
+    assert run(shops(4)).forked == 4
+
+
+@pytest.mark.parametrize(
+    ("failing", "sent", "kept"),
+    [
+        (range(0, 100, 20), 100, 95),
+        (range(0, 100, 10), 51, None),  # more than one row in twenty
+        (range(30, 100), 32, None),  # the server has broken down
+        (range(96, 100), 98, 96),
+    ],
+)
+def test_only_a_few_rows_may_stay_unanswered(server, run, failing, sent, kept):
+    server.script = lambda call: failure(500) if int(call.question) in failing else GOOD
+    with nullcontext() if kept else pytest.raises(UserError, match=f"500 .* row {failing[0]}"):
+        assert run(shops(100), concurrency=1, retries=0).forked == kept
+    assert len(server.calls) == sent
+
+
+@pytest.mark.parametrize(
+    "bad", [completion(GOOD, "length"), completion(None), " \n", "<think>Hm.</think>\n"]
+)
+def test_a_cut_off_or_empty_reply_is_asked_for_until_a_whole_one_comes(server, run, cache, bad):
+    server.script = lambda call: bad if call.attempt < 2 else GOOD
+    assert [run([SHOP]).forked for _ in range(4)] == [0, 0, 1, 1]
+    assert (len(server.calls), len(list(cache.iterdir()))) == (3, 2)
+
+
+def test_a_cache_with_cut_off_replies_serves_without_the_server_or_the_key(server, run, caplog):
+    server.script = lambda call: completion(GOOD, "length" if call.question == "0" else "stop")
+    result = run(shops(2))
+    server.script = lambda call: failure(503)
+    assert run(shops(2), retries=0) == run(shops(2), key_variable="FORKWISE_UNSET") == result
+    assert caplog.text.count("going on with the replies") == 2
 
 
 def test_an_unreachable_server_is_named(run):
