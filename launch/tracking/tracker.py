@@ -80,14 +80,15 @@ class Tracker:
         def send(run: Any) -> None:
             import wandb
 
-            if name == stage and parents and not run.offline:  # offline, W&B records no inputs
+            # Offline, W&B records no inputs. In a sweep, this very run made the parent.
+            if name == stage and parents and not (run.offline or self._group.in_sweep):
                 try:
                     run.use_artifact(f"{parents[0]}:latest")
                 except wandb.Error as error:
                     _log.warning("W&B does not have the model before %s (%s).", stage, error)
             artifact = wandb.Artifact(self._artifact_name(name), "model", metadata=metadata)
             artifact.add_dir(str(model), policy="immutable", skip_cache=True)
-            run.log_artifact(artifact)
+            self._group.upload(run, artifact)
 
         self._group.send(stage, send)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property
@@ -12,7 +13,10 @@ from forkwise.configs.schema import Config
 from forkwise.launch.run_folder.folder import RunFolder
 
 _PATIENCE = 30  # seconds to wait for W&B to start a run
+_TO_FINISH = 120  # seconds to wait for it to take the rest of one
+_SLOWEST_UPLOAD = 10**6  # bytes a second
 _SUMMARY_RUN = "stage-eval"  # no stage can have this name
+_OLD_MODE_NAMES = {"dryrun": "offline", "run": "online"}
 
 _log = logging.getLogger(__name__)
 
@@ -22,7 +26,8 @@ Action = Callable[[Any], object]  # takes a W&B run
 class WandbGroup:
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self._config, self._folder = config, folder
-        self._mode = config.wandb.mode
+        self.in_sweep = bool(os.environ.get("WANDB_SWEEP_ID"))
+        self._mode = _mode(config.wandb.mode, self.in_sweep)
         self._open: tuple[str, Any] | None = None
 
     @cached_property
@@ -48,21 +53,41 @@ class WandbGroup:
                 sent.parent.mkdir(exist_ok=True)
                 sent.touch()
 
+    def upload(self, run: Any, artifact: Any) -> None:
+        """Log an artifact, and wait for it, as finishing the run would cut its upload short."""
+        from wandb.sdk.artifacts.exceptions import WaitTimeoutError
+
+        logged = run.log_artifact(artifact)
+        try:
+            if self._mode == "online":
+                logged.wait(_TO_FINISH + artifact.size // _SLOWEST_UPLOAD)
+        except WaitTimeoutError:
+            _log.warning("W&B is too slow to take %s, so later stages log offline.", artifact.name)
+            self._mode = "offline"
+
     def finish(self, exit_code: int = 0) -> None:
         (_, run), self._open = self._open or ("", None), None
         try:
             if run:
                 run.finish(exit_code)
+        except TimeoutError:
+            _log.warning(
+                "W&B lacks part of a run. To send it: wandb sync %s", run.settings.sync_dir
+            )
         except Exception as error:
             self._disable(error)
 
     def _send(self, stage: str, key: str, action: Action) -> None:
-        if self._open and self._open[0] != key:
+        # A sweep gives one id to every run that its trial starts, so all stages share a run.
+        if self._open and self._open[0] != key and not self.in_sweep:
             self.finish()
         try:
             if self._mode != "disabled":
-                self._open = self._open or (key, self._start(stage, key))
-                action(self._open[1])
+                opened, run = self._open or (None, self._start(stage, key))
+                self._open = key, run
+                if opened != key:
+                    run.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
+                action(run)
         except Exception as error:
             self._disable(error)
 
@@ -76,31 +101,42 @@ class WandbGroup:
 
         config = self._config
         arguments: dict[str, Any] = {
-            "id": f"{self._id}-{_digest(key)}",
-            "name": stage,
             "group": self.name,
-            "job_type": config.stages[stage].kind if stage in config.stages else "report",
             "dir": self._folder.root,
-            "project": config.wandb.project,
-            "entity": config.wandb.entity,
             "config": asdict(config),
             "settings": wandb.Settings(
-                silent=True, console="off", init_timeout=_PATIENCE, finish_timeout=4 * _PATIENCE
+                silent=True,
+                console="off",
+                init_timeout=_PATIENCE,
+                finish_timeout=_TO_FINISH,
+                finish_timeout_raises=True,
             ),
         }
-        run = None
+        if not self.in_sweep:
+            arguments |= {
+                "id": f"{self._id}-{_digest(key)}",
+                "name": stage,
+                "job_type": config.stages[stage].kind if stage in config.stages else "report",
+                "project": config.wandb.project or os.environ.get("WANDB_PROJECT") or "forkwise",
+                "entity": config.wandb.entity,
+            }
         if self._mode == "online":
             try:
                 if wandb.login(prompt=False):
-                    run = wandb.init(mode="online", resume="allow", **arguments)
-                else:
-                    _log.warning("Not logged in to W&B (run `wandb login`), so logging offline.")
+                    return wandb.init(mode="online", resume="allow", **arguments)
+                _log.warning("Not logged in to W&B (run `wandb login`), so logging offline.")
             except (wandb.Error, OSError) as error:
                 _log.warning("W&B failed (%s), so logging offline.", error)
-        if run is None:
-            self._mode, run = "offline", wandb.init(mode="offline", **arguments)
-        run.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
-        return run
+        self._mode = "offline"
+        return wandb.init(mode="offline", **arguments)
+
+
+def _mode(setting: str, in_sweep: bool) -> str:
+    """Choose between `wandb.mode` and WANDB_MODE. If both are set, the one that sends less wins."""
+    variable = os.environ.get("WANDB_MODE", "")
+    asked = {setting, _OLD_MODE_NAMES.get(variable, variable)}
+    default = "online" if in_sweep else "offline"
+    return next((mode for mode in ("disabled", "offline", "online") if mode in asked), default)
 
 
 def _digest(text: str) -> str:

@@ -9,7 +9,82 @@ from forkwise.configs.load import load_config
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.launch.tracking.tracker import tracking
 from tests.commands import read_rows, read_stages
+from tests.launch.mock_wandb import Wandb, WandbHandler
 from tests.launch.wandb_logs import wandb_runs
+from tests.servers import listening
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    """A W&B that the user is logged in to. The client reads variables again after a teardown."""
+    with listening(WandbHandler, Wandb()) as state:
+        monkeypatch.setenv("WANDB_BASE_URL", state.url)
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+        for kind in ("CACHE", "DATA", "CONFIG"):
+            monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path / kind))
+        wandb.teardown()
+        yield state
+        state.closing.set()
+        wandb.teardown()
+
+
+@pytest.mark.parametrize(
+    ("settings", "variables", "online", "offline"),
+    [
+        ("", "", [], ["forkwise"]),
+        ("", "MODE=online PROJECT=theirs", ["theirs"], []),
+        ("wandb.mode=online wandb.project=ours", "PROJECT=theirs", ["ours"], []),
+        ("wandb.mode=online", "MODE=offline", [], ["forkwise"]),
+        ("wandb.mode=offline", "MODE=online", [], ["forkwise"]),
+        ("", "MODE=disabled", [], []),
+    ],
+)
+def test_wandbs_own_variables_apply(
+    server, tmp_path, monkeypatch, caplog, settings, variables, online, offline
+):
+    for variable in variables.split():
+        monkeypatch.setenv(*f"WANDB_{variable}".split("="))
+    with tracking(load_config("smoke", settings.split()), RunFolder(tmp_path)) as tracker:
+        tracker.log_step("sft", 1, {"loss": 1.0}, {})
+    wandb.teardown()
+    assert [run["project"] for run in server.runs] == online
+    assert [run.head.project for run in wandb_runs(tmp_path).values()] == offline
+    assert "W&B" not in caplog.text
+
+
+def test_a_sweeps_trial_is_one_online_run(server, tmp_path, monkeypatch, caplog):
+    for name, value in {"SWEEP_ID": "sweep", "RUN_ID": "trial", "PROJECT": "theirs"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)  # as `wandb agent` does
+    with tracking(load_config("smoke"), RunFolder(tmp_path)) as tracker:
+        for stage in ("sft", "grpo"):
+            tracker.log_step(stage, 1, {"loss": 1.0}, {})
+    wandb.teardown()
+    started = [(run["name"], run["sweep"], run["project"]) for run in server.runs]
+    assert started == [("trial", "sweep", "theirs")]
+    (run,) = wandb_runs(tmp_path, "run").values()
+    assert run.logged("sft/loss") == run.logged("grpo/loss") == [1.0]
+    assert "W&B" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("megabytes", "seconds"), [(60, 7), (0, 600)], ids=["large", "stalled"])
+def test_an_artifact_gets_time_by_its_size(
+    server, tmp_path, monkeypatch, caplog, megabytes, seconds
+):
+    monkeypatch.setattr("forkwise.launch.tracking.wandb._TO_FINISH", 3)
+    (model := tmp_path / "model").mkdir()
+    (model / "weights").write_bytes(bytes(1 + megabytes * 10**6))
+    server.upload_seconds = seconds
+    config = load_config("smoke", ["wandb.mode=online", "wandb.artifacts=true"])
+    with tracking(config, RunFolder(tmp_path)) as tracker:
+        tracker.log_model("sft", "sft", model, {})
+        assert server.committed == bool(megabytes)  # so the run may now delete the model
+        tracker.log_step("grpo", 1, {"loss": 1.0}, {})
+    if not megabytes:
+        assert f"wandb sync {next(tmp_path.glob('wandb/run-*'))}" in caplog.text
+    assert [*wandb_runs(tmp_path)] == ([] if megabytes else ["grpo"])
+    assert "W&B failed" not in caplog.text
 
 
 def test_online_without_a_login_stays_offline_and_a_resumed_run_keeps_its_id(

@@ -25,8 +25,8 @@ class OfflineRun:
         return [record.artifact for record in self.records if record.artifact.type == "model"]
 
 
-def wandb_runs(folder):
-    logs = folder.glob("wandb/offline-run-*/run-*.wandb")
+def wandb_runs(folder, kind="offline-run"):
+    logs = folder.glob(f"wandb/{kind}-*/run-*.wandb")
     runs = [OfflineRun(log.parent, list(_records(log))) for log in logs]
     return {run.head.display_name: run for run in runs}
 
