@@ -1,10 +1,12 @@
 """The model card of an export, which reveals nothing of the user's machine or files."""
 
+import re
 from collections.abc import Collection
 from importlib.metadata import version
 
 from huggingface_hub import EvalResult, ModelCardData
 
+from forkwise.configs.hub_ids import DatasetId, parse_dataset_id
 from forkwise.configs.schema import Export, TaskConfig
 from forkwise.data.response import Response
 from forkwise.data.rollout import Rollout
@@ -40,8 +42,19 @@ def model_card(
     metrics = last.summary["eval"]
     values = {key: metrics[key] for key in _METRICS} | {"truncation_rate": truncated_share(metrics)}
     title = f"{data} ({problem_count(metrics)})"
+    # The Hub refuses a card whose dataset's type does not have the form of an id.
+    dataset = parse_dataset_id(data) or DatasetId("forkwise-" + re.sub(r"\W+", "-", data))
     results = [
-        EvalResult("text-generation", data, title, key, round(value, 4))
+        EvalResult(
+            "text-generation",
+            dataset.repo,
+            title,
+            key,
+            round(value, 4),
+            dataset_config=dataset.config,
+            dataset_split=dataset.split,
+            dataset_revision=dataset.revision,
+        )
         for key, value in values.items()
         if value is not None
     ]

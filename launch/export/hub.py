@@ -11,12 +11,14 @@ from textwrap import shorten
 from huggingface_hub import HfApi, ModelCard, get_token, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
+from forkwise.configs.hub_ids import parse_dataset_id, split_revision
 from forkwise.configs.schema import Export
 from forkwise.data.loaders.rows import is_dataset
 from forkwise.errors import UserError
 
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|model\.gguf")
 _MODEL_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_CARD = "README.md"
 _LICENCE = ("license", "license_name", "license_link")
 
 _log = logging.getLogger(__name__)
@@ -79,32 +81,34 @@ def lineage(base: str | None) -> dict[str, str]:
     """
     if base is None:
         return {}
+    base, revision = split_revision(base)
     local = Path(base).exists() or not _MODEL_ID.fullmatch(base)
     try:
-        path = Path(base, "README.md") if local else Path(hf_hub_download(base, "README.md"))
-        card = ModelCard.load(path, ignore_metadata_errors=True).data.to_dict()
+        path = f"{base}/{_CARD}" if local else hf_hub_download(base, _CARD, revision=revision)
+        card = ModelCard.load(Path(path), ignore_metadata_errors=True).data.to_dict()
     except Exception:  # missing, unreachable or malformed: the caller says that it has no licence
-        return {"base_model": base} if not local and _is_on_hub(base) else {}
+        return {"base_model": base} if not local and _is_on_hub(base, revision) else {}
     metadata = {key: card[key] for key in _LICENCE if isinstance(card.get(key), str)}
     if not local:
         metadata["base_model"] = base
     elif _is_on_hub(ancestor := str(card.get("base_model", ""))):  # trainers write paths there too
         metadata["base_model"] = ancestor
     if not re.match("https?://", link := metadata.pop("license_link", "")):
-        link = f"https://huggingface.co/{base}/blob/main/{link}" if link and not local else ""
+        link = f"https://huggingface.co/{base}/blob/{revision}/{link}" if link and not local else ""
     return metadata | ({"license_link": link} if link else {})
 
 
 def is_public_dataset(source: str) -> bool:
     """Whether a source of problems is a Hub dataset that anyone can see."""
     with suppress(Exception):  # what the Hub does not confirm stays private
-        return is_dataset(source) and not HfApi().dataset_info(source.partition(":")[0]).private
+        if is_dataset(source) and (dataset := parse_dataset_id(source)):
+            return not HfApi().dataset_info(dataset.repo).private
     return False
 
 
-def _is_on_hub(model: str) -> bool:
+def _is_on_hub(model: str, revision: str = "main") -> bool:
     with suppress(Exception):  # not an id, unknown or unreachable
-        cached = isinstance(try_to_load_from_cache(model, "config.json"), str)
+        cached = isinstance(try_to_load_from_cache(model, "config.json", revision=revision), str)
         return cached or HfApi().repo_exists(model)
     return False
 

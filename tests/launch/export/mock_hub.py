@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from huggingface_hub import ModelCard
+
 from tests.servers import Handler
 
 TOKEN = "hf_" + "test" * 8
@@ -17,6 +19,7 @@ OWNER = "me"
 class Repo:
     files: dict = field(default_factory=dict)
     private: bool = False
+    tags: dict = field(default_factory=dict)  # other revisions, each a Repo
 
     def commit(self):
         return hashlib.sha1(repr(sorted(self.files.items())).encode()).hexdigest()
@@ -40,7 +43,7 @@ class HubHandler(Handler):
         path, body, hub = unquote(urlsplit(self.path).path), self.body(), self.server.state
         known = self.headers.get("Authorization") == f"Bearer {TOKEN}"
         if path == "/api/validate-yaml":
-            return self.reply({})
+            return self.validate(ModelCard(json.loads(body)["content"]))
         if path == "/api/repos/create":
             return self.create(hub, json.loads(body), known)
         found = re.fullmatch(
@@ -49,7 +52,11 @@ class HubHandler(Handler):
         repo = found and hub.repos.get(found[1])
         if not repo or (repo.private and not known):
             return self.reply({"error": "not found"}, 404, {"X-Error-Code": "RepoNotFound"})
-        name, action, _, file = found.groups()
+        name, action, revision, file = found.groups()
+        if action in ("resolve", "tree", "paths-info", "revision"):
+            commits = {each.commit(): each for each in (repo, *repo.tags.values())}
+            if not (repo := ({"main": repo} | repo.tags | commits).get(revision)):
+                return self.reply({"error": "no such"}, 404, {"X-Error-Code": "RevisionNotFound"})
         headers = {"X-Repo-Commit": repo.commit()}
         if action in ("auth-check", "preupload", "commit") and not name.startswith(f"{OWNER}/"):
             return self.reply({"error": "you may not write here"}, 403)
@@ -77,6 +84,12 @@ class HubHandler(Handler):
         )
 
     do_HEAD = do_POST = do_GET
+
+    def validate(self, card):
+        for result in card.data.eval_results or ():
+            if not re.fullmatch(r"([\w-]+/)?[\w.-]+", result.dataset_type):  # as the Hub does
+                return self.reply({"errors": [{"message": "dataset.type is no id"}]}, 400)
+        return self.reply({})
 
     def create(self, hub, asked, known):
         name = f"{asked['organization']}/{asked['name']}"

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
@@ -17,6 +18,7 @@ from tests.commands import Result, read_rows, read_stages
 from tests.launch.export.mock_hub import TOKEN, Hub, HubHandler, Repo
 from tests.servers import listening
 
+ROOT = Path(__file__).parents[3]
 SHORT = ["stages.sft.steps=2", "stages.grpo.steps=1", "eval.problems=2", "eval.subset=first"]
 
 
@@ -110,14 +112,16 @@ def test_a_run_from_the_hubs_model_and_dataset_goes_back_to_it(smoke, hub, pytho
     licence = b"---\nlicense: other\nlicense_name: own-terms\nlicense_link: LICENSE\n---\n"
     rows = (smoke / "traces" / "sft.jsonl").read_bytes().splitlines(keepends=True)
     splits = {"train.jsonl": b"".join(rows[:20]), "test.jsonl": b"".join(rows[20:24])}
-    hub.repos |= {"them/base": Repo(files | {"README.md": licence}), "them/sums": Repo(splits)}
-    unsplit = python("-m", "forkwise", "inspect", "them/sums")
-    assert (unsplit.code, "name them/sums:train or them/sums:test" in unsplit.err) == (2, True)
+    # Their main branches are empty, so whatever forgets the revision fails.
+    hub.repos["them/base"] = Repo(tags={"v1": Repo(files | {"README.md": licence})})
+    hub.repos["them/sums"] = Repo(tags={"v2": Repo(splits)})
+    unsplit = python("-m", "forkwise", "inspect", "them/sums@v2")
+    assert (unsplit.code, "name them/sums@v2:train or them/sums@v2:" in unsplit.err) == (2, True)
 
-    data = ["task.train=them/sums:train", "task.test=them/sums:default:test"]
+    data = ["task.train=them/sums@v2:train", "task.test=them/sums@v2:default:test"]
     export = ["export.repo=me/next", "export.public=true"]
     result = python(
-        "-m", "forkwise", "run", "smoke", "model.name=them/base", *data, *export, *SHORT
+        "-m", "forkwise", "run", "smoke", "model.name=them/base@v1", *data, *export, *SHORT
     )
 
     assert result.code == 0, result.err
@@ -132,10 +136,35 @@ def test_a_run_from_the_hubs_model_and_dataset_goes_back_to_it(smoke, hub, pytho
         "other",
         "own-terms",
     )
-    assert found.eval_results[0].dataset_type == "them/sums:default:test"
-    assert found.license_link.endswith("them/base/blob/main/LICENSE")
+    dataset = {"type": "them/sums", "config": "default", "split": "test", "revision": "v2"}
+    assert {key: getattr(found.eval_results[0], f"dataset_{key}") for key in dataset} == dataset
+    assert found.license_link.endswith("them/base/blob/v1/LICENSE")
     stored = [path for path in (tmp_path / "runs").rglob("*") if path.is_file()]
     assert not [path for path in stored if TOKEN.encode() in path.read_bytes()]
+
+
+REVISIONS = """
+import sys
+from forkwise.models.metadata import read_metadata
+from tests.commands import call
+
+assert read_metadata("them/base@v1").tasks
+assert call("eval", "them/base@v1", "powers", "--limit", 2, "--baseline", "them/base@v2") == 0
+assert call("merge", "them/base@v1", f"them/base@{sys.argv[1]}", "--out", "merged") == 0
+assert call("generate", "them/base@v3", "What is 2^2?") == 2
+"""
+
+
+@pytest.mark.slow
+def test_other_commands_take_a_tag_or_a_commit(smoke, hub, python):
+    old, new = (
+        Repo({path.name: path.read_bytes() for path in (smoke / name).iterdir()})
+        for name in ("stages/sft/model", "model")
+    )
+    hub.repos["them/base"] = Repo(tags={"v1": old, "v2": new})
+    result = python("-c", f"import sys; sys.path.append({str(ROOT)!r}){REVISIONS}", new.commit())
+    assert result.code == 0, result.err
+    assert "cannot load the model 'them/base@v3'" in result.err
 
 
 def test_a_model_that_has_changed_is_not_exported(run, forkwise):

@@ -58,6 +58,7 @@ def test_what_is_not_private_stays(private):
     card = ModelCard.load(private / "README.md")
     assert card.data.license == "mit"
     assert re.search(r"problems of private data \(3 of \d+\)", card.text)
+    assert card.data.eval_results[0].dataset_type == "forkwise-private-data"
     assert "truncation_rate" in [result.metric_type for result in card.data.eval_results]
 
 
