@@ -1,5 +1,6 @@
 """A run as a Slurm job, which saves a checkpoint before its time limit and requeues itself."""
 
+import logging
 import re
 import shlex
 import shutil
@@ -17,6 +18,12 @@ from forkwise.launch.run_folder.migrate import adopt_slurm_recipe
 from forkwise.stdout import result_stream
 
 _NAME = re.compile(r"\w[\w.,-]*", re.ASCII)  # #SBATCH lines have no reliable quoting
+_GPU_ADVICE = (
+    ". The job asks for a GPU for each rank: check launch.ranks, slurm.nodes and slurm.partition, "
+    "or set slurm.gpus=false"
+)
+
+_log = logging.getLogger(__name__)
 
 _SCRIPT = """\
 #!/bin/bash
@@ -48,7 +55,7 @@ fi
 """
 
 
-def write_script(config: Config, unset: Collection[str] = ()) -> Path:
+def write_script(config: Config, unset: Collection[str] = (), *, submitting: bool = False) -> Path:
     """Write the sbatch script and a copy of the settings, so later recipe edits do not matter."""
     slurm, folder = config.slurm, RunFolder(Path(config.run.dir).resolve())
     per_node, left_over = divmod(config.launch.ranks, slurm.nodes)
@@ -63,7 +70,6 @@ def write_script(config: Config, unset: Collection[str] = ()) -> Path:
         "job-name": "forkwise-" + re.sub(r"[^\w-]", "_", folder.root.name, flags=re.ASCII),
         "nodes": slurm.nodes,
         "ntasks-per-node": per_node,
-        "gpus-per-node": per_node,
         "mem": 0,  # all of the node's memory
         "time": round(60 * slurm.hours),
         "signal": f"B:USR1@{60 * slurm.warning_minutes}",
@@ -74,6 +80,8 @@ def write_script(config: Config, unset: Collection[str] = ()) -> Path:
             if not _NAME.fullmatch(value):
                 raise UserError(f"slurm.{key} takes letters, digits and _.,- only, not {value!r}")
             options[key] = value
+    if slurm.gpus and not (submitting and _lacks_gpu_resource()):
+        options["gpus-per-node"] = per_node
     flags = [*(f"{key}={value}" for key, value in options.items()), "exclusive", "requeue"]
     recipe, script = folder.slurm / "recipe.yaml", folder.slurm / "job.sh"
     text = _SCRIPT.format(
@@ -99,6 +107,25 @@ def submit(script: Path) -> None:
     """Call sbatch from the script's folder, where Slurm then writes the job's output."""
     if not shutil.which("sbatch"):
         raise UserError(f"sbatch is not on the PATH. The script is {script}")
-    command = ["sbatch", script.name]
-    if subprocess.run(command, cwd=script.parent, stdout=result_stream(), check=False).returncode:
-        raise UserError(f"sbatch refused {script}")
+    done = _call("sbatch", script.name, cwd=script.parent)
+    if done.returncode:
+        reason = "; ".join(done.stderr.replace("sbatch: error: ", "").strip().splitlines())
+        about_gpus = re.search("gres|gpu|node configuration", reason, re.IGNORECASE)
+        advice = _GPU_ADVICE if about_gpus and "--gpus-per-node" in script.read_text() else ""
+        raise UserError(f"Slurm refused {script}: {reason}{advice}")
+    sys.stderr.write(done.stderr)
+    result_stream().write(done.stdout)
+
+
+def _lacks_gpu_resource() -> bool:
+    """Whether no node at all has Slurm's `gpu` resource, so that asking for it must fail."""
+    if not shutil.which("sinfo"):
+        return False
+    resources = _call("sinfo", "--all", "--noheader", "--format=%G").stdout
+    if lacks := bool(resources) and "gpu" not in resources:
+        _log.warning("This cluster has no gpu resource, so the job asks only for whole nodes.")
+    return lacks
+
+
+def _call(*command: str, cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, errors="replace")

@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from tests.launch.distributed.conftest import losses, recipe, start  # noqa: F401
+
 if os.environ.get("FORKWISE_SERVICES") != "isolated":
     collect_ignore_glob = ["test_*.py"]
 
