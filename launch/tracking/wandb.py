@@ -66,10 +66,11 @@ class WandbGroup:
             self._mode = "offline"
 
     def finish(self, exit_code: int = 0) -> None:
-        (_, run), self._open = self._open or ("", None), None
+        if self._open is None:
+            return
+        (_, run), self._open = self._open, None
         try:
-            if run:
-                run.finish(exit_code)
+            run.finish(exit_code)
         except TimeoutError:
             _log.warning(
                 "W&B lacks part of a run. To send it: wandb sync %s", run.settings.sync_dir
