@@ -255,7 +255,7 @@ class Slurm:
     warning_minutes: int = _within(20, 2, 1000)  # before the limit, to end a step and save
     partition: str | None = None
     account: str | None = None
-    gpus: bool = True  # whether to ask for one GPU for each rank
+    gpus: bool = True  # whether to ask for one GPU for each rank, on a cluster that has any
 
 
 @dataclass
@@ -287,8 +287,8 @@ class Vllm:
 
 @dataclass
 class Wandb:
-    mode: Literal["offline", "online", "disabled"] = "offline"
-    project: str = "forkwise"
+    mode: Literal["auto", "offline", "online", "disabled"] = "auto"  # auto: WANDB_MODE, or offline
+    project: str | None = None  # with none, WANDB_PROJECT, or forkwise
     entity: str | None = None
     artifacts: bool = False  # every stage's model
 

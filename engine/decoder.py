@@ -29,6 +29,10 @@ class RequestError(UserError):
         self.episode = episode
 
 
+class CacheFull(RequestError):
+    """An episode alone needs more keys and values than the device has memory for."""
+
+
 class Decoder(Protocol):
     """A sampler that holds contexts. Each is a growing sequence of tokens, named by a number."""
 

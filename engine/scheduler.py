@@ -1,5 +1,6 @@
 """Runs episodes: starts children on free workers, decides races, joins, and enforces the limits."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -10,8 +11,10 @@ from forkwise.configs.schema import MAX_WIDTH, Threads
 from forkwise.data.grammar import Next, ThreadBuilder, Violation
 from forkwise.data.trace import End, Fork, Ids, Span, Status, Tag, Thread, Trace
 from forkwise.data.vocabulary import Vocabulary
-from forkwise.engine.decoder import Decoder, Request
+from forkwise.engine.decoder import CacheFull, Decoder, Request
 from forkwise.engine.episode import Episode, Sampling, ThreadState, TokenBudget
+
+_log = logging.getLogger(__name__)
 
 
 class Scheduler:
@@ -94,8 +97,15 @@ class Scheduler:
 
     def advance(self) -> set[Episode]:
         """Run one decoding step, and return the episodes that it ended."""
+        try:
+            ended = self._decoder.advance()
+        except CacheFull as full:
+            _log.warning("%s", full)
+            (episode,) = {e for e, _ in self._owners.values() if e.number == full.episode}
+            self._end(episode, Status.CONTEXT_FULL)
+            return {episode}
         stopped: dict[Episode, list[tuple[ThreadState, Next | Status]]] = {}
-        for context, span in self._decoder.advance():
+        for context, span in ended:
             episode, thread = self._owners[context]
             thread.budget.spend(thread.submitted + len(span.ids), len(episode.running))
             stopped.setdefault(episode, []).append((thread, self._record(thread, span)))
