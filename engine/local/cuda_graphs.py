@@ -1,5 +1,7 @@
 """Replaying a forward pass as a CUDA graph, which spares the launch of each of its kernels."""
 
+import gc
+import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -8,14 +10,18 @@ from torch import Tensor
 
 Replay = Callable[[], Tensor]
 
+_SYNC_ERROR = "called a synchronizing CUDA operation"  # PyTorch gives it no class of its own
+_log = logging.getLogger(__name__)
+
 
 class CudaGraphs:
-    """One graph for each input shape. A graph fixes the addresses of the weights and KV cache."""
+    """One graph for each input shape. A graph fixes the addresses of the model's weights."""
 
     def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
         self._function = function
         self._device = device
         self._graphs: dict[tuple[torch.Size, ...], tuple[list[Tensor], Replay]] = {}
+        self._capturable = True
         self._pool: tuple[int, int] | None = None  # never two replays at once, so they share memory
 
     def __call__(self, inputs: Sequence[Tensor]) -> Tensor:
@@ -37,18 +43,26 @@ class CudaGraphs:
 
     def _capture(self, run: Replay) -> Replay:
         """Warm up and capture a forward pass. Reruns only write the same KV slots again."""
+        if not self._capturable:
+            return run
         side, main = self._side_stream, torch.cuda.current_stream(self._device)
         side.wait_stream(main)
         with torch.cuda.stream(side):
-            run()  # allocates the cache and the libraries' workspaces
-            synchronizes = _synchronizes(run)
+            run()  # compiles the kernels, and allocates the libraries' workspaces
+            self._capturable = not _synchronizes(run)
         main.wait_stream(side)
-        if synchronizes:
+        if not self._capturable:
+            _log.warning("This model waits for the GPU in its forward pass: no CUDA graph is used.")
             return run
-        graph = torch.cuda.CUDAGraph()
-        # Other threads, such as NCCL's watchdog, may use the device meanwhile.
-        with torch.cuda.graph(graph, self._pool, side, "thread_local"):  # type: ignore[arg-type]
-            output = run()
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # destroying an old decoder's graph would invalidate the capture
+        try:
+            # Other threads, such as NCCL's watchdog, may use the device meanwhile.
+            with torch.cuda.graph(graph, self._pool, side, "thread_local"):  # type: ignore[arg-type]
+                output = run()
+        finally:
+            if collecting:
+                gc.enable()
         self._pool = graph.pool()
 
         def replay() -> Tensor:
@@ -64,7 +78,9 @@ def _synchronizes(run: Replay) -> bool:
     torch.cuda.set_sync_debug_mode("error")
     try:
         run()
-    except RuntimeError:
+    except RuntimeError as error:
+        if _SYNC_ERROR not in str(error):
+            raise
         return True
     finally:
         torch.cuda.set_sync_debug_mode(mode)

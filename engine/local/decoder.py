@@ -37,7 +37,10 @@ class _RunningRequest:
 
 
 class LocalDecoder:
-    """A `Decoder` that is valid until the model's weights change. Temperature 0 is greedy."""
+    """A `Decoder` that runs `model`, whose weights may change only while no context is open.
+
+    Temperature 0 is greedy.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,12 @@ class LocalDecoder:
         self._vocabulary = vocabulary
         self._temperature = temperature
         self._admission = Admission(self.cache)
-        self._runner = ModelRunner(model, self.cache, graphs=engine.compile and on_gpu)
+        self.uses_graphs = _uses_graphs(engine, model.device)
+        self._runner = ModelRunner(model, self.cache)
+        if self.uses_graphs:
+            from forkwise.engine.local.paged_runner import PagedRunner  # it needs Triton
+
+            self._runner = PagedRunner(model, self.cache)
         self._contexts: dict[int, Context] = {}
         self._running: dict[int, _RunningRequest] = {}
         self._numbers = count()
@@ -86,6 +94,8 @@ class LocalDecoder:
         self._contexts.pop(context).close(self.cache)
         span = self.peek(context)
         self._running.pop(context, None)
+        if not self._contexts:
+            self._runner.release()
         return span
 
     @torch.inference_mode()
@@ -128,6 +138,8 @@ class LocalDecoder:
         by_episode: dict[int, list[Context]] = {}
         for number in numbers:
             by_episode.setdefault(episodes[number], []).append(self._contexts[number])
+        if self.cache.limit is None:
+            self.cache.set_limit(self._runner.max_slots())
         served, unread = self._admission.admit(by_episode, self._contexts.values())
         numbers = [number for number in numbers if episodes[number] in served]
         lasts = [self._contexts[number].segments[-1] for number in numbers]
@@ -149,3 +161,7 @@ class LocalDecoder:
         if greedy:
             chosen[greedy] = log_probs[greedy].max(1, keepdim=True).indices
         return chosen
+
+
+def _uses_graphs(engine: Engine, device: torch.device) -> bool:
+    return engine.compile and device.type == "cuda"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from array import array
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from forkwise.data.packing import Segment
+from forkwise.engine.decoder import CacheFull
 from forkwise.models.attention.tiles import TokenRange, power_of_two
 
 # An episode is admitted only if every thread can then go on for this many steps. With no headroom,
@@ -22,11 +24,28 @@ class KVCache:
     """A pool of KV slots. It allocates `initial_slots` (by default all), and doubles as needed."""
 
     def __init__(self, capacity: int, initial_slots: int | None = None) -> None:
-        self.capacity = capacity
+        self._usual_capacity = capacity
         self._initial = initial_slots or capacity
+        self._layers: list[Tensor] = []  # each [allocated, H, D of keys + D of values]
+        self.reset()
+
+    def reset(self) -> None:
+        """Go back to the first size. No slot may be in use."""
+        self.capacity = self._usual_capacity  # an episode that overflows it alone raises it
+        self.limit: int | None = None  # on the capacity, once the device's memory is known
         self.peak = 0  # the most slots in use at once; no later slot has been touched
         self._free: list[int] = []
-        self._layers: list[Tensor] = []  # each [allocated, H, D of keys + D of values]
+
+    def set_limit(self, slots: int) -> None:
+        self.limit, self.capacity = slots, min(self.capacity, slots)
+
+    def grow(self, needed: int) -> bool:
+        """Raise the capacity until `needed` slots are free. Return whether the limit allows it."""
+        limit = sys.maxsize if self.limit is None else self.limit
+        if self.capacity - self.room() + needed > limit:
+            return False
+        self.capacity = min(self.capacity + max(needed, self.capacity // 4), limit)
+        return True
 
     def room(self) -> int:
         return self.capacity - self.peak + len(self._free)
@@ -69,6 +88,7 @@ class CachedSegment(Segment):
     slots: array[int]  # of the tokens that have been read
     tokens: list[int] = field(default_factory=list)
     references: int = 1
+    device_slots: Tensor | None = None  # a copy of `slots`, for paged attention
 
     def drop(self, cache: KVCache) -> None:
         cache.release(self.slots.tolist())
@@ -132,25 +152,31 @@ class Admission:
         Return them with their unread tokens, which now have slots, in an order fit for reading.
         """
         cache, before, threads = self._cache, self._served, 0
-        self._served = set()
+        served: set[int] = set()
         to_read: dict[CachedSegment, TokenRange] = {}
         for episode in sorted(by_episode):
             seen = (segment for context in by_episode[episode] for segment in context.segments)
             unread = {s: n for s in seen if (n := len(s.tokens) - len(s.slots))}
             needed = sum(unread.values())
             threads += len(by_episode[episode])
-            if self._served and episode not in before:
+            if served and episode not in before:
                 if needed + threads * _HEADROOM > cache.room():
                     break
             elif needed > cache.room() and not self._evict(needed, episode, contexts):
-                if self._served:
+                if served:
                     break
-                cache.capacity += max(needed, cache.capacity // 4)  # alone, so nothing can wait
-            self._served.add(episode)
+                if not cache.grow(needed):  # it is alone, so nothing can wait
+                    raise CacheFull(
+                        f"an answer was cut short: the GPU's free memory holds the keys and "
+                        f"values of {cache.limit:,} tokens, and it needs more",
+                        episode,
+                    )
+            served.add(episode)
             for segment, tokens in unread.items():
                 to_read[segment] = TokenRange(segment, len(segment.slots), len(segment.tokens))
                 segment.slots.extend([cache.take() for _ in range(tokens)])
-        return self._served, to_read
+        self._served = served
+        return served, to_read
 
     def _evict(self, needed: int, episode: int, contexts: Collection[Context]) -> bool:
         """Evict the latest episodes until `needed` slots are free. Return whether they are."""

@@ -112,10 +112,10 @@ def group_by_width(tiles: Sequence[Tile], height: int) -> list[list[int]]:
     return [sorted(group) for group in groups]
 
 
-def stack(tiles: Sequence[Tile], device: torch.device, width: int = 0, segments: int = 0) -> Tiles:
-    """Turn tiles of equal height into tensors. K and S are at least `width` and `segments`."""
-    width = max(width, *(tile.width for tile in tiles))
-    segments = max(segments, *(len(tile.lengths) + 1 for tile in tiles))
+def stack(tiles: Sequence[Tile], device: torch.device) -> Tiles:
+    """Turn tiles of equal height into tensors."""
+    width = max(tile.width for tile in tiles)
+    segments = max(len(tile.lengths) + 1 for tile in tiles)
     keys = array("q")
     key_spans: list[int] = []  # three numbers each: column, first position, length
     query_spans: list[int] = []  # likewise, with the range's row in place of a column

@@ -1,17 +1,21 @@
 """Rollouts on forkwise's own engine, which decodes on each rank's copy of the policy."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
+from torch import nn
 
 from forkwise.engine.decoder import Decoder
+from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.models.precision import compute_dtype
 from forkwise.rl.distributed.gather import InferenceModel
 from forkwise.rl.rollouts import RolloutWorker
 
 
 class LocalRollouts:
+    """A decoder with CUDA graphs is kept for the whole stage, and so is its copy of the weights."""
+
     max_weight: float | None = None
 
     def __init__(
@@ -23,12 +27,26 @@ class LocalRollouts:
     ) -> None:
         self._model, self._worker, self._device = model, worker, device
         self._new_decoder = new_decoder
+        self._kept: tuple[nn.Module, Decoder] | None = None
+        self._weights = ExitStack()
 
     @contextmanager
     def decoder(self) -> Iterator[Decoder]:
         worker, engine = self._worker, self._worker.spec.engine
-        with self._model.filled(compute_dtype(engine), self._device) as model:
-            yield self._new_decoder(model, worker.vocabulary, worker.stage.temperature, engine)
+        dtype = compute_dtype(engine)
+        if self._kept:
+            model, decoder = self._kept
+            for name, weight in self._model.weights(dtype):
+                model.get_parameter(name).data.copy_(weight)  # where the graphs read it
+            yield decoder
+            return
+        with ExitStack() as weights:
+            model = weights.enter_context(self._model.filled(dtype, self._device))
+            decoder = self._new_decoder(model, worker.vocabulary, worker.stage.temperature, engine)
+            if isinstance(decoder, LocalDecoder) and decoder.uses_graphs:
+                self._kept, self._weights = (model, decoder), weights.pop_all()
+            yield decoder
 
     def close(self) -> None:
-        """Do nothing, since nothing outlives a step."""
+        self._kept = None
+        self._weights.close()
