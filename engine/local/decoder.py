@@ -52,12 +52,12 @@ class LocalDecoder:
         engine = engine or Engine()
         self.context_length = context_length(model.config)
         self.device = model.device
-        on_gpu = model.device.type == "cuda"
+        self.uses_graphs = _uses_graphs(engine, model.device)
+        on_gpu = self.uses_graphs or model.device.type == "cuda"
         self.cache = KVCache(engine.cache_tokens, _INITIAL_GPU_SLOTS if on_gpu else None)
         self._vocabulary = vocabulary
         self._temperature = temperature
         self._admission = Admission(self.cache)
-        self.uses_graphs = _uses_graphs(engine, model.device)
         self._runner = ModelRunner(model, self.cache)
         if self.uses_graphs:
             from forkwise.engine.local.paged_runner import PagedRunner  # it needs Triton

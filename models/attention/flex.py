@@ -1,26 +1,21 @@
-"""Tree attention for training on a GPU: block-sparse, by PyTorch's flex_attention.
-
-Lengths are padded to powers of two, so that few kernels are compiled. Empty blocks cost nothing.
-"""
+"""Tree attention for training on a GPU: block-sparse, by PyTorch's flex_attention."""
 
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import pad
 
 from forkwise.data.packing import Layout
+from forkwise.models.attention.block_mask import TreeMask
 from forkwise.models.attention.sdpa import TiledAttention, Variant
-from forkwise.models.attention.tiles import power_of_two
 
-BLOCK = 128
-_MIN_PADDED = 1024  # for the number of tokens, and for that of segments
 _MIN_HEAD_DIM = 16  # that the kernel takes
 _RECOMPILE_LIMIT = 256  # past this limit, torch.compile would fall back to a dense mask
+_ROOMY_GPUS = {(8, 0), (9, 0), (10, 0)}  # A100, H100 and B200, which have more shared memory
 
 
 class FlexAttention:
@@ -30,59 +25,50 @@ class FlexAttention:
         self, layout: Layout, fallback: Callable[[], TiledAttention], device: torch.device
     ) -> None:
         self._fallback = cache(fallback)
-        self._masks: dict[int | None, BlockMask] = {}
-        numbers = {segment: number for number, segment in enumerate(layout.segments.values())}
-        self._length = power_of_two(len(layout.ids), _MIN_PADDED)
-        count = power_of_two(len(numbers) + 1, _MIN_PADDED)
-        sees = np.zeros((count, count), dtype=np.bool_)
-        segments = np.full(self._length, count - 1)  # padding sees nothing, and is not seen
-        positions = np.zeros(self._length, dtype=np.int64)
-        covers = np.zeros((count, self._length // BLOCK), dtype=np.bool_)
-        self._blocks = np.zeros((self._length // BLOCK,) * 2, dtype=np.bool_)
-        for segment, number in numbers.items():
-            first, stop = segment.slots[0], segment.slots[-1] + 1
-            segments[first:stop] = number
-            positions[first:stop] = segment.position + np.arange(stop - first)
-            own = slice(first // BLOCK, (stop - 1) // BLOCK + 1)
-            covers[number, own] = True
-            seen = [number, *(numbers[other] for other in segment.sees)]
-            sees[number, seen] = True
-            self._blocks[own] |= covers[seen].any(0)
-        self._tables = [torch.from_numpy(x).to(device) for x in (sees, segments, positions)]
-
-    def block_mask(self, window: int | None) -> BlockMask:
-        if window not in self._masks:
-            sees, segments, positions = self._tables
-            oldest = positions - (window or self._length)
-
-            def allowed(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-                in_reach = (key <= query) & (positions[key] > oldest[query])
-                return sees[segments[query], segments[key]] & in_reach
-
-            blocks = torch.from_numpy(np.tril(self._blocks)).to(sees.device)[None, None].int()
-            self._masks[window] = BlockMask.from_kv_blocks(
-                blocks.sum(3, dtype=torch.int32),
-                blocks.argsort(dim=3, descending=True, stable=True).int(),
-                BLOCK_SIZE=BLOCK,
-                mask_mod=allowed,
-            )
-        return self._masks[window]
+        mask = TreeMask(layout, device)
+        self._length, self._block_mask = mask.length, cache(mask.blocks)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         if variant.sinks is not None or min(key.shape[3], value.shape[3]) < _MIN_HEAD_DIM:
             return self._fallback().attend(query, key, value, variant)
         tokens = query.shape[2]
-        padding = 0, 0, 0, self._length - tokens
-        padded = [pad(x, padding).contiguous() for x in (query, key, value)]
+        # The output is laid out as the query is. Token by token, the next layer needs no copy.
+        padding = 0, 0, 0, 0, 0, self._length - tokens
+        padded = [pad(x.transpose(1, 2), padding).contiguous() for x in (query, key, value)]
         with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT):
             output: Tensor = _kernel()(
-                *padded,
+                *(x.transpose(1, 2) for x in padded),
                 score_mod=_softcap_mod(variant.softcap) if variant.softcap else None,
-                block_mask=self.block_mask(variant.window),
+                block_mask=self._block_mask(variant.window),
                 scale=variant.scale,
                 enable_gqa=key.shape[1] != query.shape[1],
+                kernel_options=_tiles(query, max(key.shape[3], value.shape[3])),
             )
-        return output[:, :, :tokens].transpose(1, 2).contiguous()
+        return output.transpose(1, 2)[:, :tokens].contiguous()
+
+
+def _tiles(query: Tensor, head_dim: int) -> dict[str, int]:
+    """Choose tiles that fit a 24 GB card's shared memory. With our mask, PyTorch's do not."""
+    if query.dtype == torch.float32 or head_dim > 256:
+        rows, keys, short, long, stages = 32, 16, 16, 16, 1
+    elif head_dim > 128:
+        rows, keys, short, long, stages = 64, 32, 32, 32, 2
+    elif torch.cuda.get_device_capability(query.device) not in _ROOMY_GPUS:
+        rows, keys, short, long, stages = 128, 32, 32, 64, 2
+    else:
+        return {}
+    return {
+        "fwd_BLOCK_M": rows,
+        "fwd_BLOCK_N": keys,
+        "fwd_num_warps": 8 if rows == 128 else 4,
+        # The backward pass holds a long tile of keys for short ones of queries, then the reverse.
+        "bwd_BLOCK_M1": short,
+        "bwd_BLOCK_N1": long,
+        "bwd_BLOCK_M2": long,
+        "bwd_BLOCK_N2": short,
+        "bwd_num_warps": 4,
+        "num_stages": stages,
+    }
 
 
 @cache
