@@ -13,7 +13,8 @@ BUCKET = 20_000_000  # elements; DeepSpeed's own default takes 2 GB whatever the
 
 # Only the recipe sets these: checkpoints, the planner and parity with one process rely on them.
 _RECIPE_KEYS = (
-    *("optimizer", "scheduler", "gradient_clipping", "fp16", "bf16", "amp", "torch_autocast"),
+    *("optimizer", "scheduler", "gradient_clipping"),
+    *("fp16", "bf16", "bfloat16", "amp", "torch_autocast", "data_types"),
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
 )
 _OFFLOADS = {"offload_optimizer": "offload_optimizer", "offload_parameters": "offload_param"}
@@ -27,6 +28,11 @@ _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _log = logging.getLogger(__name__)
 
 
+def zero_stage(sharding: Sharding, *, bfloat16: bool) -> int:
+    """The ZeRO stage that runs. Only from stage 1 does DeepSpeed give out its float32 masters."""
+    return max(sharding.zero, int(bfloat16))
+
+
 def deepspeed_config(sharding: Sharding, *, bfloat16: bool) -> dict[str, Any]:
     """Build the DeepSpeed configuration for a sharding. The trainer fills in what is "auto"."""
     user = _read(sharding.deepspeed) if sharding.deepspeed else {}
@@ -35,13 +41,15 @@ def deepspeed_config(sharding: Sharding, *, bfloat16: bool) -> dict[str, Any]:
         # By default small tensors stay whole on every rank, and a small model is all small tensors.
         zero["stage3_param_persistence_threshold"] = 0
     zero |= {key: {"device": "cpu"} for name, key in _OFFLOADS.items() if getattr(sharding, name)}
+    zero |= user.get("zero_optimization", {}) | {"stage": zero_stage(sharding, bfloat16=bfloat16)}
     config = {
         # DeepSpeed's own Adam for CPUs takes minutes to compile, and keeps its state otherwise.
         "zero_force_ds_cpu_optimizer": False,
         **{key: value for key, value in user.items() if key not in _RECIPE_KEYS},
-        "zero_optimization": zero | user.get("zero_optimization", {}) | {"stage": sharding.zero},
-        # DeepSpeed's own bf16 mode would save rounded weights, and so lose a small RL update.
-        "torch_autocast": {"enabled": bfloat16, "dtype": "bfloat16"},
+        "zero_optimization": zero,
+        "bf16": {"enabled": bfloat16},
+        # A step has tens of micro-batches, and a sum in bfloat16 would drop much of the later ones.
+        "data_types": {"grad_accum_dtype": "fp32"},
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto",
         "gradient_clipping": "auto",

@@ -265,6 +265,7 @@ class Sharding:
     offload_optimizer: bool = False
     offload_parameters: bool = False
     recompute: bool = False  # activations, in the backward pass
+    mlp_tiles: int = _within(1, 1, 32)  # the parts of a micro-batch that an MLP takes in turn
     deepspeed: str | None = None  # the user's own JSON file
 
 
@@ -346,5 +347,6 @@ class Config:
 
     def uses_deepspeed(self) -> bool:
         """Whether stages train in worker processes. vLLM needs one, as it takes over a process."""
-        asked = self.sharding.zero > 0 or self.sharding.deepspeed is not None
+        asked = self.sharding.zero > 0 or self.sharding.mlp_tiles > 1
+        asked = asked or self.sharding.deepspeed is not None
         return asked or self.launch.ranks > 1 or self.vllm.mode != "none"

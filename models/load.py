@@ -96,6 +96,11 @@ def save_model(
 ) -> None:
     """Write a model folder that plain transformers prompts and stops as forkwise does."""
     model.save_pretrained(folder)
+    write_side_files(folder, vocabulary, metadata)
+
+
+def write_side_files(folder: Path, vocabulary: ModelVocabulary, metadata: ModelMetadata) -> None:
+    """Add the tokenizer, the stop tokens and forkwise's settings to a saved model."""
     vocabulary.tokenizer.save_pretrained(folder)
     write_stop_tokens(folder, vocabulary)
     write_metadata(folder, metadata)

@@ -56,7 +56,9 @@ def collate(layout: Layout, device: torch.device, engine: Engine | None = None) 
         layout.sources,
         layout.targets,
     )
-    ids, position_ids, sources, targets = map(partial(torch.tensor, device=device), columns)
+    ids, position_ids, sources, targets = map(
+        partial(torch.tensor, dtype=torch.long, device=device), columns
+    )
     return PackedBatch(ids, position_ids, attention, sources, targets)
 
 

@@ -1,4 +1,4 @@
-"""Where a model runs, and in which number format. Stored and trained weights stay in float32."""
+"""Where a model runs, and in which number format. Trained weights are stored in float32."""
 
 import gc
 

@@ -1,17 +1,34 @@
 """The arguments that TRL's SFT and GRPO trainers have in common."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+from transformers import TrainingArguments
 
 from forkwise.configs.deepspeed import deepspeed_config
 from forkwise.models.precision import compute_dtype
 from forkwise.rl.spec import StageSpec
+from forkwise.rl.trl_patches import keep_to_one_device
+
+Arguments = TypeVar("Arguments", bound=TrainingArguments)
 
 
-def trainer_arguments(spec: StageSpec) -> dict[str, Any]:
-    stage, sharded = spec.stage, spec.uses_deepspeed
+def trainer_arguments(kind: Callable[..., Arguments], spec: StageSpec, **own: Any) -> Arguments:
+    """Build a trainer's config of some `kind`, from a stage's settings and the trainer's `own`."""
     bfloat16 = compute_dtype(spec.engine) == torch.bfloat16
+    deepspeed = deepspeed_config(spec.sharding, bfloat16=bfloat16) if spec.uses_deepspeed else {}
+    precision = deepspeed.pop("bf16", None)
+    arguments = kind(**_common(spec) | {"deepspeed": deepspeed or None} | own)
+    if precision:  # set afterwards, as transformers refuses `bf16` to DeepSpeed's CPU ranks
+        arguments.bf16, arguments.hf_deepspeed_config.config["bf16"] = bfloat16, precision
+        arguments.hf_deepspeed_config.trainer_config_process(arguments)
+    keep_to_one_device(arguments)
+    return arguments
+
+
+def _common(spec: StageSpec) -> dict[str, Any]:
+    stage, sharded = spec.stage, spec.uses_deepspeed
     return {
         "output_dir": str(spec.out),
         "seed": spec.seed,
@@ -24,9 +41,8 @@ def trainer_arguments(spec: StageSpec) -> dict[str, Any]:
             "num_decay_steps": round(stage.decay_share * stage.steps),
             "decay_type": "linear",
         },
-        "deepspeed": deepspeed_config(spec.sharding, bfloat16=bfloat16) if sharded else None,
         "accelerator_config": {"use_configured_state": sharded},
-        "bf16": False,  # the trainers enter autocast themselves
+        "bf16": False,  # without DeepSpeed, the trainers enter autocast themselves
         "activation_checkpointing": spec.sharding.recompute,
         "use_cpu": not sharded and not torch.cuda.is_available(),
         "dataloader_pin_memory": False,

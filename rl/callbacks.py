@@ -11,9 +11,19 @@ from transformers import TrainerCallback
 
 from forkwise.errors import Paused, UserError
 from forkwise.rl.checkpoint import StageProgress, latest_checkpoint, read_progress
-from forkwise.rl.checkpoint_tensors import load_optimizer, save_checkpoint
+from forkwise.rl.checkpoint_tensors import load_masters, load_optimizer, save_checkpoint
 from forkwise.rl.distributed.world import World
 from forkwise.rl.spec import Log, StageSpec
+
+
+class MastersCallback(TrainerCallback):
+    """Starts DeepSpeed's float32 masters from the stored weights, so that no stage rounds them."""
+
+    def __init__(self, exact: dict[str, torch.Tensor], world: World) -> None:
+        self._exact, self._world = exact, world
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        load_masters(self._exact, kwargs["model"], self._world)
 
 
 class CheckpointCallback(TrainerCallback):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from forkwise.errors import UserError
 from forkwise.rl.checkpoint import StageProgress, checkpoint_output, damaged, prune_checkpoints
-from forkwise.rl.distributed.gather import gather_param, gather_tp_shards, tp_shard
+from forkwise.rl.distributed.gather import gather_master, gather_tp_shards, tp_shard
 from forkwise.rl.distributed.world import World
 from forkwise.rl.distributed.zero import unwrap_optimizer
 from forkwise.storage.files import flush
@@ -38,7 +38,7 @@ def save_checkpoint(
         for start in range(0, len(trainable), world.size):
             mine = {}
             for rank, (name, parameter) in enumerate(trainable[start : start + world.size]):
-                tensors = {"weight": gather_param(name, parameter, world)}
+                tensors = {"weight": gather_master(name, parameter, world)}
                 for key, value in _optimizer_state(parameter, unwrap_optimizer(optimizer)).items():
                     tensors[key] = gather_tp_shards(name, value, world) if value.ndim else value
                 if rank == world.rank:
@@ -54,11 +54,23 @@ def save_checkpoint(
         prune_checkpoints(checkpoints)
 
 
-@torch.no_grad()
 def load_weights(folder: Path, model: nn.Module) -> None:
-    """Load a checkpoint's weights into a model that is not yet sharded."""
+    """Map a checkpoint's weights into a model that is not yet on its device."""
     for name, parameter in _trainable(model):
-        parameter.copy_(_read(folder, name)["weight"])
+        parameter.data = _read(folder, name)["weight"]
+
+
+def exact_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Keep hold of the weights that are to be trained, before they are cast to bfloat16."""
+    return {name: parameter.data for name, parameter in _trainable(model)}
+
+
+def load_masters(exact: dict[str, Tensor], model: nn.Module, world: World) -> None:
+    """Move `exact` into DeepSpeed's float32 masters, which it has made from the rounded weights."""
+    for name, parameter in _trainable(model):
+        weight = exact.pop(name)
+        if parameter.dtype != torch.float32:
+            _set_partition(parameter, None, tp_shard(name, weight, world), world)
 
 
 def load_optimizer(folder: Path, model: nn.Module, optimizer: Any, world: World) -> None:
@@ -66,17 +78,17 @@ def load_optimizer(folder: Path, model: nn.Module, optimizer: Any, world: World)
     inner = unwrap_optimizer(optimizer)
     for name, parameter in _trainable(model):
         state = {
-            key: (tp_shard(name, t, world) if t.ndim else t).to(parameter.device).clone()
+            key: tp_shard(name, t, world) if t.ndim else t
             for key, t in _read(folder, name).items()
             if key != "weight"
         }
         if not _is_partitioned(parameter):
-            inner.state[parameter].update(state)
+            inner.state[parameter] |= {k: t.to(parameter.device).clone() for k, t in state.items()}
         elif state:
             if not inner.state:
                 _allocate_adam_state(optimizer.optimizer, state["step"])
             for key in _MOMENTS:
-                _set_moment(parameter, key, state[key], world)
+                _set_partition(parameter, key, state[key], world)
 
 
 def check_finite(name: str, tensors: Iterable[Tensor]) -> None:
@@ -103,25 +115,30 @@ def _optimizer_state(parameter: nn.Parameter, inner: torch.optim.Optimizer) -> d
     return {"step": next(iter(inner.state.values()))["step"], **moments}
 
 
-def _set_moment(parameter: Any, key: str, value: Tensor, world: World) -> None:
-    from deepspeed.utils import safe_set_full_optimizer_state, safe_set_local_optimizer_state
+def _set_partition(parameter: Any, key: str | None, value: Tensor, world: World) -> None:
+    """Set this rank's part of one of Adam's moments, or with no `key` of the float32 master."""
+    from deepspeed import utils
 
     if not hasattr(parameter, "ds_id"):
-        safe_set_full_optimizer_state(parameter, value, key)
+        parameter.set_full_hp_param(value, key)
         return
-    # Under ZeRO-3 that call reads past the end of a tensor that the ranks do not divide.
+    # ZeRO-3's call for a full tensor reads past the end of one that the ranks do not divide.
     size = parameter.ds_tensor.numel()
     piece = value.flatten()[world.group * size :][:size]
-    safe_set_local_optimizer_state(parameter, nn.functional.pad(piece, (0, size - len(piece))), key)
+    piece = nn.functional.pad(piece, (0, size - len(piece)))
+    if key:
+        utils.safe_set_local_optimizer_state(parameter, piece, key)
+    else:
+        utils.safe_set_local_fp32_param(parameter, piece)
 
 
 def _allocate_adam_state(zero: Any, step: Tensor) -> None:
     """Create the state that Adam would make in its first step. Each partition counts steps."""
-    pieces = getattr(zero, "fp32_partitioned_groups_flat", None)
-    for piece in pieces or zero.single_partition_of_fp32_groups:
+    stage3 = getattr(zero, "fp32_partitioned_groups_flat", None)
+    for piece in stage3 or [p for group in zero.optimizer.param_groups for p in group["params"]]:
         moments = {key: torch.zeros_like(piece) for key in _MOMENTS}
         zero.optimizer.state[piece] = {"step": step.to(piece.device, copy=True), **moments}
-    if not pieces:
+    if not stage3:
         zero._lazy_init_hp_params_optimizer_state()
 
 

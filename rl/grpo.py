@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from torch import Tensor
+from torch.nn.functional import pad
 from trl import GRPOConfig
 from trl.models import prepare_deepspeed
 
@@ -36,7 +37,7 @@ from forkwise.rl.lora import lora_disabled
 from forkwise.rl.microbatches import accumulate_loss
 from forkwise.rl.rollouts import RolloutWorker
 from forkwise.rl.spec import StageSpec
-from forkwise.rl.trl_patches import RolloutTrainer, keep_to_one_device
+from forkwise.rl.trl_patches import RolloutTrainer
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,6 @@ class TreeGRPOTrainer(RolloutTrainer):
         super().__init__(model, args, steps, processing_class=vocabulary.tokenizer, **kwargs)
         if reference is not None and self.is_deepspeed_enabled:
             reference = prepare_deepspeed(reference, self.accelerator)
-        elif reference is not None:
-            reference = reference.to(self.accelerator.device).eval()
         self._reference = reference
         self.rollout_engine: RolloutEngine = (
             LocalRollouts(inference_model, worker, self.accelerator.device, new_decoder)
@@ -111,7 +110,7 @@ class TreeGRPOTrainer(RolloutTrainer):
             scores = token_scores(
                 model, batch, vocabulary, stage.temperature, reference=reference, statistic=entropy
             )
-            gap = (scores.logprobs - batch.sampler_logprobs).abs().max()
+            gap = pad(scores.logprobs - batch.sampler_logprobs, (0, 1)).abs().max()  # may be empty
             sums = scores.kl.sum(), scores.statistic.sum()
             statistics[indices[0]] = torch.stack([gap, *sums]).detach()
             return grpo_loss(batch, scores, tokens, stage.kl, max_weight)
@@ -141,8 +140,9 @@ class TreeGRPOTrainer(RolloutTrainer):
 def grpo_config(spec: StageSpec, **changes: Any) -> GRPOConfig:
     """Build TRL's config for a stage. Only the benchmark's stock trainer uses its loss settings."""
     assert isinstance(spec.stage, GrpoStage)
-    arguments = GRPOConfig(
-        **trainer_arguments(spec) | changes,
+    return trainer_arguments(
+        GRPOConfig,
+        spec,
         num_generations=spec.stage.rollouts,
         temperature=spec.stage.temperature,
         shuffle_dataset=False,
@@ -151,9 +151,8 @@ def grpo_config(spec: StageSpec, **changes: Any) -> GRPOConfig:
         beta=0.0,
         router_aux_loss_coef=0.0,
         disable_dropout=True,
+        **changes,
     )
-    keep_to_one_device(arguments)
-    return arguments
 
 
 def _with_advantages(batch: PackedBatch, rollouts: Sequence[Rollout]) -> GrpoBatch:
@@ -163,5 +162,5 @@ def _with_advantages(batch: PackedBatch, rollouts: Sequence[Rollout]) -> GrpoBat
         for span in sampled_spans(rollout.response.trace.root)
         for logprob in span.logprobs
     ]
-    advantages, logprobs = torch.tensor(by_token, device=batch.ids.device).unbind(1)
+    advantages, logprobs = torch.tensor(by_token, device=batch.ids.device).view(-1, 2).unbind(1)
     return GrpoBatch(**vars(batch), advantages=advantages, sampler_logprobs=logprobs)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 from accelerate import Accelerator
@@ -36,7 +37,7 @@ def accumulate_loss(
         start = time.perf_counter()
         indices, layout = microbatches[min(number, len(microbatches) - 1)]
         batch = collate(layout, device, engine)
-        with autocast(engine, device):
+        with nullcontext() if spec.uses_deepspeed else autocast(engine, device):
             loss = loss_of([share[i] for i in indices], batch) * (number < len(microbatches))
         if number < count - 1:
             accelerator.sync_gradients = False

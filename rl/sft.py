@@ -19,7 +19,7 @@ from forkwise.rl.arguments import trainer_arguments
 from forkwise.rl.distributed.world import World
 from forkwise.rl.microbatches import accumulate_loss
 from forkwise.rl.spec import StageSpec
-from forkwise.rl.trl_patches import StepwiseTrainer, keep_to_one_device
+from forkwise.rl.trl_patches import StepwiseTrainer
 
 
 def sft_loss(logprobs: Tensor, tokens: float) -> Tensor:
@@ -38,8 +38,7 @@ class TreeSFTTrainer(StepwiseTrainer, SFTTrainer):
         **kwargs: Any,
     ) -> None:
         self.spec, self.vocabulary, self.world = spec, vocabulary, world
-        args = SFTConfig(**trainer_arguments(spec), dataset_kwargs={"skip_prepare_dataset": True})
-        keep_to_one_device(args)
+        args = trainer_arguments(SFTConfig, spec, dataset_kwargs={"skip_prepare_dataset": True})
         tokenizer = vocabulary.tokenizer
         super().__init__(model, args, train_dataset=steps, processing_class=tokenizer, **kwargs)
 

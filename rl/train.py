@@ -1,9 +1,11 @@
 """Training one stage, from one model folder to another, on this rank."""
 
 import os
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from datasets import Dataset
@@ -15,14 +17,17 @@ from forkwise.engine.decoder import Decoder
 from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.models.attention.interface import use_tree_attention
 from forkwise.models.context import usable_prompts
-from forkwise.models.load import load_model, save_model
+from forkwise.models.load import load_model, write_side_files
 from forkwise.models.metadata import read_metadata
-from forkwise.rl.callbacks import CheckpointCallback
+from forkwise.models.precision import compute_dtype
+from forkwise.models.save import Weights, save_in_pieces
+from forkwise.rl.callbacks import CheckpointCallback, MastersCallback
 from forkwise.rl.checkpoint import latest_checkpoint
-from forkwise.rl.checkpoint_tensors import check_finite, load_weights
+from forkwise.rl.checkpoint_tensors import check_finite, exact_weights, load_weights
 from forkwise.rl.distributed.gather import InferenceModel
+from forkwise.rl.distributed.placement import place, tile_mlps
 from forkwise.rl.distributed.world import World
-from forkwise.rl.distributed.zero import ShardSizes, partition, shard_sizes
+from forkwise.rl.distributed.zero import ShardSizes, shard_sizes
 from forkwise.rl.grpo import TreeGRPOTrainer
 from forkwise.rl.lora import add_lora
 from forkwise.rl.muon import Muon
@@ -49,12 +54,12 @@ def train_stage(
             trainer.rollout_engine.close()
     assert trainer.model is not None
     sizes = shard_sizes(trainer.model, trainer.optimizer, world.size)
-    device = torch.device("cpu") if world.rank == 0 else None
-    with inference_model.filled(torch.float32, device) as model:
-        if world.rank == 0:
-            check_finite(f"stages.{spec.name}", model.parameters())
-            metadata = read_metadata(spec.start).trained_on(spec.tasks)
-            save_model(spec.out, model, vocabulary, metadata)
+    weights = _finite(inference_model.masters(), spec.name)
+    if world.rank == 0:
+        save_in_pieces(spec.out, inference_model.skeleton, weights)
+        write_side_files(spec.out, vocabulary, read_metadata(spec.start).trained_on(spec.tasks))
+    else:
+        deque(weights, maxlen=0)  # each is gathered from all ranks
     return sizes
 
 
@@ -68,7 +73,7 @@ def build_trainer(
     model, vocabulary = _load(spec.start)
     usable, _ = usable_prompts(spec.problems, model.config, vocabulary, f"stages.{spec.name}")
     spec = replace(spec, problems=usable)  # the others were reported when the run began
-    inference_model = InferenceModel(model, world)
+    inference_model = InferenceModel(model, world, lora=bool(spec.lora.rank))
     if spec.lora.rank:
         torch.manual_seed(spec.seed)
         add_lora(model, spec.lora, list(vocabulary.tags))
@@ -77,9 +82,15 @@ def build_trainer(
     steps_done = int(checkpoint.name) if checkpoint else 0
     steps = Dataset.from_dict({"indices": step_indices(spec)[steps_done:]})
     optimizers = Muon(model, stage.learning_rate) if stage.optimizer == "muon" else None, None
-    partition(model, spec.sharding)
+    masters = MastersCallback(exact_weights(model), world)
+    # Without DeepSpeed the parameters are the float32 masters themselves, under autocast.
+    dtype = compute_dtype(spec.engine) if spec.uses_deepspeed else torch.float32
+    place(model, spec.sharding, dtype)
+    if spec.sharding.mlp_tiles > 1:
+        tile_mlps(model, spec.sharding.mlp_tiles)
+    common: dict[str, Any] = {"optimizers": optimizers, "callbacks": [masters]}
     if not isinstance(stage, GrpoStage):
-        sft = TreeSFTTrainer(model, spec, vocabulary, world, steps, optimizers=optimizers)
+        sft = TreeSFTTrainer(model, spec, vocabulary, world, steps, **common)
         return sft, inference_model, vocabulary
 
     (task,) = spec.tasks
@@ -87,14 +98,18 @@ def build_trainer(
     worker = RolloutWorker(spec, load_task(task.name, task.options), vocabulary, world, reward)
     reference = None
     if stage.kl and not spec.lora.rank:
-        partition(reference := _load(spec.start)[0], spec.sharding)
-    grpo = TreeGRPOTrainer(
-        model, reference, inference_model, worker, decoder, steps, optimizers=optimizers
-    )
+        place(reference := _load(spec.start)[0], spec.sharding, dtype)
+    grpo = TreeGRPOTrainer(model, reference, inference_model, worker, decoder, steps, **common)
     return grpo, inference_model, vocabulary
 
 
+def _finite(weights: Weights, stage: str) -> Weights:
+    for name, weight in weights:
+        check_finite(f"stages.{stage}", [weight])
+        yield name, weight
+
+
 def _load(folder: Path) -> tuple[PreTrainedModel, ModelVocabulary]:
-    model, vocabulary = load_model(folder)
+    model, vocabulary = load_model(folder, None)
     use_tree_attention(model)
     return model, vocabulary

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from forkwise.configs.deepspeed import split_axis
+from forkwise.models.precision import best_device
 from forkwise.rl.distributed.world import World
 from forkwise.rl.lora import merged_lora_weight
 
@@ -42,33 +43,55 @@ def gather_param(name: str, parameter: nn.Parameter, world: World) -> Tensor:
         return gather_tp_shards(name, parameter.detach().clone(), world)
 
 
+def gather_master(name: str, parameter: nn.Parameter, world: World) -> Tensor:
+    """Return a trained parameter in float32, as the optimizer has it and not as it is rounded."""
+    if parameter.dtype == torch.float32:
+        return gather_param(name, parameter, world)
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    return gather_tp_shards(name, safe_get_full_fp32_param(parameter), world)
+
+
 class InferenceModel:
     """The model as it was before training wrapped it, holding weights only while they are needed.
 
     Each rank decodes on a copy of its own, so the ranks need not synchronize while they decode.
     """
 
-    def __init__(self, model: PreTrainedModel, world: World) -> None:
+    def __init__(self, model: PreTrainedModel, world: World, *, lora: bool = False) -> None:
         empty_parameters = {id(p): nn.Parameter(torch.empty(0), False) for p in model.parameters()}
-        self._copy = deepcopy(model, empty_parameters)
-        self._copy.eval()
+        self.skeleton = deepcopy(model, empty_parameters)
+        self.skeleton.eval()
         self._model = model
+        # The weights that will not be trained, as they are mapped from their files.
+        self._frozen = {
+            n: p.data for n, p in model.named_parameters() if lora or not p.requires_grad
+        }
         self._world = world
 
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Yield the full weights one at a time, under their names in a plain checkpoint."""
-        for name, _ in self._copy.named_parameters():
+        for name, _ in self.skeleton.named_parameters():
             gather = partial(gather_param, name, world=self._world)
             yield name, merged_lora_weight(self._model, name, gather).to(dtype)
 
+    def masters(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the full weights in float32 one at a time, with no rounding of an update."""
+        for name, _ in self.skeleton.named_parameters():
+            yield name, merged_lora_weight(self._model, name, partial(self._master, name))
+
+    def _master(self, name: str, parameter: nn.Parameter) -> Tensor:
+        if parameter.requires_grad:
+            return gather_master(name, parameter, self._world)
+        return self._frozen[name].to(best_device(), torch.float32)  # the model's copy is rounded
+
     @contextmanager
-    def filled(self, dtype: torch.dtype, device: torch.device | None) -> Iterator[PreTrainedModel]:
-        """Lend the model with current weights. A rank with no `device` only helps to gather."""
+    def filled(self, dtype: torch.dtype, device: torch.device) -> Iterator[PreTrainedModel]:
+        """Lend the model with the current weights."""
         try:
             for name, weight in self.weights(dtype):
-                if device is not None:
-                    self._copy.get_parameter(name).data = weight.to(device)
-            yield self._copy.to(device)  # buffers keep their dtype
+                self.skeleton.get_parameter(name).data = weight.to(device)
+            yield self.skeleton.to(device)  # buffers keep their dtype
         finally:
-            for parameter in self._copy.parameters():
+            for parameter in self.skeleton.parameters():
                 parameter.data = parameter.new_empty(0)

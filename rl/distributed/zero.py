@@ -1,4 +1,4 @@
-"""Running under DeepSpeed: the process group, ZeRO-3 partitioning, and the size of each shard."""
+"""Running under DeepSpeed: the process group, and the size of each shard."""
 
 import os
 import warnings
@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from forkwise.configs.deepspeed import deepspeed_config
-from forkwise.configs.schema import Sharding
 from forkwise.errors import UserError
 from forkwise.rl.distributed.rank import RankInfo
 
@@ -63,25 +61,6 @@ def init_distributed(info: RankInfo, store: torch.distributed.Store) -> None:
         backend, store=store, rank=info.rank, world_size=info.ranks, timeout=_TIMEOUT
     )
     PartialState(backend=backend)
-
-
-def partition(model: nn.Module, sharding: Sharding) -> None:
-    """Shard a model for ZeRO-3 parameter by parameter, so that it is never whole on one GPU."""
-    if sharding.zero != 3 or sharding.tensor > 1:
-        return
-    import deepspeed
-
-    zero = deepspeed_config(sharding, bfloat16=False)["zero_optimization"]
-    config = {"zero_optimization": zero, "train_micro_batch_size_per_gpu": 1}
-    host = "cpu" if sharding.offload_parameters else None
-    deepspeed.zero.Init(model, remote_device=host, config_dict_or_path=config, dtype=torch.float32)
-    # peft reads a table from outside the module that holds it, and the gradient of its trained
-    # rows comes after ZeRO would have let them go.
-    for module in model.modules():
-        if hasattr(module, "token_adapter"):
-            deepspeed.utils.set_z3_leaf_module(module, True)
-            for rows in module.get_submodule("token_adapter.trainable_tokens_delta").parameters():
-                deepspeed.zero.register_external_parameter(model, rows)
 
 
 def unwrap_optimizer(optimizer: Any) -> torch.optim.Optimizer:

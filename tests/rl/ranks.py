@@ -44,5 +44,6 @@ def measured_rank(rank, job):
 
 
 def on_ranks(job, main=measured_rank):
+    (job.out.parent / "meeting").unlink(missing_ok=True)
     torch.multiprocessing.start_processes(main, (job,), job.world_size, start_method="forkserver")
     return json.loads((job.out.parent / "found").read_text())
