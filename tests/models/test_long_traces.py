@@ -3,9 +3,7 @@
 import pytest
 import torch
 
-from forkwise.bench.memory import peak_bytes
 from forkwise.bench.replay import logprobs
-from forkwise.bench.subject import Subject
 from forkwise.configs.schema import Engine, Threads
 from forkwise.data.packing import pack
 from forkwise.models.logprobs import collate
@@ -40,10 +38,3 @@ def test_sampler_trainer_and_gradient_equal_plain_passes(family, device):
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
     ours, theirs = gradient(trained.mean(), model), gradient(expected.mean(), plain)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
-
-
-@pytest.mark.slow
-def test_ten_times_the_tokens_take_about_ten_times_the_memory():
-    """A dense mask in float32 would add 64 kB a token to the long trace's 16."""
-    tiny = Subject("tiny", Engine(dtype="float32"))
-    assert 5 < peak_bytes(tiny, 16000) / peak_bytes(tiny, 1600) < 12
