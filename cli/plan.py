@@ -19,7 +19,7 @@ def plan(
     as_json: Json = False,
     memory: Annotated[float | None, Option(min=0.001, max=1e6, help="GiB per GPU.")] = None,
 ) -> None:
-    """Estimate a recipe's memory on each device, and recommend how to shard it."""
+    """Estimate a recipe's memory, disk space and hours, and recommend how to shard it."""
     config = load_config(recipe, overrides or ())
     from forkwise.launch.planner.search import model_config, plan_run, target_gpu
 

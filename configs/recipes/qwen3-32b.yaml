@@ -32,7 +32,6 @@ stages:
     warmup_steps: 10
     kl: 0.01
     micro_tokens: 8192
-engine: {cache_tokens: 49152}  # for evaluation, beside the whole model on one GPU
 launch: {ranks: 64}
 slurm: {nodes: 8}
 sharding: {zero: 3, recompute: true}

@@ -1,4 +1,5 @@
-# Qwen3-8B on competition maths: 8 GPUs of 80 GB, ZeRO-3, no offload. It has not run at this size.
+# Qwen3-8B on competition maths: 8 GPUs of 80 GB, with ZeRO-3, no offload, and rollouts on vLLM.
+# It has not run at this size.
 #
 #   forkwise run qwen3-8b task.train=train.parquet task.test=math500.jsonl
 #
@@ -32,6 +33,6 @@ stages:
     warmup_steps: 10
     kl: 0.01
     micro_tokens: 8192
-engine: {cache_tokens: 131072}
 launch: {ranks: 8}
 sharding: {zero: 3, recompute: true}
+vllm: {mode: colocate, memory_share: 0.6}

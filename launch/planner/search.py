@@ -17,8 +17,12 @@ from forkwise.configs.schema import Config, Sharding
 from forkwise.configs.validate import check_sharding
 from forkwise.errors import UserError
 from forkwise.launch.inputs.gather import sample_texts
-from forkwise.launch.planner.memory import Device, plan_stage
-from forkwise.launch.planner.sizes import ModelSizes, sizes_of
+from forkwise.launch.planner.activations import micro_batch_tokens
+from forkwise.launch.planner.disk import disk_bytes
+from forkwise.launch.planner.free_space import base_dtype_bytes
+from forkwise.launch.planner.hours import basis, stage_hours
+from forkwise.launch.planner.memory import plan_stage
+from forkwise.launch.planner.sizes import Device, ModelSizes, sizes_of
 from forkwise.models.files import check_model_name
 from forkwise.models.init import new_config, new_tokenizer
 from forkwise.models.load import load_model_config
@@ -40,7 +44,7 @@ def model_config(config: Config) -> Any:
     if name is None:
         return new_config(config.model.scratch, new_tokenizer(sample_texts(config)))
     if name in HUB_SHAPES and not Path(name).exists():
-        return AutoConfig.for_model(**HUB_SHAPES[name])
+        return AutoConfig.for_model(**HUB_SHAPES[name], dtype="bfloat16")
     check_model_name(name)
     return load_model_config(name)
 
@@ -51,7 +55,7 @@ def this_device(config: Config) -> Device:
         memory = torch.cuda.get_device_properties(0).total_memory
     else:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // config.launch.ranks
-    return Device(memory, compute_dtype(config.engine).itemsize)
+    return Device(memory, compute_dtype(config.engine).itemsize, not torch.cuda.is_available())
 
 
 def target_gpu(config: Config, gibibytes: float | None) -> Device:
@@ -73,12 +77,16 @@ def plan_run(config: Config, model: Any, device: Device) -> dict[str, Any]:
         strategies.append({"sharding": _as_json(other.sharding), "total": total, **summary})
     fitting = [strategy for strategy in strategies if strategy["fits"]]
     best = min(fitting, key=_cost, default=None)
+    hours = {key: stage_hours(config, each, sizes, device) for key, each in config.stages.items()}
     return {
         "model_parameters": sizes.elements(),
         "devices": config.launch.ranks,
         "device_bytes": device.memory,
         "sharding": _as_json(config.sharding),
         **_summary(config, sizes, device),
+        "micro_batch_tokens": max(micro_batch_tokens(config, s) for s in config.stages.values()),
+        "disk_bytes": disk_bytes(config, sizes, base_dtype_bytes(config, model)),
+        "hours": {"stages": hours, "total": sum(hours.values()), "basis": basis(config)},
         "splits": _splits(sizes, config.sharding.tensor),
         "strategies": strategies,
         "recommended": best["sharding"] if best else None,
@@ -112,7 +120,11 @@ def _cost(strategy: dict[str, Any]) -> tuple[bool, int, int]:
 def _alternatives(config: Config, model: Any) -> Iterator[Config]:
     offloads = [(False, False), (True, False), (True, True)]
     for (optimizer, parameters), tensor, zero in product(offloads, _TENSOR_SIZES, range(4)):
-        sharding = Sharding(zero, tensor, optimizer, parameters, config.sharding.recompute)
+        sharding = replace(
+            config.sharding,
+            deepspeed=None,
+            **dict(zip(_SEARCHED, (zero, tensor, optimizer, parameters), strict=True)),
+        )
         try:
             check_sharding(other := replace(config, sharding=sharding))
             check_split(model, tensor)

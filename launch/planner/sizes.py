@@ -1,4 +1,4 @@
-"""A model's dimensions and parameter shapes, read from its config without loading weights."""
+"""The sizes that a plan starts from: a device's, and a model's as its config gives them."""
 
 from dataclasses import dataclass
 from math import prod
@@ -9,6 +9,15 @@ from transformers import AutoModelForCausalLM
 
 from forkwise.configs.deepspeed import split_axis
 from forkwise.data.trace import Tag
+
+FLOAT32 = 4  # bytes
+
+
+@dataclass(frozen=True)
+class Device:
+    memory: int  # bytes
+    dtype_bytes: int  # the size of the compute dtype
+    cpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,7 @@ class ModelSizes:
     query_width: int  # summed over the heads, as is kv_width
     kv_width: int
     vocabulary: int
+    head_norms: bool  # whether queries and keys are normalized, as in Qwen3
 
     def parameter_sizes(self, tensor: int) -> list[int]:
         """Count the elements of each parameter on one rank of a tensor group."""
@@ -31,6 +41,10 @@ class ModelSizes:
 
     def elements(self, tensor: int = 1) -> int:
         return sum(self.parameter_sizes(tensor))
+
+    def kv_elements(self) -> int:
+        """Count the elements that one token takes in the KV cache."""
+        return 2 * self.layers * self.kv_width
 
     def matrices(self) -> list[tuple[int, ...]]:
         """List the shapes of the hidden matrices, which Muon and LoRA act on."""
@@ -62,4 +76,5 @@ def sizes_of(config: Any) -> ModelSizes:
         query_width=heads * head_dim,
         kv_width=(getattr(text, "num_key_value_heads", None) or heads) * head_dim,
         vocabulary=text.vocab_size,
+        head_norms=any(".q_norm." in name for name, _ in model.named_parameters()),
     )

@@ -13,12 +13,19 @@ def plan_pages(plan: Mapping[str, Any]) -> Iterator[Table | Text]:
     yield Text(
         f"{plan['model_parameters']:,} parameters on {plan['devices']} x "
         f"{_size(plan['device_bytes'])}. Its largest stage is {plan['stage']}, "
-        f"which {'fits' if plan['fits'] else 'does not fit'}."
+        f"which {'fits' if plan['fits'] else 'does not fit'}, with up to "
+        f"{plan['micro_batch_tokens']:,} tokens in a micro-batch."
     )
     rows = [(name.replace("_", " "), size) for name, size in plan["per_device_bytes"].items()]
     rows += [("offloaded to the host", plan["offloaded_bytes"])]
     rows += [("sent in a step", plan["communicated_bytes"])]
     yield table(["for each device", ""], [(name, _size(size)) for name, size in rows])
+    disk = [(name.replace("_", " "), _size(size)) for name, size in plan["disk_bytes"].items()]
+    yield table(["on disk, at the peak", ""], disk)
+    yield Text("That counts the weights alone, on a file system with hard links.")
+    hours = [*plan["hours"]["stages"].items(), ("total", plan["hours"]["total"])]
+    yield table(["stage", "hours"], [(name, f"{value:,.1f}") for name, value in hours])
+    yield Text(plan["hours"]["basis"])
     yield table(
         ["matrix", "shape", "tensor split", "in a group's rank"],
         [
@@ -39,8 +46,9 @@ def plan_pages(plan: Mapping[str, Any]) -> Iterator[Table | Text]:
         yield Text(f"Recommended: {' '.join(settings)}")
     else:
         yield Text(
-            "Nothing fits. Try more devices, sharding.recompute=true, lora.rank, vllm.mode=server, "
-            "or a lower micro_tokens or engine.cache_tokens."
+            "Nothing fits. Try more devices, sharding.recompute=true, sharding.mlp_tiles, "
+            "lora.rank, vllm.mode=server, or a lower threads.max_total_tokens, micro_tokens or "
+            "engine.cache_tokens."
         )
 
 

@@ -2,9 +2,15 @@ import re
 from pathlib import Path
 
 import pytest
+from transformers import AutoConfig
 
+from forkwise.bench.peak import stage_peak
 from forkwise.configs.load import packaged_recipes
-from forkwise.launch.planner.memory import Device
+from forkwise.configs.schema import Config, SftStage, Threads
+from forkwise.launch.planner.memory import plan_stage
+from forkwise.launch.planner.search import this_device
+from forkwise.launch.planner.sizes import Device, sizes_of
+from forkwise.models.shapes import SHAPES
 from tests.commands import read_stages
 from tests.support import plain_model
 
@@ -26,6 +32,30 @@ def test_every_packaged_recipe_is_planned_offline_and_fits(plan, recipe, monkeyp
         assert round(found["model_parameters"] / 1e9, 1) == billions[recipe]
 
 
+def test_qwen3_8b_fits_8_gpus_with_32768_tokens_and_no_offload(plan):
+    found = plan("qwen3-8b", "threads.max_tokens=32768", "--memory", 80e9 / 2**30)
+    assert (found["fits"], found["devices"], found["offloaded_bytes"]) == (True, 8, 0)
+    assert found["micro_batch_tokens"] == 65536  # the whole tree, and not its critical path
+
+
+def test_the_hours_are_near_a_published_throughput(plan, forkwise):
+    """NeMo RL 0.5: GRPO at 8B on 16 H100s, 1,100 tokens a rollout, 1,581 a second a GPU."""
+    settings = ["launch.ranks=16", "threads.max_tokens=2200", "stages.grpo.prompts=256"]
+    hours = plan("qwen3-8b", *settings)["hours"]["stages"]["grpo"]
+    assert 300 * 256 * 8 * 1100 / 16 / (3600 * hours) == pytest.approx(1581, rel=0.2)
+    assert "computed, not measured" in " ".join(forkwise("plan", "qwen3-8b").out.split())
+
+
+@pytest.mark.slow
+def test_the_plan_is_within_a_tenth_of_a_stages_measured_peak():
+    shape = SHAPES["smollm2-135m"] | {"num_hidden_layers": 4}
+    stage = SftStage("sft", steps=2, batch_size=2, micro_tokens=1)
+    config = Config(threads=Threads(max_total_tokens=600), stages={"sft": stage})
+    sizes, peak = sizes_of(AutoConfig.for_model(**shape)), stage_peak(shape, config, 600)
+    planned = plan_stage(config, stage, sizes, this_device(config)).per_device_bytes["total"]
+    assert planned == pytest.approx(peak.total - peak.idle, rel=0.1)
+
+
 def test_a_new_models_plan_is_what_its_run_holds(plan, smoke):
     planned, held = plan("smoke")["per_device_bytes"], read_stages(smoke)[0]["sharding"]
     for name in ("parameters", "optimizer"):
@@ -33,7 +63,10 @@ def test_a_new_models_plan_is_what_its_run_holds(plan, smoke):
 
 
 def test_less_memory_moves_the_advice_from_no_sharding_to_nothing(plan):
-    advice = [plan("qwen3-8b", "--memory", size)["recommended"] for size in (999, 80, 55, 20)]
+    advice = [
+        plan("qwen3-8b", "vllm.memory_share=0.4", "--memory", size)["recommended"]
+        for size in (999, 80, 40, 15)
+    ]
     assert advice[0]["zero"] < 2
     assert [tuple(a.values()) for a in advice[1:3]] == [(3, 1, False, False), (3, 1, True, False)]
     assert advice[3] is None

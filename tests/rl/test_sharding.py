@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from forkwise.errors import Paused
-from forkwise.launch.planner.memory import Device, plan_stage
-from forkwise.launch.planner.sizes import sizes_of
+from forkwise.launch.planner.memory import plan_stage
+from forkwise.launch.planner.sizes import Device, sizes_of
 from tests.rl.conftest import config_of, job_in, rows_of
 from tests.rl.ranks import on_ranks
 
@@ -23,6 +23,7 @@ LAYOUTS = {
     "grid3": "launch.ranks=4 sharding.tensor=2 sharding.zero=3",
     "offload2": "launch.ranks=2 sharding={zero:2,offload_optimizer:true}",
     "offload3": "launch.ranks=2 sharding={zero:3,offload_optimizer:true,offload_parameters:true}",
+    "tiled": "launch.ranks=2 sharding={zero:3,mlp_tiles:3,recompute:true}",
     "lora2": "launch.ranks=2 sharding.zero=2 lora.rank=4",
     "lora3": "launch.ranks=2 sharding.zero=3 lora.rank=4 sharding.recompute=true",
 }
@@ -63,7 +64,7 @@ def test_sft_matches_one_process_and_the_plan_and_goes_on_alone(taught, tmp_path
     if not many.sharding.offload_optimizer:  # a CPU's device is its host
         sizes = sizes_of(AutoConfig.from_pretrained(taught))
         planned = plan_stage(
-            config_of(taught, *layout[1]), many.stage, sizes, Device(2**30, 4)
+            config_of(taught, *layout[1]), many.stage, sizes, Device(2**30, 4, cpu=True)
         ).per_device_bytes
         assert {key: planned[key] for key in measured} == pytest.approx(measured, rel=0.05)
 
