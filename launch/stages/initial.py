@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from forkwise.configs.schema import Config, InferenceConfig
+from forkwise.errors import UserError
 from forkwise.launch.inputs.gather import Inputs
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.models.context import check_prompts, usable_prompts
@@ -37,6 +38,11 @@ def write_initial_model(config: Config, inputs: Inputs, target: Path) -> None:
         model, metadata = new_model(config.model.scratch, vocabulary.tokenizer), ModelMetadata()
     else:
         model, base_vocabulary = load_model(config.model.name, None)
+        if hasattr(model, "peft_config"):  # transformers would save the adapter alone
+            raise UserError(
+                f"model.name: {config.model.name} has an adapter. Fold it into its base with "
+                "`forkwise merge BASE ADAPTER --out FOLDER`, and name that folder."
+            )
         metadata = read_metadata(config.model.name)
         if model.dtype.itemsize < 4:
             metadata = replace(metadata, base_dtype=str(model.dtype).removeprefix("torch."))

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from gguf import GGUFReader
+from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
@@ -103,6 +104,13 @@ def test_a_missing_tensor_is_still_refused(tmp_path):
         initial(base)
 
 
+def test_a_base_with_an_adapter_beside_it_is_told_how_to_fold_it(tmp_path):
+    base = save_base(tmp_path / "base", model := plain_model("llama").bfloat16())
+    get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"])).save_pretrained(base)
+    with pytest.raises(UserError, match="forkwise merge BASE ADAPTER"):
+        initial(base)
+
+
 def test_the_proof_of_tree_attention_can_still_fail(tmp_path, monkeypatch):
     def slightly_off(model, use=support.use_tree_attention):
         use(model)
@@ -155,6 +163,7 @@ def test_a_small_update_survives_the_run_and_the_export_is_rounded(half, forkwis
     assert_close(stored(half / "export"), stored(half / "model"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_trained_further_remembers_its_bases_dtype(half, tmp_path, forkwise):
     again = tmp_path / "again"
     assert forkwise(*command(again, f"model.name={half / 'model'}")).code == 0

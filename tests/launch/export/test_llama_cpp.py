@@ -73,6 +73,20 @@ def test_each_family_has_the_probabilities_of_transformers(tmp_path, family, cha
 
 
 @needs_llama
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_has_those_probabilities_within_its_rounding(tmp_path, dtype):
+    model, prompt = plain_model("llama", attention_bias=True), list(range(20, 60))
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    write_gguf(model, vocabulary(), tmp_path / "model.gguf")
+    with serving(tmp_path / "model.gguf", *EXACT) as server:
+        reply = server.complete(prompt=prompt, n_predict=1, n_probs=10, temperature=0)
+    theirs = {t["id"]: t["logprob"] for t in reply["completion_probabilities"][0]["top_logprobs"]}
+    ours = model.float()(torch.tensor([prompt])).logits[0, -1].log_softmax(0).tolist()
+    assert theirs == pytest.approx({token: ours[token] for token in theirs}, abs=0.05)
+
+
+@needs_llama
 def test_a_byte_level_tokenizer_splits_text_alike_there(tmp_path):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
