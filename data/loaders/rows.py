@@ -3,13 +3,13 @@
 import bz2
 import gzip
 import lzma
-import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import IO, Any
 
+from forkwise.configs.hub_ids import parse_dataset_id
 from forkwise.data.loaders import shards
 from forkwise.data.loaders.cells import Cells, column_name, is_blank
 from forkwise.data.loaders.formats.arrow import hub_rows, parquet_rows, saved_rows
@@ -19,16 +19,14 @@ from forkwise.data.loaders.formats.xlsx import sheet_rows
 from forkwise.data.loaders.shards import COMPRESSED, SUFFIXES
 from forkwise.errors import UserError
 
-_DATASET = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))??(?::([\w.]+(?:\[[-\d%:]*\])?))?")
-
 _LocatedRows = Iterator[tuple[str, Cells]]
 
 
 def is_dataset(source: str | Path) -> bool:
-    """Whether a source is a Hub `owner/name[:config][:split]`, and no mistyped file or task."""
-    if not isinstance(source, str) or not (found := _DATASET.fullmatch(source)):
+    """Whether a source is the id of a Hub dataset, and no mistyped file or task."""
+    if not isinstance(source, str) or not (found := parse_dataset_id(source)):
         return False
-    path = Path(found[1])
+    path = Path(found.repo)
     return not path.parent.exists() and path.suffix.lower() not in (*SUFFIXES, *COMPRESSED, ".py")
 
 
@@ -73,8 +71,8 @@ def _by_name(
 
 def _cells(source: str | Path, known: Collection[str]) -> _LocatedRows:
     name = str(source)
-    if is_dataset(source) and (found := _DATASET.fullmatch(name)):
-        yield from _numbered(name, hub_rows(name, found[1], found[2], found[3]))
+    if is_dataset(source) and (found := parse_dataset_id(name)):
+        yield from _numbered(name, hub_rows(name, found))
         return
     path, part = shards.path_and_part(name)
     if not (files := shards.find_files(name)):

@@ -4,6 +4,7 @@ from pathlib import Path
 from textwrap import shorten
 from typing import IO, Any
 
+from forkwise.configs.hub_ids import DatasetId
 from forkwise.errors import UserError
 
 _Rows = list[dict[str, Any]]
@@ -31,17 +32,19 @@ def saved_rows(path: Path) -> _Rows:
         raise UserError(f"{path}: not a readable dataset ({shorten(str(error), 300)})") from error
 
 
-def hub_rows(source: str, name: str, config: str | None, split: str | None) -> _Rows:
+def hub_rows(source: str, dataset: DatasetId) -> _Rows:
     import datasets
 
     try:
-        loaded = datasets.load_dataset(name, config, split=split)
+        loaded = datasets.load_dataset(
+            dataset.repo, dataset.config, split=dataset.split, revision=dataset.revision
+        )
     except Exception as error:
         raise UserError(
             f"{source} is no file, and the Hub does not give it as a dataset "
-            f"(owner/name:split, or owner/name:config:split): {shorten(str(error), 300)}"
+            f"(owner/name:split, or owner/name@revision:config:split): {shorten(str(error), 300)}"
         ) from error
-    if split is None:
+    if dataset.split is None:
         if len(loaded) > 1:
             choices = " or ".join(f"{source}:{each}" for each in loaded)
             raise UserError(f"{source} has several splits: name {choices}")
