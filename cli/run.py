@@ -116,7 +116,7 @@ def _run_as_leader(config: Config, given: Collection[str], cluster: Cluster | No
     begun = check_run(config)
     check_intact(folder := RunFolder(Path(config.run.dir)))
     check_vllm(config, queued=False)
-    inputs = gather_inputs(config, begun, unset)
+    inputs = gather_inputs(config, begun, unset, training=True)
     check_export(config)
     if is_finished(config, inputs):
         console.print("The run is finished, and stays as it is.")

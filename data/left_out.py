@@ -2,8 +2,9 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import Self
 
 from forkwise.data.problems import Problem
 from forkwise.errors import UserError
@@ -17,6 +18,14 @@ class LeftOut:
     def __init__(self) -> None:
         self._sources: dict[str, list[str]] = defaultdict(list)  # by reason; "" if not from a file
 
+    @classmethod
+    def of(cls, problems: Sequence[Problem], reasons: Mapping[int, str]) -> Self:
+        """Record the problems at these indices, each with its reason."""
+        left_out = cls()
+        for index, reason in sorted(reasons.items()):
+            left_out.add(problems[index], reason)
+        return left_out
+
     def add(self, problem: Problem, reason: str) -> None:
         """Record one dropped problem. The reason completes the words "dropped 3 ..."."""
         self._sources[reason].append(problem.source)
@@ -29,9 +38,8 @@ class LeftOut:
 
     def refuse_most_of(self, problems: Sequence[Problem], name: str) -> None:
         """Raise if more than half of the rows that came from files are left out."""
-        rows = sum(bool(problem.source) for problem in problems)
         lost = sum(bool(source) for sources in self._sources.values() for source in sources)
-        if 2 * lost > rows:
+        if lost and 2 * lost > (rows := sum(bool(problem.source) for problem in problems)):
             findings = "; ".join(self._findings())
             raise UserError(f"{name}: {lost} of {rows} rows cannot be trained on. {findings}")
 

@@ -1,19 +1,22 @@
 """Tokenizing a problem's trace for SFT, exactly as the model's chat template would."""
 
+import hashlib
+import json
 import re
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from forkwise.configs.schema import Threads
 from forkwise.data.chat_template import END_THINK, THINK, ReplyFormat
 from forkwise.data.left_out import LeftOut
 from forkwise.data.packing import pack
-from forkwise.data.problems import Problem, Turn
+from forkwise.data.problems import Problem
+from forkwise.data.stored import TraceRow
 from forkwise.data.text import parse
 from forkwise.data.trace import Ids, Tag, Trace
-from forkwise.data.vocabulary import CHARACTERS, ModelVocabulary
+from forkwise.data.vocabulary import ModelVocabulary, Stretches
 from forkwise.errors import UserError
 
 _THINK_TAG = re.compile(f"{THINK}|{END_THINK}", re.IGNORECASE)
@@ -49,7 +52,7 @@ def split_thinking(text: str) -> tuple[str, str] | None:
     thinking = "".join(thoughts)
     try:
         if Tag.TASK in thinking:
-            parse(thinking, CHARACTERS)
+            parse(thinking, Stretches())
     except UserError:
         raise UserError("the think block ends inside a thread") from None
     if not reply.strip():
@@ -88,7 +91,8 @@ class _WithTemplateTokens:
         self.thinking_marks = vocabulary.thinking_marks
 
     def marked(self, template_text: str) -> str:
-        return self._vocabulary.special.sub(rf"{self._mark}\g<0>{self._mark}", template_text)
+        mark = self._mark
+        return self._vocabulary.special.sub(lambda found: mark + found[0] + mark, template_text)
 
     def encode(self, text: str) -> Ids:
         vocabulary, ids = self._vocabulary, list[int]()
@@ -102,12 +106,11 @@ class _WithTemplateTokens:
 
 @dataclass(frozen=True)
 class TraceTokenizer:
-    """A run's tokenizer. It keeps its results, so a trace is tokenized once for all its uses."""
+    """A model's vocabulary and context window, with the rules that its traces are built by."""
 
     context_length: int
     vocabulary: ModelVocabulary
     rules: Threads
-    _results: dict[tuple[tuple[Turn, ...], str], Trace | str] = field(default_factory=dict)
 
     def examples(self, problems: Sequence[Problem], name: str) -> tuple[list[SftExample], LeftOut]:
         """Tokenize the problems' traces, leaving out those that do not fit. Nothing is cut.
@@ -125,20 +128,36 @@ class TraceTokenizer:
 
     def trace_or_reason(self, problem: Problem) -> Trace | str:
         """Return the problem's tokenized trace, or the reason why SFT cannot train on it."""
-        if (key := (problem.turns(), problem.text)) not in self._results:
-            self._results[key] = self._tokenize(problem)
-        return self._results[key]
-
-    def forget(self, problems: Sequence[Problem]) -> None:
-        """Free the results for problems that will not be asked for again."""
-        for problem in problems:
-            self._results.pop((problem.turns(), problem.text), None)
-
-    def _tokenize(self, problem: Problem) -> Trace | str:
         try:
             trace = training_trace(problem, self.vocabulary, self.rules)
         except UserError as error:
             return f"because {error}"
         if pack(trace).extent() > self.context_length:
-            return f"that overflow the model's context of {self.context_length} tokens"
+            return overflow_reason(self.context_length)
         return trace
+
+    def row(self, problem: Problem) -> TraceRow:
+        """Tokenize a problem's trace into the row that is stored for it."""
+        result = self.trace_or_reason(problem)
+        return TraceRow.of(result) if isinstance(result, Trace) else TraceRow(reason=result)
+
+    def digest(self) -> str:
+        """Hash all that decides a trace's tokens, alike before and after a model is saved."""
+        vocabulary, rules = self.vocabulary, self.rules
+        tokenizer = vocabulary.tokenizer
+        if tokenizer.is_fast:
+            # The rest is padding, truncation and the tokens put around a text, and is never used.
+            stored = json.loads(tokenizer.backend_tokenizer.to_str())
+            steps = [
+                stored[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")
+            ]
+        else:
+            steps = [type(tokenizer).__name__, tokenizer.get_vocab()]
+        template = [tokenizer.chat_template, tokenizer.special_tokens_map, sorted(vocabulary.ends)]
+        limits = [self.context_length, rules.max_width, rules.max_depth, rules.context, rules.join]
+        text = json.dumps([steps, template, limits], sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+
+def overflow_reason(context_length: int) -> str:
+    return f"that overflow the model's context of {context_length} tokens"

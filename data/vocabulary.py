@@ -50,6 +50,25 @@ class Characters:
 CHARACTERS = Characters()
 
 
+class Stretches(Characters):
+    """A vocabulary of one token for each stretch of text between two tags.
+
+    It gives a trace's shape and its text far faster than `CHARACTERS`, and no lengths. It keeps
+    what it has encoded, so make one for each trace.
+    """
+
+    def __init__(self) -> None:
+        vars(self).update(vars(CHARACTERS))
+        self._texts: list[str] = []
+
+    def encode(self, text: str) -> Ids:
+        self._texts.append(text)
+        return (-len(self._texts),) if text else ()  # the tags' ids are positive
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(self._texts[-token - 1] for token in ids)
+
+
 class ModelVocabulary:
     """A model's tokenizer. One that lacks the control tags gives a model that never forks."""
 
@@ -67,13 +86,11 @@ class ModelVocabulary:
         self.thinking_marks = self.reply_format().marks()
 
     def encode(self, text: str) -> Ids:
-        ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-        return tuple(ids)
+        return self._encode(text, split_special=True)
 
     def encode_template(self, text: str) -> Ids:
         """Encode the chat template's own text, in which special tokens are recognised."""
-        ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False)
-        return tuple(ids)
+        return self._encode(text, split_special=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
@@ -110,6 +127,20 @@ class ModelVocabulary:
         """The ids that the sampler masks: runtime tags, and LM head rows that have no token."""
         runtime = [token for tag, token in self.ids.items() if tag in RUNTIME_TAGS]
         return [*runtime, *range(len(self.tokenizer), rows)]
+
+    def _encode(self, text: str, *, split_special: bool) -> Ids:
+        """Encode with the Rust tokenizer itself, which is twice as fast if it finds no offsets."""
+        if not self.tokenizer.is_fast:
+            options = {"add_special_tokens": False, "split_special_tokens": split_special}
+            return tuple(self.tokenizer(text, **options)["input_ids"])
+        # transformers leaves the options of its latest call on the Rust tokenizer.
+        backend = self.tokenizer.backend_tokenizer
+        if backend.truncation or backend.padding:
+            backend.no_truncation()
+            backend.no_padding()
+        if backend.encode_special_tokens != split_special:
+            backend.encode_special_tokens = split_special
+        return tuple(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def _end_of_turn(self) -> str:
         """The token that closes a reply, which in some chat templates is not the EOS token."""

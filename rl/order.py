@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from random import Random
 
 from forkwise.configs.schema import GrpoStage
-from forkwise.data.trace import length
+from forkwise.data.stored import trace_lengths
 from forkwise.rl.spec import StageSpec
 
 _BATCHES_PER_WINDOW = 16
@@ -18,7 +18,7 @@ def step_indices(spec: StageSpec) -> list[list[int]]:
         order = _epochs(len(spec.problems), stage.steps * size, rng)
     else:
         size = stage.traces_per_step()
-        lengths = [len(trace.prompt) + length(trace.root) for trace in spec.traces]
+        lengths = trace_lengths(spec.traces)
         order = _by_length(_epochs(len(lengths), stage.steps * size, rng), lengths, size, rng)
     return [order[start : start + size] for start in range(0, len(order), size)]
 

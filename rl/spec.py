@@ -38,6 +38,7 @@ class StageSpec:
     uses_deepspeed: bool
     start: Path  # the model folder that is trained
     out: Path  # the folder for the result
+    # A run gives these as the sequences of `data/stored.py`, which reach a rank as a path.
     traces: Sequence[Trace] = ()  # for SFT
     problems: Sequence[Problem] = ()  # for GRPO
     checkpointing: Checkpointing | None = None

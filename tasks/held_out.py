@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -97,13 +97,18 @@ def decontaminate_validation(sets: Mapping[str, HeldOut]) -> None:
             raise UserError(f"{label}: other sets are tested on all that could choose a merge step")
 
 
-def digest_of(problems: Sequence[Problem]) -> str:
+def digest_of(problems: Iterable[Problem]) -> str:
     """Hash the problems, so that a run notices when a file has changed under it."""
-    return _digest([(p.question, p.answer, p.text, *p.history) for p in problems])
+    return _digest((p.question, p.answer, p.text, *p.history) for p in problems)
 
 
-def _digest(rows: object) -> str:
-    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]
+def _digest(rows: Iterable[object]) -> str:
+    """Hash the JSON list of the rows, without ever holding it whole."""
+    running = hashlib.sha256(b"[")
+    for number, row in enumerate(rows):
+        running.update(b", " * (number > 0) + json.dumps(row).encode())
+    running.update(b"]")
+    return running.hexdigest()[:16]
 
 
 def _divide(

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from forkwise.configs.schema import MAX_DEPTH, MAX_WIDTH
 from forkwise.data.markup import MARK, Branch, escape, spawn
 from forkwise.data.text import MAX_CHARACTERS, MAX_THREADS, parse
-from forkwise.data.vocabulary import CHARACTERS
+from forkwise.data.vocabulary import Stretches
 from forkwise.errors import UserError
 
 
@@ -161,7 +161,7 @@ def _is_ours(response: str) -> bool:
     if not MARK.search(response):
         return False
     try:
-        parse(response, CHARACTERS)
+        parse(response, Stretches())
     except UserError:
         return False
     return True

@@ -8,12 +8,12 @@ from forkwise.data.loaders.shards import SUFFIXES, format_of
 from forkwise.errors import UserError
 
 # Model-written paragraphs on everyday subjects, so that a recipe needs no file.
-_PACKAGED = {"prose": Path(__file__).with_name("prose.txt")}
+PACKAGED = {"prose": Path(__file__).with_name("prose.txt")}
 
 
 def read_passages(name: str) -> list[str]:
     """The paragraphs of a text file, or the `text` column of a file of rows."""
-    path = _PACKAGED.get(name, Path(name))
+    path = PACKAGED.get(name, Path(name))
     if format_of(path) in (".txt", ".md") and path.is_file():
         found = re.split(r"\n\s*\n", read_text(path))
     elif format_of(path) not in SUFFIXES and (path.is_file() or not names_rows(name)):

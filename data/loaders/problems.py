@@ -1,7 +1,7 @@
 """Reading problems from a file, a folder, a glob or a Hub dataset."""
 
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -29,14 +29,14 @@ def read_problems(
     A row with a response but no gold is kept, for SFT, unless the caller has to score it.
     """
     columns = columns or Columns()
-    raw = list(read_rows(source, known_names(columns)))
-    _check_columns([(place, row) for place, row in raw if isinstance(row, dict)], columns)
-    rows = [(at, renamed(row, columns) if isinstance(row, dict) else row) for at, row in raw]
+    rows = _renamed_rows(source, columns)
+    count = len(rows)
     key = answer_key(row for _, row in rows if not isinstance(row, UserError))
     problems: list[Problem] = []
     noted: dict[str, list[str]] = defaultdict(list)  # the places of each remark
     left_out: dict[str, list[str]] = defaultdict(list)
-    for place, row in rows:
+    while rows:
+        place, row = rows.popleft()  # a problem may hold a copy of its row's text
         if isinstance(row, UserError):
             left_out[str(row)].append(place)
             continue
@@ -57,9 +57,15 @@ def read_problems(
         raise UserError(". ".join([f"{source}: holds no problems", *_remarks(left_out)]))
     for remark in (*_remarks(noted), *_remarks(left_out, "left out: ")):
         _log.warning("%s.", remark)
-    if dropped := len(rows) - len(problems):
-        _log.warning("%s: %d of %d rows are left out.", source, dropped, len(rows))
+    if dropped := count - len(problems):
+        _log.warning("%s: %d of %d rows are left out.", source, dropped, count)
     return problems
+
+
+def _renamed_rows(source: str | Path, columns: Columns) -> deque[tuple[str, Row | UserError]]:
+    raw = list(read_rows(source, known_names(columns)))
+    _check_columns([(place, row) for place, row in raw if isinstance(row, dict)], columns)
+    return deque((at, renamed(row, columns) if isinstance(row, dict) else row) for at, row in raw)
 
 
 def _check_columns(rows: Sequence[tuple[str, Row]], columns: Columns) -> None:

@@ -5,14 +5,15 @@ import gzip
 import lzma
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from io import BytesIO, TextIOWrapper
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TextIO
 
 from forkwise.configs.hub_ids import parse_dataset_id
 from forkwise.data.loaders import shards
 from forkwise.data.loaders.cells import Cells, column_name, is_blank
-from forkwise.data.loaders.formats.arrow import hub_rows, parquet_rows, saved_rows
+from forkwise.data.loaders.formats.arrow import hub_files, hub_rows, parquet_rows, saved_rows
 from forkwise.data.loaders.formats.csv import table_rows
 from forkwise.data.loaders.formats.json import json_rows
 from forkwise.data.loaders.formats.xlsx import sheet_rows
@@ -50,8 +51,23 @@ def read_rows(
 
 
 def read_text(path: Path) -> str:
+    with _open_text(path) as file:
+        return file.read()
+
+
+def files_behind(source: str) -> list[Path]:
+    """List the local files that hold a source's rows. A Hub dataset is downloaded if need be."""
+    if is_dataset(source) and (found := parse_dataset_id(source)):
+        return hub_files(source, found)
+    files = shards.find_files(source)
+    return [file for path in files for file in (path, *sorted(path.rglob("*"))) if file.is_file()]
+
+
+@contextmanager
+def _open_text(path: Path) -> Iterator[TextIO]:
     try:
-        return TextIOWrapper(_content(path), encoding="utf-8-sig").read()
+        with TextIOWrapper(_content(path), encoding="utf-8-sig") as file:
+            yield file
     except UnicodeDecodeError:
         raise UserError(f"{path}: not UTF-8 text; save it as UTF-8") from None
 
@@ -85,16 +101,20 @@ def _cells(source: str | Path, known: Collection[str]) -> _LocatedRows:
 def _of_file(path: Path, sheet: str, known: Collection[str]) -> _LocatedRows:
     name, kind = str(path), shards.format_of(path)
     if path.is_dir() or kind == ".arrow":
-        return _numbered(name, saved_rows(path))
-    if kind in shards.JSON:
-        return json_rows(read_text(path), name, known, by_line=kind != ".json")
-    if kind in shards.TABLE:
-        return table_rows(read_text(path), name, known)
-    if kind == ".parquet":
-        return _numbered(name, parquet_rows(_content(path), name))
-    if shards.is_workbook(path):
-        return sheet_rows(_content(path), name, sheet, known)
-    raise UserError(f"{path}: save the rows as .jsonl, .json, .csv, .tsv, .xlsx or .parquet")
+        yield from _numbered(name, saved_rows(path))
+    elif kind in shards.JSON:
+        with _open_text(path) as file:
+            yield from json_rows(file, name, known, by_line=kind != ".json")
+    elif kind in shards.TABLE:
+        yield from table_rows(read_text(path), name, known)
+    elif kind == ".parquet":
+        with _content(path) as content:
+            yield from _numbered(name, parquet_rows(content, name))
+    elif shards.is_workbook(path):
+        with _content(path) as content:
+            yield from sheet_rows(content, name, sheet, known)
+    else:
+        raise UserError(f"{path}: save the rows as .jsonl, .json, .csv, .tsv, .xlsx or .parquet")
 
 
 def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> _LocatedRows:
@@ -102,9 +122,11 @@ def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> _LocatedRows:
 
 
 def _content(path: Path) -> IO[bytes]:
+    if path.suffix.lower() not in _DECOMPRESS:
+        return path.open("rb")
     stored = path.read_bytes()
     try:
-        return BytesIO(_DECOMPRESS.get(path.suffix.lower(), bytes)(stored))
+        return BytesIO(_DECOMPRESS[path.suffix.lower()](stored))
     except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
         raise UserError(f"{path}: not a readable {path.suffix} file ({error})") from None
 

@@ -10,6 +10,12 @@ from forkwise.console import console
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.models.metadata import read_metadata
 
+# A run may resume with other values of these, which do not change what it trains on or how.
+# A begun stage keeps the traces that its teacher wrote.
+MAY_CHANGE = (
+    *("run.", "wandb.", "launch.", "slurm.", "sharding.", "vllm.", "export."),
+    *("teacher.", "engine.", "eval.batch_size"),
+)
 _MODEL_KEYS = [
     *(f"threads.{key}" for key in asdict(Config().threads)),
     *(f"latency.{key}" for key in asdict(Config().latency)),

@@ -23,11 +23,8 @@ class Source:
 
 
 def check_inputs(config: Config) -> tuple[dict[str, Source], dict[str, HeldOut]]:
-    """Load the tasks and the held-out sets, by label. This is the quick part of `gather_inputs`."""
-    if config.model.name is not None:
-        check_model_name(config.model.name)
-    if config.reward.function:
-        load_reward(config.reward.function)
+    """Load the tasks and the held-out sets, by label, with no trace written or checked."""
+    check_model_and_reward(config)
     test, validation = config.eval.problems, config.validation_size()
     seed, subset = config.seed, config.eval.subset
     sources: dict[str, Source] = {}
@@ -56,6 +53,20 @@ def check_inputs(config: Config) -> tuple[dict[str, Source], dict[str, HeldOut]]
         if isinstance(held_out, ProblemSet):
             _exclude(source, label, held_out, same_task=names[trained] == names[label])
     return sources, sets
+
+
+def data_sources(config: Config) -> list[str]:
+    """List the files, folders, globs and Hub datasets that a run reads problems or text from."""
+    sources = [each for task in config.all_tasks().values() for each in (task.train, task.test)]
+    sources += [each for kept in config.retention.values() for each in (kept.text, kept.problems)]
+    return [source for source in sources if source]
+
+
+def check_model_and_reward(config: Config) -> None:
+    if config.model.name is not None:
+        check_model_name(config.model.name)
+    if config.reward.function:
+        load_reward(config.reward.function)
 
 
 def _exclude(source: Source, label: str, held_out: ProblemSet, *, same_task: bool) -> None:

@@ -13,19 +13,14 @@ from forkwise.configs.schema import Config
 from forkwise.data.loaders.shards import find_files
 from forkwise.errors import UserError
 from forkwise.launch.inputs.gather import Inputs
+from forkwise.launch.inputs.inherit import MAY_CHANGE
+from forkwise.launch.inputs.sources import data_sources
 from forkwise.launch.run_folder.final_model import is_copy
 from forkwise.launch.run_folder.folder import PUT_BACK, RunFolder, merge_name, with_merges
 from forkwise.launch.run_folder.integrity import check_models_listed, check_writable, stored_models
 from forkwise.launch.run_folder.migrate import adopt_run, is_legacy_run
 from forkwise.models.files import weight_files
 from forkwise.storage.ownership import NotOwned
-
-# A run may resume with other values of these, which do not change what it trains on or how.
-# A begun stage keeps the traces that its teacher wrote.
-_MAY_CHANGE = (
-    *("run.", "wandb.", "launch.", "slurm.", "sharding.", "vllm.", "export."),
-    *("teacher.", "engine.", "eval.batch_size"),
-)
 
 
 def check_folder(config: Config) -> None:
@@ -68,7 +63,7 @@ def is_finished(config: Config, inputs: Inputs) -> bool:
 
 @contextmanager
 def open_run(config: Config, inputs: Inputs, *, training: bool) -> Iterator[RunFolder]:
-    """Create or resume the folder, and write its config and traces. Call `check_run` first."""
+    """Create or resume the folder, and write its config, traces and cache, after `check_run`."""
     folder = RunFolder(Path(config.run.dir))
     folder.root.mkdir(parents=True, exist_ok=True)
     with folder.locked():
@@ -86,6 +81,7 @@ def open_run(config: Config, inputs: Inputs, *, training: bool) -> Iterator[RunF
                 folder.write_traces(name, synthesis.traces)
         if rewrite:
             folder.output(folder.config).write_text(to_yaml(config))
+        inputs.store(training=training)
         if training:
             folder.stop.unlink(missing_ok=True)
             for model in stored_models(folder):
@@ -98,7 +94,7 @@ def _config_is_outdated(folder: RunFolder, config: Config) -> bool:
     if not os.path.lexists(folder.config) or folder.output(folder.config).owns():
         return True
     stored = folder.stored_config()
-    if differing := [key for key in _differing(stored, config) if not key.startswith(_MAY_CHANGE)]:
+    if differing := [key for key in _differing(stored, config) if not key.startswith(MAY_CHANGE)]:
         raise NotOwned(
             f"{folder.config} is not as forkwise wrote it, and would be replaced. Put these "
             f"settings into it, and give it as the recipe: {', '.join(differing)}"
@@ -117,10 +113,8 @@ def _check_location(folder: RunFolder, config: Config) -> None:
                 f"run.dir: {folder.root} holds other files ({shorten(', '.join(others), 200)}), "
                 "and is not a run folder. Choose another."
             )
-    files = [file for task in config.all_tasks().values() for file in (task.train, task.test)]
-    files += [file for kept in config.retention.values() for file in (kept.text, kept.problems)]
-    paths = [path for source in files if source for path in find_files(source)]
-    paths += [Path(source) for source in (*files, config.model.name) if source]
+    paths = [path for source in data_sources(config) for path in find_files(source)]
+    paths += [Path(source) for source in (*data_sources(config), config.model.name) if source]
     for path in paths:
         if path.exists() and path.resolve().is_relative_to(folder.root.resolve()):
             raise UserError(f"{path} is inside run.dir, where this run writes; choose another")
@@ -196,4 +190,4 @@ def _was_used(key: str, begun: Mapping[str, Any], labels: Collection[str]) -> bo
             return merge_name(name) in begun
         case ["stages", name, _]:
             return name in begun
-    return not key.startswith(_MAY_CHANGE)
+    return not key.startswith(MAY_CHANGE)

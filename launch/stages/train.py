@@ -1,20 +1,22 @@
 """Training one stage of a run, and logging its steps."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from forkwise.configs.schema import GrpoStage, SftStage
 from forkwise.console import progress_bar
-from forkwise.data.tokenization import SftExample
-from forkwise.data.trace import Trace, forks
-from forkwise.errors import UserError
+from forkwise.data.problems import Problem
+from forkwise.data.stored import without
+from forkwise.data.trace import Trace
 from forkwise.launch.distributed.supervisor import train_on_ranks
-from forkwise.launch.inputs.gather import accept_traces
+from forkwise.launch.inputs.collect import accept_traces
 from forkwise.launch.stages.context import RunContext
-from forkwise.launch.stages.self_training import sample_own_traces
+from forkwise.launch.stages.samples import stored_samples
 from forkwise.rl.alarms import Alarms
-from forkwise.rl.checkpoint import latest_checkpoint, prune_checkpoints, read_progress
+from forkwise.rl.checkpoint import prune_checkpoints, read_progress
 from forkwise.rl.spec import Checkpointing, StageSpec
 from forkwise.storage.files import flush
 from forkwise.tasks.synthesis.synthesize import Synthesis
@@ -24,11 +26,15 @@ _PROGRESS_METRICS = {"sft": {"loss": "loss"}, "grpo": {"accuracy": "right", "spa
 
 def run_training(run: RunContext, name: str, start: Path) -> None:
     stage, began = run.config.stages[name], run.begin()
-    synthesis: Synthesis | None = None
-    traces: list[Trace] = []
-    if isinstance(stage, SftStage):
-        synthesis, traces = _sft_traces(run, name, stage, start)
-    problems = [] if traces else run.inputs.train[name]
+    traces: Sequence[Trace] = ()
+    problems: Sequence[Problem] = ()
+    counts: dict[str, Any] = {}
+    if not isinstance(stage, SftStage):
+        problems = run.inputs.tokens.prompts(name)[0]  # the others were named when the run began
+    elif stage.traces == "self":
+        traces, counts = stored_samples(run, name, stage, start)
+    else:
+        traces, counts = _written_traces(run, name)
     checkpoints, digest = run.folder.checkpoints(name), run.inputs.digest(name)
     saving = Checkpointing(checkpoints, run.config.run.checkpoint_minutes, run.folder.stop, digest)
     prune_checkpoints(checkpoints)
@@ -51,36 +57,21 @@ def run_training(run: RunContext, name: str, start: Path) -> None:
             log(step, metrics)
         sizes = train_on_ranks(spec, log, run.cluster)
     flush(run.folder.metrics)
-    details = {"traces": synthesis.counts()} if synthesis else {"alarms": raised_alarms}
+    details = {"traces": counts} if counts else {"alarms": raised_alarms}
     run.record(name, stage.kind, began, sharding=asdict(sizes), data=digest, **details)
+    run.inputs.tokens.remove(name)
 
 
-def _sft_traces(
-    run: RunContext, name: str, stage: SftStage, start: Path
-) -> tuple[Synthesis, list[Trace]]:
-    """Tokenize an SFT stage's traces, or sample them from the model for self-training."""
-    inputs, folder = run.inputs, run.folder
-    if stage.traces != "self":
-        examples, left_out = inputs.tokenizer().examples(inputs.train[name], "the traces")
-        inputs.tokenizer().forget(inputs.train[name])
-        # A teacher's traces are read back from their file once the stage has a checkpoint.
-        earlier = inputs.syntheses[name].dropped if name in inputs.syntheses else Counter[str]()
-        synthesis = _as_synthesis(examples, earlier + left_out.report())
-        if synthesis.dropped != earlier:
-            accept_traces(name, synthesis)
-        return synthesis, [example.trace for example in examples]
-    examples, dropped = sample_own_traces(run, name, stage, start)
-    synthesis = _as_synthesis(examples, dropped)
-    if not latest_checkpoint(checkpoints := folder.checkpoints(name)):
-        folder.write_traces(name, accept_traces(name, synthesis))
-    elif [p.text for p in synthesis.traces] != folder.trace_texts(name):
-        raise UserError(
-            f"stages.{name}: the model's samples are not those of the checkpoint, as other "
-            f"engine settings or hardware can cause. Go back to those, or delete {checkpoints}"
-        )
-    return synthesis, [example.trace for example in examples]
-
-
-def _as_synthesis(examples: list[SftExample], dropped: Counter[str]) -> Synthesis:
-    forked = sum(bool(forks(example.trace.root)) for example in examples)
-    return Synthesis([example.problem for example in examples], forked, dropped)
+def _written_traces(run: RunContext, name: str) -> tuple[Sequence[Trace], dict[str, Any]]:
+    """Return the tokens of a stage's traces, and count those kept and dropped."""
+    inputs = run.inputs
+    # With no stored budget, either all traces fit the default or the run began without one.
+    traces, left_out = inputs.tokens.traces(name, run.config.threads.max_total_tokens, store=True)
+    left_out.refuse_most_of(inputs.train[name], "the traces")
+    # A teacher's traces are read back from their file once the stage has a checkpoint.
+    earlier = inputs.syntheses[name].dropped if name in inputs.syntheses else Counter[str]()
+    kept = without(inputs.train[name], traces.skipped)
+    synthesis = Synthesis(kept, sum(traces.column("forked")), earlier + left_out.report())
+    if synthesis.dropped != earlier:
+        accept_traces(name, synthesis)
+    return traces, synthesis.counts()

@@ -8,14 +8,16 @@ from forkwise.configs.hub_ids import DatasetId
 from forkwise.errors import UserError
 
 _Rows = list[dict[str, Any]]
+_BATCH_ROWS = 1024  # decoded at once, so that a table is not held beside its rows
 
 
 def parquet_rows(content: IO[bytes], name: str) -> _Rows:
-    from pyarrow import ArrowException, parquet
+    from pyarrow import ArrowException, Table, parquet
 
     try:
         with parquet.ParquetFile(content, page_checksum_verification=True) as file:
-            return _as_rows(file.read())
+            batches = file.iter_batches(_BATCH_ROWS)
+            return [row for batch in batches for row in _as_rows(Table.from_batches([batch]))]
     except (ArrowException, OSError, ValueError, OverflowError) as error:
         reason = " ".join(str(error).split())
         raise UserError(f"{name}: not a readable Parquet file ({reason})") from None
@@ -33,6 +35,15 @@ def saved_rows(path: Path) -> _Rows:
 
 
 def hub_rows(source: str, dataset: DatasetId) -> _Rows:
+    return _as_rows(_load_from_hub(source, dataset).with_format("arrow")[:])
+
+
+def hub_files(source: str, dataset: DatasetId) -> list[Path]:
+    """The Arrow files in which `datasets` keeps a Hub dataset."""
+    return [Path(file["filename"]) for file in _load_from_hub(source, dataset).cache_files]
+
+
+def _load_from_hub(source: str, dataset: DatasetId) -> Any:
     import datasets
 
     try:
@@ -49,7 +60,7 @@ def hub_rows(source: str, dataset: DatasetId) -> _Rows:
             choices = " or ".join(f"{source}:{each}" for each in loaded)
             raise UserError(f"{source} has several splits: name {choices}")
         (loaded,) = loaded.values()
-    return _as_rows(loaded.with_format("arrow")[:])
+    return loaded
 
 
 def _as_rows(table: Any) -> _Rows:

@@ -2,21 +2,26 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from decimal import Decimal
-from typing import Any
+from typing import Any, TextIO
 
 from forkwise.data.loaders.cells import Cells
 from forkwise.errors import UserError
 
 _HOLD_ROWS = ("data", "rows", "items", "records", "problems")
 _START = re.compile(r"\S")
-_NEXT_ROW = re.compile(r"(?<=\n)(?=[^\s}\]])")
+_NEXT_ROW = re.compile(r"[^\s}\]]")  # how a line begins that does not go on with the row above
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 class _Broken(Exception):
     """A value cannot be read. The arguments are its location and the reason."""
+
+
+class _Unfinished(_Broken):
+    """The text ends inside a value."""
 
 
 class _Object(dict[str, Any]):
@@ -33,15 +38,16 @@ _DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_Object)
 
 
 def json_rows(
-    text: str, name: str, known: Collection[str], *, by_line: bool
+    file: TextIO, name: str, known: Collection[str], *, by_line: bool
 ) -> Iterator[tuple[str, Cells]]:
     """Yield each row with its location. With `by_line`, a broken line spoils no other."""
+    is_list = by_line and next(filter(None, map(str.strip, file)), "").startswith("[")
+    file.seek(0)
     try:
-        values = list(_values(text, name))
+        read = _values_by_line if by_line and not is_list else _all_values
+        values = read(file, name)
     except _Broken as broken:
-        if not by_line or text.lstrip().startswith("["):
-            raise UserError(": ".join(broken.args)) from None
-        values = list(_values_by_line(text, name))
+        raise UserError(": ".join(broken.args)) from None
     if len(values) == 1 and (rows := _rows_inside(values[0][1], name, known)) is not None:
         values = [(f"{name}, row {number}", row) for number, row in enumerate(rows, 1)]
     for source, row in values:
@@ -50,15 +56,37 @@ def json_rows(
         yield source, row.items() if isinstance(row, dict) else row
 
 
-def _values_by_line(text: str, name: str) -> Iterator[tuple[str, Any]]:
-    line = 1
-    for piece in _NEXT_ROW.split(text):
+def _all_values(file: TextIO, name: str) -> list[tuple[str, Any]]:
+    return list(_values(file.read(), name))
+
+
+def _values_by_line(file: TextIO, name: str) -> list[tuple[str, Any]]:
+    """Read the rows one at a time, so that a large file's text is never held beside them."""
+    values: list[tuple[str, Any]] = []
+    unfinished = False
+    for line, piece in _pieces(file):
         try:
-            yield from _values(piece.rstrip(), name, line)
+            values.extend(_values(piece.rstrip(), name, line))
         except _Broken as broken:
             place, reason = broken.args
-            yield place, UserError(reason)
-        line += piece.count("\n")
+            values.append((place, UserError(reason)))
+            unfinished |= isinstance(broken, _Unfinished)
+    if unfinished:  # the rows may span lines that are not indented
+        file.seek(0)
+        with suppress(_Broken):
+            return _all_values(file, name)
+    return values
+
+
+def _pieces(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Join each line with those that go on with it, and yield them with the first one's number."""
+    first, piece = 1, list[str]()
+    for number, line in enumerate(lines, 1):
+        if _NEXT_ROW.match(line):
+            yield first, "".join(piece)
+            first, piece = number, []
+        piece.append(line)
+    yield first, "".join(piece)
 
 
 def _values(text: str, name: str, first_line: int = 1) -> Iterator[tuple[str, Any]]:
@@ -77,7 +105,8 @@ def _values(text: str, name: str, first_line: int = 1) -> Iterator[tuple[str, An
             raise _Broken(source, "an escape stands for half of a Unicode character") from None
         except json.JSONDecodeError as error:
             place = f"line {first_line + error.lineno - 1}, column {error.colno}"
-            raise _Broken(source, f"not valid JSON ({error.msg}: {place})") from None
+            kind = _Unfinished if error.pos >= len(text) else _Broken
+            raise kind(source, f"not valid JSON ({error.msg}: {place})") from None
         except (ValueError, ArithmeticError, RecursionError):
             raise _Broken(source, "too large or too deeply nested") from None
         yield source, value

@@ -1,0 +1,70 @@
+"""A self-training stage's samples, which are stored so that a resume does not draw them again."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from forkwise.configs.schema import SftStage
+from forkwise.data.stored import StoredTraces, TraceRow, write_traces
+from forkwise.data.trace import forks
+from forkwise.errors import UserError
+from forkwise.launch.inputs.cache import cache_key
+from forkwise.launch.inputs.collect import accept_traces
+from forkwise.launch.inputs.tokens import TRACES_FILE, samples_entry
+from forkwise.launch.stages.context import RunContext
+from forkwise.launch.stages.self_training import sample_own_traces
+from forkwise.rl.checkpoint import latest_checkpoint
+from forkwise.storage.manifest import digest
+from forkwise.tasks.registry import BUILT_IN
+from forkwise.tasks.synthesis.synthesize import Synthesis
+
+_COUNTS_FILE = "counts.json"
+
+
+def stored_samples(
+    run: RunContext, name: str, stage: SftStage, start: Path
+) -> tuple[StoredTraces, dict[str, Any]]:
+    """Return the samples that a stage trains on, and the counts of those kept and dropped."""
+    folder, entry = run.folder, samples_entry(run.folder, name)
+    # A user's task may have been edited to judge otherwise, which matters until training begins.
+    built_in = all(task.name in BUILT_IN for task in run.config.tasks_of(name).values())
+    may_reuse = built_in or latest_checkpoint(folder.checkpoints(name))
+    has_texts = folder.trace_file(name).is_file()
+    stored = entry.find(_key(run, name, stage, start)) if may_reuse and has_texts else None
+    stored = stored or _sample(run, name, stage, start)
+    return StoredTraces(stored / TRACES_FILE), json.loads((stored / _COUNTS_FILE).read_bytes())
+
+
+def _sample(run: RunContext, name: str, stage: SftStage, start: Path) -> Path:
+    """Sample the traces, write their texts, and return the folder that holds their tokens."""
+    folder = run.folder
+    examples, dropped = sample_own_traces(run, name, stage, start)
+    forked = sum(bool(forks(example.trace.root)) for example in examples)
+    synthesis = Synthesis([example.problem for example in examples], forked, dropped)
+    if not latest_checkpoint(checkpoints := folder.checkpoints(name)):
+        folder.write_traces(name, accept_traces(name, synthesis))
+    elif [p.text for p in synthesis.traces] != folder.trace_texts(name):
+        raise UserError(
+            f"stages.{name}: the model's samples are not those of the checkpoint, as other "
+            f"engine settings or hardware can cause. Go back to those, or delete {checkpoints}"
+        )
+
+    def fill(target: Path) -> None:
+        with (target / TRACES_FILE).open("wb") as file:
+            write_traces(file, (TraceRow.of(example.trace) for example in examples))
+        (target / _COUNTS_FILE).write_text(json.dumps(synthesis.counts()), encoding="utf-8")
+
+    return samples_entry(folder, name).write(_key(run, name, stage, start), fill)
+
+
+def _key(run: RunContext, name: str, stage: SftStage, start: Path) -> str:
+    """Hash what the samples follow from, but for the engine and the code, which may change."""
+    config = run.config
+    return cache_key(
+        [config.seed, stage.samples, stage.temperature],
+        [*map(asdict, [config.threads, config.latency, *config.tasks_of(name).values()])],
+        run.inputs.digest(name),
+        sorted(run.folder.digests(start).items()),
+        digest(run.folder.trace_file(name)),
+    )
