@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from forkwise.launch.inputs.tokens import TRACES_FILE, samples_entry
 from forkwise.launch.stages.context import RunContext
 from forkwise.launch.stages.self_training import sample_own_traces
 from forkwise.rl.checkpoint import latest_checkpoint
-from forkwise.storage.manifest import digest
 from forkwise.tasks.registry import BUILT_IN
 from forkwise.tasks.synthesis.synthesize import Synthesis
 
@@ -29,15 +29,16 @@ def stored_samples(
     folder, entry = run.folder, samples_entry(run.folder, name)
     # A user's task may have been edited to judge otherwise, which matters until training begins.
     built_in = all(task.name in BUILT_IN for task in run.config.tasks_of(name).values())
-    may_reuse = built_in or latest_checkpoint(folder.checkpoints(name))
     has_texts = folder.trace_file(name).is_file()
-    stored = entry.find(_key(run, name, stage, start)) if may_reuse and has_texts else None
-    stored = stored or _sample(run, name, stage, start)
+    may_reuse = latest_checkpoint(folder.checkpoints(name)) or (built_in and has_texts)
+    key = _key(run, name, stage, start)
+    if not (may_reuse and (stored := entry.find(key))):
+        stored = entry.write(key, partial(_sample, run, name, stage, start))
     return StoredTraces(stored / TRACES_FILE), json.loads((stored / _COUNTS_FILE).read_bytes())
 
 
-def _sample(run: RunContext, name: str, stage: SftStage, start: Path) -> Path:
-    """Sample the traces, write their texts, and return the folder that holds their tokens."""
+def _sample(run: RunContext, name: str, stage: SftStage, start: Path, target: Path) -> None:
+    """Sample the traces, and write their texts to the trace file and their tokens to `target`."""
     folder = run.folder
     examples, dropped = sample_own_traces(run, name, stage, start)
     forked = sum(bool(forks(example.trace.root)) for example in examples)
@@ -49,13 +50,9 @@ def _sample(run: RunContext, name: str, stage: SftStage, start: Path) -> Path:
             f"stages.{name}: the model's samples are not those of the checkpoint, as other "
             f"engine settings or hardware can cause. Go back to those, or delete {checkpoints}"
         )
-
-    def fill(target: Path) -> None:
-        with (target / TRACES_FILE).open("wb") as file:
-            write_traces(file, (TraceRow.of(example.trace) for example in examples))
-        (target / _COUNTS_FILE).write_text(json.dumps(synthesis.counts()), encoding="utf-8")
-
-    return samples_entry(folder, name).write(_key(run, name, stage, start), fill)
+    with (target / TRACES_FILE).open("wb") as file:
+        write_traces(file, (TraceRow.of(example.trace) for example in examples))
+    (target / _COUNTS_FILE).write_text(json.dumps(synthesis.counts()), encoding="utf-8")
 
 
 def _key(run: RunContext, name: str, stage: SftStage, start: Path) -> str:
@@ -66,5 +63,4 @@ def _key(run: RunContext, name: str, stage: SftStage, start: Path) -> str:
         [*map(asdict, [config.threads, config.latency, *config.tasks_of(name).values()])],
         run.inputs.digest(name),
         sorted(run.folder.digests(start).items()),
-        digest(run.folder.trace_file(name)),
     )
