@@ -55,6 +55,7 @@ def run_training(run: RunContext, name: str, start: Path) -> None:
 
         for step, metrics in enumerate(past, 1):
             log(step, metrics)
+        run.stop_sampling()
         sizes = train_on_ranks(spec, log, run.cluster)
     flush(run.folder.metrics)
     details = {"traces": counts} if counts else {"alarms": raised_alarms}
