@@ -11,7 +11,7 @@ from forkwise.data.markup import Branch, escape, race, spawn
 from forkwise.data.packing import pack
 from forkwise.data.text import conclusion, parse, render
 from forkwise.data.trace import Span, Tag, Trace, critical_path, depth, total_tokens, walk, widths
-from forkwise.data.vocabulary import Characters
+from forkwise.data.vocabulary import Characters, Stretches
 from forkwise.errors import UserError
 from tests.plans import traces
 from tests.support import vocabulary
@@ -154,3 +154,15 @@ def test_a_trace_past_a_limit_is_refused_quickly(text, cause):
     with pytest.raises(UserError, match=cause):
         parse(text, CHARACTERS)
     assert time.process_time() - began < 2
+
+
+@given(traces(AWKWARD | st.sampled_from(["<think>", "</think>"])) | AWKWARD)
+def test_stretches_give_the_shape_the_text_and_the_errors_that_characters_give(text):
+    def read(words):
+        try:
+            root = parse(text, words)
+        except UserError as error:
+            return str(error)
+        return widths(root), depth(root), render(root, words), conclusion(root, words)
+
+    assert read(Stretches()) == read(CHARACTERS)

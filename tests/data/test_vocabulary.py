@@ -51,3 +51,14 @@ def test_runtime_tags_and_spare_rows_are_never_sampled():
     never = words.never_sampled(size + 2)
     assert words.decode(sorted(never)[:-2]) == "<thread></task><join><result></join>"
     assert sorted(never)[-2:] == [size, size + 1]
+
+
+def test_encoding_is_transformers_own_whatever_its_last_call_was():
+    tokenizer = chat_tokenizer()
+    words, text = ModelVocabulary(tokenizer), "a user</turn><spawn> é 12"
+    for encode, split in ((words.encode, True), (words.encode_template, False)):
+        expected = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=split)
+        for size in (2, 99):
+            options = {"truncation": True, "padding": "max_length", "max_length": size}
+            tokenizer(text, split_special_tokens=not split, **options)
+            assert list(encode(text)) == expected

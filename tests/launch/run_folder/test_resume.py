@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from forkwise.launch.stages import samples
 from forkwise.launch.tracking.tracker import Tracker
 from tests.commands import call, read_rows, read_stages, stop_at
 
@@ -163,14 +164,26 @@ def test_a_full_disk_is_named_and_loses_nothing(
 
 @pytest.mark.slow
 def test_self_training_goes_on_only_from_the_same_samples(command, tmp_path, forkwise, monkeypatch):
-    own = [*command(tmp_path), "stages.sft={traces: self, samples: 20}"]
-    stop_at(monkeypatch, tmp_path, "sft", 3)
-    assert forkwise(*own).code == 75
-    stored = (file := tmp_path / "traces/sft.jsonl").read_text()
+    own = "stages.sft={traces: self, samples: 20}"
+    whole, paused = tmp_path / "whole", tmp_path / "paused"
+    assert forkwise(*command(whole), own).code == 0
+    stop_at(monkeypatch, paused, "sft", 3)
+    assert forkwise(*command(paused), own).code == 75
+    uncached = shutil.copytree(
+        paused, tmp_path / "uncached", ignore=shutil.ignore_patterns("cache")
+    )
+
+    with monkeypatch.context() as patch:
+        patch.setattr(samples, "sample_own_traces", None)
+        assert forkwise(*command(paused), own).code == 0
+    assert_same_run(paused, whole)
+    assert read_stages(paused)[0]["traces"] == read_stages(whole)[0]["traces"]
+
+    stored = (file := uncached / "traces/sft.jsonl").read_text()
     file.write_text(stored.partition("\n")[2])
-    assert "samples are not those of the checkpoint" in forkwise(*own).err
+    assert "samples are not those of the checkpoint" in forkwise(*command(uncached), own).err
     file.write_text(stored)
-    assert forkwise(*own).code == 0
+    assert forkwise(*command(uncached), own).code == 0
 
 
 def test_weights_that_the_last_step_ruined_are_not_exported(command, tmp_path, forkwise):
