@@ -53,7 +53,8 @@ def run(
         check_vllm_url(config.vllm.url, len(hosts := read_hosts(config.launch.hostfile)))
         _inherit_settings(config, given)
         check_run(config)
-        raise Exit(run_on_hosts(hosts, config.launch.port, [recipe, *(overrides or ())]))
+        arguments = [recipe, *(overrides or ())]
+        raise Exit(run_on_hosts(hosts, config.launch.port, arguments, config.teacher.key_variable))
     elif not launched or launched.ranks == 1:
         _run_as_leader(config, given, None)
     else:
@@ -104,7 +105,7 @@ def _queue_on_slurm(config: Config, unset: Collection[str], sbatch: bool) -> Non
     check_export(config)
     adopt_run(folder)
     check_writable(folder, config.stages)
-    script = write_script(config, unset)
+    script = write_script(config, unset, submitting=sbatch)
     print(script, file=result_stream(), flush=True)
     if sbatch:
         submit(script)
