@@ -26,6 +26,7 @@ from forkwise.launch.inputs.sources import check_inputs
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.launch.run_folder.integrity import check_intact, check_writable
 from forkwise.launch.run_folder.migrate import adopt_run
+from forkwise.launch.run_folder.pruning import check_pruning
 from forkwise.launch.run_folder.resume import check_folder, check_run, is_finished, open_run
 from forkwise.launch.vllm_check import check_vllm
 from forkwise.report.terminal.table import evaluation_table, retention_table
@@ -92,16 +93,20 @@ def _inherit_settings(config: Config, given: Collection[str]) -> frozenset[str]:
 
 def _queue_on_slurm(config: Config, unset: Collection[str], sbatch: bool) -> None:
     """Write the Slurm script, after every check that could fail after hours in the queue."""
+    from forkwise.launch.planner.free_space import check_disk
     from forkwise.launch.planner.search import check_plan, model_config, target_gpu
 
     begun = check_run(config)
     check_vllm(config, queued=True)
     check_intact(folder := RunFolder(Path(config.run.dir)))
+    check_pruning(config, folder)
     if config.teacher.url:  # its traces are paid for in the job
         check_inputs(config)
     else:
         gather_inputs(config, begun, unset)
-    check_plan(config, model_config(config), target_gpu(config, None))
+    check_plan(config, model := model_config(config), target_gpu(config, None))
+    if not folder.begun():  # a resumed job counts the space itself, once it has freed what it can
+        check_disk(config, model, folder)
     check_export(config)
     adopt_run(folder)
     check_writable(folder, config.stages)
@@ -116,6 +121,7 @@ def _run_as_leader(config: Config, given: Collection[str], cluster: Cluster | No
     unset = _inherit_settings(config, given)
     begun = check_run(config)
     check_intact(folder := RunFolder(Path(config.run.dir)))
+    check_pruning(config, folder)
     check_vllm(config, queued=False)
     inputs = gather_inputs(config, begun, unset, training=True)
     check_export(config)

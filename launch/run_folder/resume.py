@@ -19,6 +19,7 @@ from forkwise.launch.run_folder.final_model import is_copy
 from forkwise.launch.run_folder.folder import PUT_BACK, RunFolder, merge_name, with_merges
 from forkwise.launch.run_folder.integrity import check_models_listed, check_writable, stored_models
 from forkwise.launch.run_folder.migrate import adopt_run, is_legacy_run
+from forkwise.launch.run_folder.pruning import removable_models
 from forkwise.models.files import weight_files
 from forkwise.storage.ownership import NotOwned
 
@@ -57,6 +58,7 @@ def is_finished(config: Config, inputs: Inputs) -> bool:
         and all(set(inputs.held_out) <= set(stage.get("retention", ())) for stage in done.values())
         and set(config.retention) <= set(folder.initial()["retention"])
         and folder.report.exists()
+        and not removable_models(config, folder)
         and is_copy(folder, folder.model, folder.digests(folder.stage_model(names[-1])))
     )
 
