@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from forkwise.data.trace import sampled_spans
+from forkwise.launch.stages import samples
 from forkwise.launch.stages import train as stage_training
 from tests.commands import read_rows, read_stages, stop_at
 from tests.tasks.synthesis.mock_teacher import TeacherServer, failure
@@ -53,7 +54,11 @@ def test_self_training_trains_on_the_very_ids_that_it_sampled(
     folder = shutil.copytree(smoke, tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
     jobs, train = [], stage_training.train_on_ranks
     monkeypatch.setattr(
-        stage_training, "train_on_ranks", lambda j, *r: jobs.append(j) or train(j, *r)
+        stage_training, "train_on_ranks", lambda j, *r: jobs.append([*j.traces]) or train(j, *r)
+    )
+    drawn, sample = [], samples.sample_own_traces
+    monkeypatch.setattr(
+        samples, "sample_own_traces", lambda *a: drawn.append(sample(*a)) or drawn[0]
     )
     stage = "stages.own={kind: sft, traces: self, steps: 2, prompts: 40, samples: 8}"
     result = forkwise("run", "smoke", f"run.dir={folder}", "wandb.mode=disabled", stage)
@@ -64,8 +69,11 @@ def test_self_training_trains_on_the_very_ids_that_it_sampled(
     assert f"own: {counts['kept']} traces" in result.err
     rows = forkwise("inspect", folder / "traces/own.jsonl", "--json", "--task", "powers").rows()
     assert [row["correct"] for row in rows] == [True] * counts["kept"]
-    assert len(jobs[0].traces) == counts["kept"]
-    assert all(span.logprobs for trace in jobs[0].traces for span in sampled_spans(trace.root))
+    assert len(jobs[0]) == counts["kept"]
+    for trained, example in zip(jobs[0], drawn[0][0], strict=True):
+        spans = sampled_spans(example.trace.root)
+        assert all(span.logprobs for span in spans)
+        assert [span.ids for span in sampled_spans(trained.root)] == [span.ids for span in spans]
 
 
 def test_a_teacher_marks_the_traces_of_a_run(tmp_path, forkwise, monkeypatch):
