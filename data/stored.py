@@ -7,7 +7,7 @@ import json
 from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -152,7 +152,7 @@ def write_problems(file: IO[bytes], problems: Iterable[Problem]) -> None:
 def problem_from_json(fields: dict[str, Any]) -> Problem:
     """Make a problem again from its fields, once they have been through JSON."""
     history, choices = tuple(map(tuple, fields["history"])), tuple(fields["choices"])
-    return Problem(**fields | {"history": history, "choices": choices})
+    return replace(Problem(**fields), history=history, choices=choices)
 
 
 def _write(file: IO[bytes], schema: Any, rows: Iterator[tuple[Any, ...]]) -> None:

@@ -3,7 +3,6 @@
 import os
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Decoder
 from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.models.attention.interface import use_tree_attention
-from forkwise.models.context import usable_prompts
 from forkwise.models.load import load_model, write_side_files
 from forkwise.models.metadata import read_metadata
 from forkwise.models.precision import compute_dtype
@@ -71,8 +69,6 @@ def build_trainer(
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
     stage, world = spec.stage, World(spec.sharding.tensor)
     model, vocabulary = _load(spec.start)
-    usable, _ = usable_prompts(spec.problems, model.config, vocabulary, f"stages.{spec.name}")
-    spec = replace(spec, problems=usable)  # the others were reported when the run began
     inference_model = InferenceModel(model, world, lora=bool(spec.lora.rank))
     if spec.lora.rank:
         torch.manual_seed(spec.seed)

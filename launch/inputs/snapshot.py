@@ -121,8 +121,10 @@ class Snapshot:
         else:
             settings = self._config.all_tasks()[label]
             task = load_task(settings.name, settings.options)
-        splits = {key: [*map(problem_from_json, fields[key])] for key in ("test", "validation")}
-        return ProblemSet(task, **fields | splits)
+        test, validation = (
+            [*map(problem_from_json, fields.pop(k))] for k in ("test", "validation")
+        )
+        return ProblemSet(task, test, validation, **fields)
 
 
 class _Recorder(logging.Handler):

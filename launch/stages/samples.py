@@ -60,7 +60,8 @@ def _key(run: RunContext, name: str, stage: SftStage, start: Path) -> str:
     config = run.config
     return cache_key(
         [config.seed, stage.samples, stage.temperature],
-        [*map(asdict, [config.threads, config.latency, *config.tasks_of(name).values()])],
+        [asdict(config.threads), asdict(config.latency)],
+        [asdict(task) for task in config.tasks_of(name).values()],
         run.inputs.digest(name),
         sorted(run.folder.digests(start).items()),
     )

@@ -102,7 +102,7 @@ def test_a_resume_reads_and_tokenizes_nothing_and_says_the_same(write, pause, wo
     assert not (FOLDER / "cache/sft-tokens").exists()
     work.clear()
     pause(2, *settings, stage="rl")
-    assert work.keys() <= {"prompts"}
+    assert work == {}
 
     assert max(size for size, _ in specs) < 4000
     (_, traces), *_, (_, problems) = specs
