@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Two processes of one thread each are faster than one of two. ARGS="-n 0" runs a single one.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: quickstart search widths overflow smollm2 continual tables test test-slow test-services lint install
+.PHONY: quickstart search widths overflow smollm2 continual tables test test-slow test-services gpu-check lint install
 
 # Settings go in ARGS: make quickstart ARGS="seed=1 run.dir=runs/seed1"
 quickstart: install
@@ -27,6 +27,10 @@ test-slow: install
 # Installs and starts real vLLM, Slurm and sshd, and runs the tests that need them.
 test-services: install
 	PYTHON=$(BIN)/python tests/services/run.sh $(ARGS)
+
+# It installs nothing, since a GPU machine may have no network. With no VENV it takes PYTHON.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) examples/reproduce/gpu_check.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check . .ci

@@ -12,7 +12,6 @@ from tests.triton_tools import SHARED_MEMORY, compiled_for, interpreted
 # isort: split
 from forkwise.models.attention import paged
 
-SLOTS = 700
 VARIANTS = {
     "plain": (None, None, None, False),
     "window": (0.3, 37, None, False),
@@ -35,18 +34,20 @@ def plain_attention(query, keys, values, ages, variant):
     return torch.einsum("hk,khd->hd", scores.softmax(1)[:, : len(keys)], values)
 
 
-def check(shape, name, dtype, device, size=32, tolerance=1e-5):
+def check(shape, name, dtype, device, size=32, tolerance=1e-5, prompt=200):
     """Three threads share a prompt. One has joined the caches of two children of one position."""
     heads, kv_heads, key_dim, value_dim = shape
     torch.manual_seed(0)
-    free = Random(0).sample(range(SLOTS), SLOTS)
+    room = prompt + 500
+    free = Random(0).sample(range(room), room)
     # Each segment: its first position, its tokens, and how many of them this pass reads.
-    segments = [(0, 200, 0), (200, 70, 0), (200, 3, 0), (270, 21, 19), (200, 1, 1), (200, 131, 1)]
+    segments = [(0, prompt, 0), (prompt, 70, 0), (prompt, 3, 0), (prompt + 70, 21, 19)]
+    segments += [(prompt, 1, 1), (prompt, 131, 1)]
     threads = [(0, 1, 2, 3), (0, 4), (0, 5)]
     slots = [[free.pop() for _ in range(length)] for _, length, _ in segments]
-    everything = torch.randn(SLOTS, kv_heads, key_dim + value_dim).to(dtype)
+    everything = torch.randn(room, kv_heads, key_dim + value_dim).to(dtype)
     layer = paged.PagedLayer(everything.to(device))
-    layer.resize(SLOTS)
+    layer.resize(room)
     layer.kv.fill_(torch.nan)  # a slot that is not in use may hold anything
     spans = []
     for (position, length, new), own in zip(segments, slots, strict=True):
@@ -97,7 +98,7 @@ def test_the_interpreted_kernels_equal_plain_attention(shape, name, splits, monk
     check(shape, name, torch.float32, "cpu", size=23)
 
 
-def test_so_do_the_tall_tiles_of_a_prefill_in_half_precision(monkeypatch):
+def test_the_tall_tiles_of_a_prefill_equal_plain_attention_in_half_precision(monkeypatch):
     """The interpreter cannot multiply bfloat16."""
     monkeypatch.setattr(paged, "_MAX_SPLITS", 1)
     monkeypatch.setattr(paged, "_TALL_FROM", 0)
@@ -118,6 +119,11 @@ def test_so_do_the_tall_tiles_of_a_prefill_in_half_precision(monkeypatch):
 )
 def test_the_compiled_kernels_equal_plain_attention(shape, name, size, dtype, tolerance):
     check(shape, name, dtype, "cuda", size, tolerance)
+
+
+@pytest.mark.gpu
+def test_a_long_context_in_many_splits_equals_plain_attention():
+    check((4, 1, 128, 128), "plain", torch.float32, "cuda", prompt=20_000)
 
 
 def compile_kernels(capability, dtype, head_dim, size):

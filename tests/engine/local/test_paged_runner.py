@@ -126,24 +126,29 @@ def test_samples_are_the_cpu_paths_through_chunked_prefills_and_evictions(as_on_
     assert_same(sample(LocalDecoder(model, WORDS, 1.0, small), prompts, 6), expected)
 
 
-def test_recorded_passes_serve_later_grpo_steps_with_new_weights_and_a_new_cache(recorded):
-    model = small_model()
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_graphs_serve_later_grpo_steps_with_new_weights_and_a_new_cache(device, request):
+    if device == "cpu":
+        request.getfixturevalue("recorded")
+    model, calls = small_model().to(device), []
+    model.register_forward_hook(lambda *_: calls.append(1))  # a copy of the model keeps it
     worker = SimpleNamespace(
         vocabulary=WORDS,
-        spec=SimpleNamespace(engine=Engine()),
+        spec=SimpleNamespace(engine=Engine(dtype="float32")),
         stage=SimpleNamespace(temperature=1),
     )
     rollouts = LocalRollouts(InferenceModel(model, World()), worker, model.device, LocalDecoder)
     counts, samples = [], []
     for _ in range(2):
+        calls.clear()
         with rollouts.decoder() as decoder:
-            samples.append(sample(decoder, ["q", "q"], 5))
-        assert_same(samples[-1], sample(LocalDecoder(model, WORDS, 1.0, TILES), ["q", "q"], 5))
+            samples.append(sample(decoder, ["q"], 5))
+        counts.append(len(calls))
+        assert_same(samples[-1], sample(LocalDecoder(model, WORDS, 1.0, TILES), ["q"], 5))
         assert not any(len(layer.kv) for layer in decoder._runner._layers)
-        counts.append(len(recorded))
         for parameter in model.parameters():
             parameter.data = parameter.data * 1.1  # elsewhere, as gathered weights are
-    assert 0 < counts[0] == counts[1]
+    assert counts[0] > counts[1] == 0
     assert logprobs(samples[0]).tolist() != logprobs(samples[1]).tolist()
     rollouts.close()
     assert not any(parameter.numel() for parameter in decoder._runner._model.parameters())
