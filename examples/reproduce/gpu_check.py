@@ -40,6 +40,7 @@ PARTS = [name for names, _ in WAVES for name in names]
 NEEDS = {"run_deepspeed": ["deepspeed"], "run_vllm": ["deepspeed", "vllm"]}
 LIBRARIES = ("forkwise", "torch", "triton", "transformers", "trl", "deepspeed", "vllm")
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+OFFLINE |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
 
 Outcome = dict[str, Any]
 

@@ -6,6 +6,7 @@ A part gives its figures and a list of what is wrong with them, and these are wr
 """
 
 import json
+import multiprocessing
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from xml.etree import ElementTree
 
 import torch
 from experiment import ROOT, Figures, forkwise, read_stages
+from memory import GRPO, SFT, planned_and_measured
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from forkwise.bench.subject import Subject
@@ -71,14 +73,13 @@ def run(*settings: str) -> Report:
     return figures, [fault for fault, held in holds.items() if not held]
 
 
-def memory() -> Report:
+def peaks() -> Report:
     """Compare the planner with the peaks of SFT and GRPO, on six layers of Qwen3-1.7B."""
-    from memory import GRPO, SFT, planned_and_measured
-
+    multiprocessing.set_forkserver_preload([])  # this module uses CUDA, which rules out a fork
     shape = SHAPES["qwen3-1.7b"] | {"num_hidden_layers": 6} if ON_GPU else SHAPES["tiny"]
-    settings = {"sharding": Sharding(recompute=True)}
+    sharding = Sharding(zero=3 if find_spec("deepspeed") else 0, recompute=True)
     stages = (SFT, 16_384 if ON_GPU else 200), (GRPO, 4096 if ON_GPU else 200)
-    figures = {s.kind: planned_and_measured(shape, s, tokens, **settings) for s, tokens in stages}
+    figures = {s.kind: planned_and_measured(shape, s, n, sharding=sharding) for s, n in stages}
     # A tiny model's tensors are lost among a process's other memory.
     short = [kind for kind, row in figures.items() if ON_GPU and row["error"] < -MAX_SHORTFALL]
     return figures, [f"{kind} took more memory than was planned" for kind in short]
@@ -130,7 +131,7 @@ PARTS = {
     "run": run,
     "run_deepspeed": partial(run, "sharding.zero=3"),
     "run_vllm": partial(run, "vllm.mode=colocate"),
-    "memory": memory,
+    "memory": peaks,
     "long_contexts": long_contexts,
     "bench_decoding": partial(bench, "qwen3-1.7b", "threads", "rollout"),
     "bench_training": partial(bench, "smollm2-135m", "train"),

@@ -48,12 +48,12 @@ class FlexAttention:
 
 
 def _tiles(query: Tensor, head_dim: int) -> dict[str, int]:
-    """Choose tiles that fit a 24 GB card's shared memory. With our mask, PyTorch's do not."""
+    """Choose tiles that fit a 24 GB card. With our mask, most of PyTorch's overflow or spill."""
     if query.dtype == torch.float32 or head_dim > 256:
         rows, keys, short, long, stages = 32, 16, 16, 16, 1
     elif head_dim > 128:
         rows, keys, short, long, stages = 64, 32, 32, 32, 2
-    elif torch.cuda.get_device_capability(query.device) not in _ROOMY_GPUS:
+    elif head_dim < 128 or torch.cuda.get_device_capability(query.device) not in _ROOMY_GPUS:
         rows, keys, short, long, stages = 128, 32, 32, 64, 2
     else:
         return {}
