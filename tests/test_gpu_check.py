@@ -77,3 +77,16 @@ def test_every_part_passes_on_a_cpu_and_results_stay_as_they_are(tmp_path):
     assert stored["versions"]["trl"]
     assert not re.search(r"""["' =]~?/\w""", text)
     assert sorted((ROOT / "results").iterdir()) == before
+
+
+def test_on_a_gpu_a_peak_well_above_the_plan_is_a_fault(monkeypatch):
+    monkeypatch.syspath_prepend(gpu_check.HERE)
+    import gpu_parts
+
+    errors = {"sft": -0.09, "grpo": -0.11}
+    monkeypatch.setattr(gpu_parts, "ON_GPU", True)
+    monkeypatch.setattr("multiprocessing.set_forkserver_preload", lambda _: None)
+    monkeypatch.setattr(
+        gpu_parts, "planned_and_measured", lambda _, s, *a, **k: {"error": errors[s.kind]}
+    )
+    assert gpu_parts.peaks()[1] == ["grpo took more memory than was planned"]

@@ -78,7 +78,7 @@ def peaks() -> Report:
     multiprocessing.set_forkserver_preload([])  # this module uses CUDA, which rules out a fork
     shape = SHAPES["qwen3-1.7b"] | {"num_hidden_layers": 6} if ON_GPU else SHAPES["tiny"]
     sharding = Sharding(zero=3 if find_spec("deepspeed") else 0, recompute=True)
-    stages = (SFT, 16_384 if ON_GPU else 200), (GRPO, 4096 if ON_GPU else 200)
+    stages = (SFT, 16_384 if ON_GPU else 400), (GRPO, 4096 if ON_GPU else 400)
     figures = {s.kind: planned_and_measured(shape, s, n, sharding=sharding) for s, n in stages}
     # A tiny model's tensors are lost among a process's other memory.
     short = [kind for kind, row in figures.items() if ON_GPU and row["error"] < -MAX_SHORTFALL]
@@ -86,7 +86,7 @@ def peaks() -> Report:
 
 
 def long_contexts() -> Report:
-    """Time a decoding step on four layers of Qwen3-8B, and find how fast it reads the KV cache."""
+    """Time a decoding step on four layers of Qwen3-8B, with long contexts and with none."""
     shape = SHAPES["qwen3-8b" if ON_GPU else "tiny"] | {"num_hidden_layers": 4, "vocab_size": 512}
     engine, words = Engine(cache_tokens=2**19), Subject("tiny", Engine()).vocabulary
     with best_device():
@@ -115,7 +115,7 @@ def long_contexts() -> Report:
         figures[f"{episodes} x {keys} keys"] = {
             "step_ms": 1000 * long,
             "step_ms_with_no_keys": 1000 * short,
-            "kv_gb_a_second": episodes * keys * key_bytes / (long - short) / 1e9,
+            "kv_gb": episodes * keys * key_bytes / 1e9,
         }
     return figures, []
 
