@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from forkwise.configs.schema import InferenceConfig
 from forkwise.data.problems import Problem
 from forkwise.data.response import Prompt, Response, build_response, turns_of
-from forkwise.data.trace import Thread
+from forkwise.data.trace import Ids, Thread, Trace
 from forkwise.engine.decoder import Decoder, RequestError
 from forkwise.engine.episode import Episode, FixedFork, Sampling
 from forkwise.engine.local.decoder import LocalDecoder
@@ -30,6 +30,8 @@ _MIN_TEMP = 1e-6
 _LOAD_SECTIONS = ("engine", "server", "template")  # changing one of these reloads the model
 
 Watch = Callable[[Callable[[], Thread]], None]  # called each step, with a getter of the tree
+Questions = dict[int, tuple[Ids, Sampling]]  # each prompt and how to sample from it, by index
+Answer = tuple[int, Trace, float]  # a question's index, its trace and the seconds that it took
 
 
 class Reasoner:
@@ -107,16 +109,24 @@ class Reasoner:
             raise UserError(f"the temperature must be 0, or {_MIN_TEMP} or more, not {temperature}")
         if fixed and fixed.tag not in self.vocabulary.ids:
             raise UserError(f"{self.name} has no {fixed.tag} tag, so it cannot be made to fork")
-        scheduler = self.scheduler(decoder := self._take_decoder())
         seeds = [self._rng.getrandbits(60) for _ in questions]
-        waiting = {
-            index: scheduler.prepare(
+        asked = {
+            index: (
                 self.vocabulary.conversation(turns_of(question)),
                 Sampling(seeds[index], temperature, fixed=fixed),
             )
             for index, question in enumerate(questions)
             if index not in skip
         }
+        hardware = self.inference.latency
+        for index, trace, seconds in self._answer(asked, batch_size, watch):
+            yield index, build_response(questions[index], trace, self.vocabulary, hardware, seconds)
+
+    def _answer(
+        self, questions: Questions, batch_size: int | None, watch: Watch | None
+    ) -> Iterator[Answer]:
+        scheduler = self.scheduler(decoder := self._take_decoder())
+        waiting = {index: scheduler.prepare(*question) for index, question in questions.items()}
         episodes = list(waiting.values())
         try:
             for done in scheduler.steps(episodes, batch_size):
@@ -124,7 +134,8 @@ class Reasoner:
                     watch(lambda: scheduler.so_far(episodes[0].root))
                 if done > len(episodes) - len(waiting):
                     for index in [index for index, episode in waiting.items() if episode.status]:
-                        yield index, self.response(questions[index], waiting.pop(index))
+                        episode = waiting.pop(index)
+                        yield index, episode.trace(), episode.seconds
         except RequestError:
             scheduler.cancel_all()
             raise
@@ -146,12 +157,16 @@ class Reasoner:
         if self.inference.server.url:
             self.weights, self.config = None, load_model_config(self.name)
         elif self.weights is None or self.weights.dtype != dtype:
-            self.weights = load_model(self.name)[0]
+            self.weights = self._load_weights()
             self.config = self.weights.config
-            enable_trees(self.weights)
-            move_to_device(self.weights, dtype, best_device())
         self.vocabulary = load_vocabulary(self.name, self.config, self.inference.template)
         self._idle_decoders = [self._new_decoder()]  # reused, for CUDA graphs or connections
+
+    def _load_weights(self) -> PreTrainedModel:
+        weights = load_model(self.name, None)[0]  # memory-mapped until each is cast
+        enable_trees(weights)
+        move_to_device(weights, compute_dtype(self.inference.engine), best_device())
+        return weights
 
     def _take_decoder(self) -> Decoder:
         return self._idle_decoders.pop() if self._idle_decoders else self._new_decoder()
@@ -167,7 +182,8 @@ class Reasoner:
             self.inference.server, self.name, deepcopy(self.vocabulary), rows
         )
         self.served_model = backend.model
-        return RemoteDecoder(backend, context_length(self.config))
+        context = context_length(self.config) - backend.unusable_tokens
+        return RemoteDecoder(backend, context, self.vocabulary.never_sampled(rows))
 
 
 def _overridden(

@@ -1,15 +1,13 @@
 """Every use of a private name of TRL or of transformers' `Trainer`. Check it on each upgrade."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import Trainer, TrainingArguments
 from trl import GRPOConfig, GRPOTrainer
 
 from forkwise.data.rollout import Rollout
-
-Weights = Callable[[], Iterator[tuple[str, Tensor]]]
 
 
 def keep_to_one_device(arguments: TrainingArguments) -> None:
@@ -55,18 +53,3 @@ class RolloutTrainer(StepwiseTrainer, GRPOTrainer):
     def record_metrics(self, metrics: Mapping[str, float]) -> None:
         """Add metrics to those that are logged at the end of this step."""
         self._metrics["train"].update({name: [value] for name, value in metrics.items()})
-
-    def sync_vllm(self, weights: Weights) -> None:
-        """Have TRL send `weights` to vLLM. It cannot itself gather split or LoRA-trained ones."""
-        generation: Any = self.vllm_generation
-        generation.model = _NamedWeights(weights)
-        generation.sync_weights()
-
-
-class _NamedWeights(nn.Module):
-    def __init__(self, weights: Weights) -> None:
-        super().__init__()
-        self._weights = weights
-
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
-        return self._weights()

@@ -32,7 +32,7 @@ class Connection:
 
     def __init__(self, settings: Server | Teacher, section: str) -> None:
         self._settings, self._section = settings, section
-        self.url = _base_url(settings.url or "", section)
+        self.url = base_url(settings.url or "", section)
         self._key = ""
 
     def read_key(self) -> None:
@@ -100,7 +100,7 @@ class Connection:
         return text.replace(self._key, "[key]") if len(self._key) >= shortest else text
 
 
-def _base_url(url: str, section: str) -> str:
+def base_url(url: str, section: str) -> str:
     """Check a URL and return its API root. No message repeats the URL, which may hold a key."""
     try:
         parts = urlsplit(url)

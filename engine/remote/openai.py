@@ -30,6 +30,8 @@ _RETRY_SECONDS = 0.5  # the pause before a broken stream is retried, times the a
 _NEUTRAL = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1, "repeat_penalty": 1}
 # vLLM and SGLang give ids for the first, and llama.cpp inside the second.
 _WITH_IDS = {"return_token_ids": True, "logprobs": 1}
+# SGLang ends a reply 2 tokens short of its context, and refuses a prompt within 6 of it.
+_UNUSABLE_TOKENS = {"sglang": 6}
 
 
 @dataclass(eq=False)
@@ -48,20 +50,29 @@ class _BrokenStream(Exception):
 class CompletionsBackend:
     """A `Backend` for a completions server. Requests run on an event loop in its own thread."""
 
+    section = "server"  # of the settings that messages name
+
     def __init__(self, settings: Server, name: str, vocabulary: ModelVocabulary, rows: int) -> None:
-        self._settings, self._vocabulary = settings, vocabulary
-        self._never, self._vocab_size = vocabulary.never_sampled(rows), rows
-        self._connection = Connection(settings, "server")
+        self._settings, self._vocabulary, self._vocab_size = settings, vocabulary, rows
+        self._connection = Connection(settings, self.section)
         self._connection.read_key()
         self._client = self._connection.client()
         self._headers = self._connection.headers(self._client)
+        self._patience = settings.timeout  # the client's timeout restarts with every keep-alive
         self._semaphore = asyncio.Semaphore(settings.concurrency)
         self._calls: dict[int, _Call] = {}
         self._updates: SimpleQueue[tuple[_Call, StreamUpdate | BaseException]] = SimpleQueue()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=(self._loop, self._client), daemon=True).start()
         weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop).atexit = False
-        self.model = settings.model or self._run(self._served_model(name)).result()
+        try:
+            owners = self._run(self._served_models()).result()
+        except UserError:
+            if not settings.model:
+                raise
+            owners = {}  # a server need not list a model that the user has named
+        self.model = settings.model or self._choose_model(name, [*owners])
+        self.unusable_tokens = _UNUSABLE_TOKENS.get(owners.get(self.model, ""), 0)  # of the context
 
     def start(self, key: int, context: Ids, request: Request) -> None:
         call = self._calls[key] = _Call(key, context, request)
@@ -86,14 +97,17 @@ class CompletionsBackend:
     def _run(self, work: Any) -> Future[Any]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    async def _served_model(self, name: str) -> str:
+    async def _served_models(self) -> dict[str, str]:
+        """List the server's models, each with its owner, which names the server's software."""
         try:
             page = await self._client.models.list(extra_headers=self._headers)
-            served = [model.id for model in page.data]
+            return {model.id: str(model.owned_by) for model in page.data}
         except openai.APIError as error:
             raise UserError(self._phrase(self._connection.fault(error, "its models"))) from None
         except (AttributeError, TypeError, ValueError):
             raise UserError(self._phrase("sent no list of models. Check server.url.")) from None
+
+    def _choose_model(self, name: str, served: list[str]) -> str:
         if name not in served and len(served) != 1:
             raise UserError(self._phrase(f"has {self._connection.quote(served)}: set server.model"))
         return name if name in served else served[0]
@@ -114,26 +128,32 @@ class CompletionsBackend:
                 return await self._stream(call)
             except _BrokenStream as error:
                 cause = self._connection.quote(error)
-        raise UserError(f"broke off a reply {cause}. See server.timeout and server.retries.")
+        raise UserError(f"broke off a reply {cause}. See its log, and {self.section}.timeout.")
+
+    def _fields(self) -> dict[str, Any]:
+        """Return the fields that all requests have in common."""
+        return {"model": self.model, "stream": True, **_NEUTRAL, **_WITH_IDS}
+
+    def _logprobs(self, choice: dict[str, Any]) -> list[float]:
+        """Return none, since servers differ in what their log-probabilities are of."""
+        return []
 
     async def _stream(self, call: _Call) -> None:
         """Stream one completion, continuing after the tokens that have already arrived."""
         request = call.request
-        fields = {
+        fields = self._fields() | {
             "prompt": [*call.context, *call.ids],
             "max_tokens": request.max_tokens - len(call.ids),
             "temperature": request.temperature or 0,
             "seed": (request.seed + len(call.ids)) % 2**31,
-            "logit_bias": {str(token): LOWEST_BIAS for token in (*self._never, *request.banned)},
+            "logit_bias": {str(token): LOWEST_BIAS for token in request.banned},
             "stop_token_ids": sorted(request.stops),
-            **_NEUTRAL,
-            **_WITH_IDS,
         }
         try:
             # Untyped: the client's own types cost more for each token than a small model does.
             stream = await self._client.post(
                 "/completions",
-                body={"model": self.model, "stream": True, **fields},
+                body=fields,
                 options={"headers": self._headers},
                 cast_to=object,
                 stream=True,
@@ -141,19 +161,18 @@ class CompletionsBackend:
             )
         except openai.APIError as error:
             raise UserError(self._connection.fault(error, "a completion")) from None
-        patience = self._settings.timeout  # the client's timeout restarts with every keep-alive
         try:
             async with (
                 stream,
                 aclosing(_choices(stream)) as choices,
-                asyncio.timeout(patience) as limit,
+                asyncio.timeout(self._patience) as limit,
             ):
                 async for choice in choices:
                     before = len(call.ids)
                     if self._add_tokens(call, choice):
                         return
                     if len(call.ids) > before:
-                        limit.reschedule(self._loop.time() + patience)
+                        limit.reschedule(self._loop.time() + self._patience)
         except TimeoutError:
             raise _BrokenStream("no token came in time") from None
         raise _BrokenStream("it ended early")
@@ -172,7 +191,7 @@ class CompletionsBackend:
                 f"ended a reply at {len(call.context) + len(call.ids)} tokens of context. "
                 "Give it a longer context, or lower threads.max_tokens."
             )
-        span = Span(tuple(ids[:stop]), sampled=True)
+        span = Span(tuple(ids[:stop]), sampled=True, logprobs=tuple(self._logprobs(choice)[:stop]))
         self._updates.put((call, StreamUpdate(call.key, span, done)))
         return done
 

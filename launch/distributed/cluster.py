@@ -1,7 +1,7 @@
 """Coordinating the processes that a launcher started, one for each rank.
 
-Rank 0 runs the pipeline. For each training stage it announces a pickled `StageSpec`, and every
-process starts a worker on it. Only rank 0 reports, and only it exits with an error.
+Rank 0 runs the pipeline. To train a stage or to sample on vLLM, it announces a pickled spec, and
+every process starts a worker on it. Only rank 0 reports, and only it exits with an error.
 """
 
 import time
@@ -28,12 +28,12 @@ class Cluster:
             timeout = timedelta(seconds=_TO_ARRIVE)
             store = dist.TCPStore(*env.address, is_master=is_master, timeout=timeout)
         self._store = dist.PrefixStore(f"forkwise/{env.attempt}", store)
-        self._stages = 0
+        self._jobs = 0
         self._heartbeats: dict[int, tuple[int, float]] = {}  # by rank: the count, and its time
 
     def announce(self, spec_file: Path) -> RankProcess:
-        """Tell every rank to train the stage in this file, and start rank 0's worker."""
-        self._store.set(f"job/{self._stages}", str(spec_file.resolve()))
+        """Tell every rank to work on the spec in this file, and start rank 0's worker."""
+        self._store.set(f"job/{self._jobs}", str(spec_file.resolve()))
         self._heartbeats.clear()
         return self._start(spec_file)
 
@@ -59,7 +59,7 @@ class Cluster:
             time.sleep(POLL_SECONDS)
 
     def follow(self) -> None:
-        """Run a worker for each announced stage until dismissed. Every rank but 0 does this."""
+        """Run a worker for each announced job until dismissed. Every rank but 0 does this."""
         process, stopped = None, False
         try:
             with _connected(self._env):
@@ -67,7 +67,7 @@ class Cluster:
                     self._store.add(f"beat/{self._env.rank}", 1)
                     if process and not process.ended:
                         stopped = stopped or self._has_stopped(process)
-                    elif self._store.check([key := f"job/{self._stages}"]):
+                    elif self._store.check([key := f"job/{self._jobs}"]):
                         process = self._start(Path(self._store.get(key).decode()))
                     time.sleep(POLL_SECONDS)
                 self._store.add("left", 1)
@@ -86,8 +86,8 @@ class Cluster:
         return False
 
     def _start(self, spec_file: Path) -> RankProcess:
-        self._stages += 1
-        name = f"forkwise/{self._env.attempt}/stage/{self._stages}"
+        self._jobs += 1
+        name = f"forkwise/{self._env.attempt}/worker/{self._jobs}"
         return RankProcess(self._env, spec_file, Rendezvous(name, self._env.address))
 
 

@@ -1,10 +1,14 @@
-"""Training a stage in this process, or in one new process for each DeepSpeed rank."""
+"""Starting and watching one process for each rank, and training a stage on them or in this one."""
 
 import pickle
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from textwrap import shorten
+from typing import Any
 
 import torch
 
@@ -43,11 +47,44 @@ def train_on_ranks(spec: StageSpec, log: Log, cluster: Cluster | None) -> ShardS
 
     # The spec goes in the model's scratch folder: every machine sees it, and no kill orphans it.
     spec.out.mkdir(parents=True, exist_ok=True)
-    spec_file, world_size = spec.out / "job.pickle", spec.world_size
+    spec_file = spec.out / "job.pickle"
+    try:
+        spec_file.write_bytes(pickle.dumps(spec))
+        with start_ranks(spec_file, spec.world_size, cluster) as ranks:
+            sizes: list[ShardSizes] = []
+            for message in ranks.messages():
+                if isinstance(message, ShardSizes):
+                    sizes.append(message)
+                else:
+                    log(*message)
+            return sizes[0]
+    finally:
+        spec_file.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    processes: list[RankProcess]  # those that this process has started, beginning with rank 0
+    cluster: Cluster | None
+
+    def messages(self) -> Iterator[Any]:
+        """Yield rank 0's messages until all the processes have ended. Raise if any rank fails."""
+        first, *others = self.processes
+        while not all(process.ended for process in self.processes):
+            time.sleep(POLL_SECONDS)
+            if self.cluster:
+                self.cluster.check()
+            yield from first.messages()
+            for process in others:
+                list(process.messages())
+
+
+@contextmanager
+def start_ranks(spec_file: Path, world_size: int, cluster: Cluster | None) -> Iterator[Ranks]:
+    """Start every rank on a pickled spec, and kill those of this process that outlast the block."""
     processes: list[RankProcess] = []
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            spec_file.write_bytes(pickle.dumps(spec))
             if cluster:
                 processes.append(cluster.announce(spec_file))
             else:
@@ -55,23 +92,7 @@ def train_on_ranks(spec: StageSpec, log: Log, cluster: Cluster | None) -> ShardS
                 for rank in range(world_size):
                     rank_info = RankInfo(rank, world_size, rank, world_size)
                     processes.append(RankProcess(rank_info, spec_file, rendezvous))
-            return _supervise(processes, log, cluster)
+            yield Ranks(processes, cluster)
         finally:
             for process in processes:
                 process.kill()
-            spec_file.unlink(missing_ok=True)
-
-
-def _supervise(processes: list[RankProcess], log: Log, cluster: Cluster | None) -> ShardSizes:
-    sizes: dict[RankProcess, ShardSizes] = {}
-    while not all(process.ended for process in processes):
-        time.sleep(POLL_SECONDS)
-        if cluster:
-            cluster.check()
-        for process in processes:
-            for message in process.messages():
-                if isinstance(message, ShardSizes):
-                    sizes[process] = message
-                else:
-                    log(*message)
-    return sizes[processes[0]]

@@ -1,4 +1,7 @@
-"""The process that trains one rank of one stage. A process can set DeepSpeed up only once."""
+"""The process that is one rank of one job: training a stage, or sampling on vLLM.
+
+A process can set DeepSpeed or vLLM up only once.
+"""
 
 import multiprocessing
 import os
@@ -6,6 +9,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -18,6 +22,10 @@ from forkwise.errors import Paused, RankFailure, UserError, explain
 from forkwise.models.cpu.malloc import keep_freed_memory
 from forkwise.rl.distributed.rank import RankInfo
 from forkwise.rl.distributed.zero import init_distributed
+from forkwise.rl.spec import StageSpec
+
+# vLLM reads these when it is imported, which TRL does.
+_VLLM_DEFAULTS = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_NO_USAGE_STATS": "1"}
 
 
 @dataclass(frozen=True)
@@ -38,10 +46,10 @@ class RankProcess:
     def __init__(self, info: RankInfo, spec_file: Path, rendezvous: Rendezvous) -> None:
         context = multiprocessing.get_context("spawn")
         self._rank = info.rank
-        self._pipe, sender = context.Pipe(duplex=False)
-        self._process = context.Process(target=_main, args=(info, spec_file, rendezvous, sender))
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_main, args=(info, spec_file, rendezvous, theirs))
         self._process.start()
-        sender.close()
+        theirs.close()
         self.ended = False
 
     def messages(self) -> Iterator[Any]:
@@ -50,7 +58,7 @@ class RankProcess:
         while self._pipe.poll():
             try:
                 message = self._pipe.recv()
-            except EOFError:
+            except (EOFError, ConnectionResetError):
                 break
             if isinstance(message, Exception):
                 raise message
@@ -59,6 +67,10 @@ class RankProcess:
             cause = f"was killed by signal {-code}" if code < 0 else "failed with the error above"
             raise RankFailure(f"rank {self._rank} {cause}")
         self.ended = code == 0
+
+    def send(self, message: Any) -> None:
+        with suppress(BrokenPipeError):  # `messages` then says how the rank has ended
+            self._pipe.send(message)
 
     def kill(self) -> None:
         self._process.kill()
@@ -69,13 +81,12 @@ def _main(info: RankInfo, spec_file: Path, rendezvous: Rendezvous, pipe: Connect
     watchdog = threading.Thread(target=_exit_with_parent, daemon=True)
     watchdog.start()
     os.dup2(2, 1)  # DeepSpeed prints on standard output, which is kept for results
+    os.environ.update(_VLLM_DEFAULTS | dict(os.environ))
     quiet_libraries()
     keep_freed_memory()
     try:
         init_distributed(info, rendezvous.store(info.ranks))
-        from forkwise.rl.train import train_stage
-
-        pipe.send(train_stage(pickle.loads(spec_file.read_bytes()), lambda *row: pipe.send(row)))
+        _work(pickle.loads(spec_file.read_bytes()), pipe)
     except Exception as error:
         if not isinstance(error, Paused) and not explain(error):
             raise
@@ -83,6 +94,17 @@ def _main(info: RankInfo, spec_file: Path, rendezvous: Rendezvous, pipe: Connect
         watchdog.join()  # exiting now would make the other ranks fail, and bury the message
     dist.barrier()
     dist.destroy_process_group()
+
+
+def _work(spec: Any, pipe: Connection) -> None:
+    if isinstance(spec, StageSpec):
+        from forkwise.rl.train import train_stage
+
+        pipe.send(train_stage(spec, lambda *row: pipe.send(row)))
+    else:
+        from forkwise.launch.distributed.sampling import serve_jobs
+
+        serve_jobs(spec, pipe)
 
 
 def _exit_with_parent() -> None:

@@ -1,6 +1,7 @@
 """Rejection sampling: keeping the model's own traces that are correct, complete and fast."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -26,33 +27,41 @@ def sample_traces(
 ) -> tuple[list[SftExample], Counter[str]]:
     """Sample traces to train on, with the very ids that were sampled, and count those dropped."""
     problems, _ = usable_prompts(problems, reasoner.config, reasoner.vocabulary, "self-training")
-    kept: list[tuple[Problem, Response]] = []
-    dropped: Counter[str] = Counter()
     questions = [problem.turns() for problem in problems]
     no_forks = replace(reasoner.inference.threads, max_depth=0)
-    sequential = reasoner.using(threads=no_forks).generate_batch(questions, batch_size=batch_size)
+    # Long answers take much memory, so each is judged as it arrives and only the kept ones stay.
+    sequential = reasoner.using(threads=no_forks).as_completed(questions, batch_size=batch_size)
+    bars = {index: latency_to_beat(task, problems[index], answer) for index, answer in sequential}
     repeated = [question for question in questions for _ in range(stage.samples)]
-    samples = reasoner.generate_batch(
-        repeated, temperature=stage.temperature, batch_size=batch_size, progress=progress
-    )
-    for index, problem in enumerate(problems):
-        group = samples[index * stage.samples : (index + 1) * stage.samples]
-        reasons = reasons_to_drop(task, problem, group, sequential[index])
-        dropped.update(filter(None, reasons))
-        kept += [(problem, s) for s, reason in zip(group, reasons, strict=True) if not reason]
-    return [SftExample(replace(p, text=s.text), s.trace) for p, s in kept], dropped
+    samples = reasoner.as_completed(repeated, temperature=stage.temperature, batch_size=batch_size)
+    unfinished: dict[int, dict[int, Response]] = defaultdict(dict)  # by problem, then by sample
+    kept: dict[int, SftExample] = {}
+    reasons: dict[int, str] = {}
+    for done, (number, response) in enumerate(samples, 1):
+        progress(done, len(repeated))
+        unfinished[index := number // stage.samples][number] = response
+        if len(unfinished[index]) < stage.samples:
+            continue
+        group, problem = dict(sorted(unfinished.pop(index).items())), problems[index]
+        verdicts = reasons_to_drop(task, problem, [*group.values()], bars[index])
+        for (place, sample), reason in zip(group.items(), verdicts, strict=True):
+            if reason:
+                reasons[place] = reason
+            else:
+                kept[place] = SftExample(replace(problem, text=sample.text), sample.trace)
+    return [kept[n] for n in sorted(kept)], Counter(reasons[n] for n in sorted(reasons))
+
+
+def latency_to_beat(task: Task, problem: Problem, sequential: Response) -> float:
+    """Return the latency of the greedy answer with forks forbidden. A wrong one sets no bar."""
+    return sequential.latency if judge_response(task, problem, sequential).correct else math.inf
 
 
 def reasons_to_drop(
-    task: Task, problem: Problem, samples: Sequence[Response], sequential: Response
+    task: Task, problem: Problem, samples: Sequence[Response], sequential_latency: float
 ) -> list[str | None]:
-    """Give the reason to drop each sample of one problem, or None for a sample to keep.
-
-    `sequential` is the greedy answer with forks forbidden.
-    """
-    *right, solved_alone = (
-        bool(judge_response(task, problem, response).correct) for response in [*samples, sequential]
-    )
+    """Give the reason to drop each sample of one problem, or None for a sample to keep."""
+    right = [bool(judge_response(task, problem, sample).correct) for sample in samples]
     times = [sample.latency for sample, correct in zip(samples, right, strict=True) if correct]
 
     def reason(sample: Response, correct: bool) -> str | None:
@@ -60,7 +69,7 @@ def reasons_to_drop(
             return f"that did not complete ({sample.status})"
         if not correct:
             return "with a wrong answer"
-        if solved_alone and sample.latency > sequential.latency:
+        if sample.latency > sequential_latency:
             return "slower than the sequential answer"
         # The mean of equal floats may round to below them.
         if sample.latency > max(fmean(times), min(times)):

@@ -1,8 +1,10 @@
 """Requests that come back in any order and pieces give the trees of a stepwise decoder."""
 
+from collections import Counter
 from itertools import pairwise
 from random import Random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,8 +12,9 @@ from forkwise.bench.replay import Scripted
 from forkwise.configs.schema import Threads
 from forkwise.data.text import render, render_settled
 from forkwise.data.trace import Span
+from forkwise.engine.decoder import Request, RequestError
 from forkwise.engine.episode import Sampling
-from forkwise.engine.remote.decoder import RemoteDecoder, StreamUpdate
+from forkwise.engine.remote.decoder import MAX_BANNED, RemoteDecoder, StreamUpdate
 from forkwise.engine.scheduler import Scheduler
 from tests.plans import plans
 from tests.support import ScriptedDecoder, script_of, vocabulary
@@ -86,3 +89,47 @@ def test_settled_text_is_never_taken_back(plan, workers, seed):
         texts.append(render(episode.trace().root, WORDS))
         assert all(later.startswith(earlier) for earlier, later in pairwise(texts))
     assert len(texts) == 1 or len(texts[-1]) - len(texts[-2]) <= len("<cancelled")
+
+
+class Weighted:
+    """Samples each token by fixed weights, or takes the heaviest. Like vLLM, it limits the bans."""
+
+    def __init__(self, weights):
+        self.weights, self.pending = weights, {}
+
+    def start(self, key, context, request):
+        assert len(request.banned) <= 1024
+        allowed = sorted(self.weights.keys() - set(request.banned), key=self.weights.get)
+        weights, rng = [self.weights[token] for token in allowed], Random(request.seed)
+        drawn = rng.choices(allowed, weights, k=request.max_tokens)
+        self.pending[key] = drawn if request.temperature else allowed[-1:] * request.max_tokens
+
+    def cancel(self, key):
+        self.pending.pop(key, None)
+
+    def poll(self):
+        while self.pending:
+            key, ids = self.pending.popitem()
+            yield StreamUpdate(key, Span(tuple(ids), True, tuple(-i for i in ids)), done=True)
+
+
+def sample(weights, count, temperature):
+    decoder = RemoteDecoder(Weighted(weights), 10_000, range(3, 5000), temperature)
+    decoder.submit(decoder.open((0,)), Request((), count, stops=(), banned=(2,)))
+    while not (ended := decoder.advance()):
+        pass
+    return ended[0][1]
+
+
+def test_rows_beyond_the_limit_of_bans_are_never_sampled_and_skew_nothing():
+    span = sample({0: 1, 1: 3, 2: 9, 3: 9, 4000: 1, 4999: 1}, 800, temperature=1)
+    counts = Counter(span.ids)
+    assert (counts.total(), sorted(counts)) == (800, [0, 1])
+    assert counts[0] == pytest.approx(200, abs=40)
+    assert span.logprobs == tuple(-token for token in span.ids)
+    assert sample({0: 1, 1: 3, 2: 9, 4000: 5, 4999: 7}, 3, temperature=0).ids == (1, 1, 1)
+
+
+def test_a_model_that_only_chooses_such_rows_is_an_error():
+    with pytest.raises(RequestError, match="have no token"):
+        sample({token: token for token in range(3 * MAX_BANNED)}, 1, temperature=0)

@@ -1,4 +1,4 @@
-"""Against a scripted server that streams as vLLM and SGLang document it. llama.cpp's is real."""
+"""Against a scripted server that streams as SGLang documents it, and fails in many ways."""
 
 import json
 import threading
@@ -41,13 +41,15 @@ EXPECTED = text_with(LOSER[:6])  # as many tokens as the winner wrote
 class State:
     faults: list = field(default_factory=list)  # of the next requests
     models: tuple = ("served",)
+    owner: str = "other"
     requests: list = field(default_factory=list)
     left: threading.Event = field(default_factory=threading.Event)
 
 
 class Completions(Handler):
     def do_GET(self):
-        self.reply({"object": "list", "data": [{"id": name} for name in self.server.state.models]})
+        state = self.server.state
+        self.reply({"data": [{"id": name, "owned_by": state.owner} for name in state.models]})
 
     def do_POST(self):
         state, asked = self.server.state, json.loads(self.body())
@@ -137,6 +139,15 @@ def test_lasting_faults_are_named_and_the_next_answer_is_whole(
         loaded.generate("q")
     server.faults = []
     assert loaded.generate("q").text == EXPECTED
+
+
+@pytest.mark.parametrize("named", [[], ["server.model=served"]])
+def test_sglang_is_not_asked_for_the_end_of_its_context(server, reasoner, named):
+    server.owner = "sglang"
+    loaded = reasoner("threads.max_tokens=9999", *named)
+    loaded.generate("q")
+    first, context = server.requests[0], loaded.config.max_position_embeddings
+    assert len(first["prompt"]) + first["max_tokens"] == context - 6
 
 
 def test_a_server_of_several_models_needs_a_name(server, reasoner):

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 from forkwise.data.problems import Problem
 from forkwise.data.trace import Status
 from forkwise.tasks.builtin.powers import Powers
-from forkwise.tasks.synthesis.rejection_sampling import reasons_to_drop
+from forkwise.tasks.synthesis.rejection_sampling import latency_to_beat, reasons_to_drop
 
 
 def sample(latency, answer="4", status=Status.COMPLETE):
@@ -11,7 +11,8 @@ def sample(latency, answer="4", status=Status.COMPLETE):
 
 
 def reasons(samples, sequential):
-    return reasons_to_drop(Powers(), Problem("q", "4"), samples, sequential)
+    task, problem = Powers(), Problem("q", "4")
+    return reasons_to_drop(task, problem, samples, latency_to_beat(task, problem, sequential))
 
 
 def test_a_sample_is_kept_when_it_is_correct_well_formed_and_no_slower():
