@@ -73,7 +73,7 @@ def check_memory_share(config: Config, model: Any, context: int, memory: int) ->
     from forkwise.models.precision import compute_dtype
 
     sizes = sizes_of(model)
-    elements = sizes.elements() + 2 * sizes.layers * sizes.kv_width * context
+    elements = sizes.elements() + sizes.kv_elements() * context
     least = (compute_dtype(config.engine).itemsize * elements + _OVERHEAD) / memory
     has_grpo = any(isinstance(stage, GrpoStage) for stage in config.stages.values())
     if has_grpo and config.vllm.memory_share < least:

@@ -86,7 +86,7 @@ def _main(info: RankInfo, spec_file: Path, rendezvous: Rendezvous, pipe: Connect
     keep_freed_memory()
     try:
         init_distributed(info, rendezvous.store(info.ranks))
-        _work(pickle.loads(spec_file.read_bytes()), pipe)
+        _work(spec := pickle.loads(spec_file.read_bytes()), pipe)
     except Exception as error:
         if not isinstance(error, Paused) and not explain(error):
             raise
@@ -94,6 +94,9 @@ def _main(info: RankInfo, spec_file: Path, rendezvous: Rendezvous, pipe: Connect
         watchdog.join()  # exiting now would make the other ranks fail, and bury the message
     dist.barrier()
     dist.destroy_process_group()
+    if spec.vllm.mode == "colocate":  # `rl/engines/vllm_colocated.py` says why no finalizer may run
+        sys.stdout.flush()
+        os._exit(0)
 
 
 def _work(spec: Any, pipe: Connection) -> None:

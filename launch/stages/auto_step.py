@@ -9,6 +9,7 @@ from typing import Any
 
 from forkwise.configs.schema import Config, SftStage
 from forkwise.console import console
+from forkwise.data.problems import Problem
 from forkwise.data.rollout import Rollout
 from forkwise.data.trace import Status, Tag
 from forkwise.engine.reasoner import Reasoner
@@ -54,7 +55,7 @@ class StepSearch:
         self._loaded: dict[Candidate, Reasoner] = {}  # holds at most one model
         self._answers: dict[tuple[Candidate, str, bool], list[Rollout]] = {}
         rng, rules = Random(f"{config.seed}/{stage}/validation"), config.threads
-        self._traces = []
+        self._traces: list[Problem] = []
         if isinstance(settings := config.stages[stage], SftStage):
             for own in inputs.own[stage].values():
                 made = synthesize(own.task, own.validation, settings.spawn_share, rules, rng)

@@ -14,6 +14,9 @@ from forkwise.models.precision import compute_dtype, release_device
 from forkwise.rl.engines.vllm_spec import VllmSpec, Weights
 
 _PREFILL_TOKENS = 4096  # in one step; vLLM's default sets more memory aside for activations
+# vLLM's finalizers destroy the process group, which is still needed for saving, and unmap memory
+# that sleep has unmapped already. So an engine is never collected, and its process skips them.
+_KEPT: list[object] = []
 
 
 class ColocatedVllm:
@@ -32,7 +35,7 @@ class ColocatedVllm:
                 distributed_executor_backend="external_launcher",
                 dtype=compute_dtype(spec.engine),
                 enforce_eager=not (spec.engine.compile and torch.cuda.is_available()),
-                gpu_memory_utilization=spec.settings.memory_share,
+                gpu_memory_utilization=spec.vllm.memory_share,
                 enable_sleep_mode=self._sleeps,
                 max_model_len=spec.context,
                 max_num_seqs=sequences,
@@ -44,6 +47,7 @@ class ColocatedVllm:
             )
         except ValueError as error:
             raise UserError(f"vLLM cannot start: {shorten(str(error), 600)}") from error
+        _KEPT.append(self._llm)
         self._backend = InProcessBackend(self._llm.llm_engine, logprobs=spec.logprobs)
         self._sleep()
 
@@ -59,11 +63,7 @@ class ColocatedVllm:
         self._sleep()
 
     def close(self) -> None:
-        """Shut down all but the process group, which vLLM's own shutdown would destroy too."""
-        from vllm.distributed import destroy_model_parallel
-
-        self._llm.llm_engine.model_executor.shutdown()
-        destroy_model_parallel()
+        """Do nothing. The engine is asleep, and goes with its process."""
 
     def _wake(self, part: str) -> None:
         if self._sleeps:

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from forkwise.configs.schema import Vllm
@@ -25,9 +24,9 @@ from forkwise.models.load import load_model_config, load_vocabulary
 from forkwise.models.precision import best_device, compute_dtype
 from forkwise.rl.distributed.world import World
 from forkwise.rl.engines.vllm_spec import Gather, VllmSpec, Weights
+from forkwise.storage.shards import write_weights
 
 NCCL_PORT = 51216
-_SHARD_BYTES = 2**30
 
 
 def nccl_obstacle(server: dict[str, Any]) -> str | None:
@@ -50,11 +49,11 @@ class VllmServer:
 
     def __init__(self, spec: VllmSpec, world: World, scratch: Path | None) -> None:
         self._world, self._scratch, self._dtype = world, scratch, compute_dtype(spec.engine)
-        self._client = VllmClient(spec.settings)
+        self._client = VllmClient(spec.vllm)
         config = load_model_config(spec.model)
         vocabulary, rows = load_vocabulary(spec.model, config), config.get_text_config().vocab_size
         self._backend = ServerBackend(self._client, vocabulary, rows, logprobs=spec.logprobs)
-        nccl = world.rank == 0 and uses_nccl(spec.settings, self._client.config())
+        nccl = world.rank == 0 and uses_nccl(spec.vllm, self._client.config())
         self._nccl = NcclSender(self._client) if nccl else None
 
     @contextmanager
@@ -83,8 +82,9 @@ class VllmServer:
             self._scratch.mkdir(parents=True, exist_ok=True)
             # A new name each time, since a network file system may show an old one's stale files.
             with TemporaryDirectory(prefix="weights-", dir=self._scratch) as name:
-                Path(name).chmod(self._scratch.stat().st_mode)
-                write_shards(weights(), Path(name))
+                Path(name).chmod(self._scratch.stat().st_mode)  # the server may be another user's
+                # Copies, since ZeRO's parameters share memory, which safetensors refuses.
+                write_weights(((n, w.to("cpu", copy=True)) for n, w in weights()), Path(name))
                 self._client.reload_weights(Path(name))
         else:
             self._client.reload_weights(weights)
@@ -130,22 +130,6 @@ class NcclSender:
         transfer = WeightTransferClient(client, manifest)
         transfer.init_weight_transfer()
         return transfer
-
-
-def write_shards(weights: Iterator[tuple[str, Tensor]], folder: Path) -> None:
-    """Write weights as safetensors files, holding about one file's worth in memory."""
-    shard: dict[str, Tensor] = {}
-    for name, weight in weights:
-        if sum(held.nbytes for held in shard.values()) >= _SHARD_BYTES:
-            _write_shard(shard, folder)
-        shard[name] = weight.to("cpu", copy=True).contiguous()
-    _write_shard(shard, folder)
-
-
-def _write_shard(shard: dict[str, Tensor], folder: Path) -> None:
-    save_file(shard, file := folder / f"model-{len([*folder.iterdir()]):05}.safetensors")
-    file.chmod(folder.stat().st_mode & 0o666)  # the server may be another user's process
-    shard.clear()
 
 
 def _read(folder: Path, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:

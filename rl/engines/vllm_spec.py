@@ -25,7 +25,7 @@ Weights = Path | Gather  # a model folder, or a model that is being trained
 
 @dataclass(frozen=True)
 class VllmSpec:
-    settings: Vllm
+    vllm: Vllm
     engine: Engine
     model: Path  # a folder with the shape and the tokenizer of all later weights
     context: int

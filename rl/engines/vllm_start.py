@@ -10,4 +10,4 @@ from forkwise.rl.engines.vllm_spec import VllmEngine, VllmSpec
 
 def start_vllm(spec: VllmSpec, world: World, scratch: Path | None = None) -> VllmEngine:
     """Start this rank's engine, or connect it to the server. This is a collective."""
-    return VllmServer(spec, world, scratch) if spec.settings.url else ColocatedVllm(spec)
+    return VllmServer(spec, world, scratch) if spec.vllm.url else ColocatedVllm(spec)

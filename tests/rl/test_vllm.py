@@ -7,7 +7,6 @@ from threading import Event
 import pytest
 import torch
 from accelerate import PartialState
-from safetensors.torch import load_file
 from trl.generation import weight_transfer
 
 from forkwise.configs.schema import Engine, Threads, Vllm
@@ -95,21 +94,6 @@ def test_a_transfer_that_hangs_times_out(nccl, tmp_path):
         engine.serving(tmp_path),
     ):
         pass
-
-
-def test_a_folder_of_weights_is_written_while_they_are_gathered(monkeypatch, tmp_path):
-    monkeypatch.setattr(vllm_server, "_SHARD_BYTES", 20_000)
-    weights, files_so_far = plain_model("llama").state_dict(), []
-
-    def gather():
-        for item in weights.items():
-            files_so_far.append(len([*tmp_path.iterdir()]))
-            yield item
-
-    vllm_server.write_shards(gather(), tmp_path)
-    assert files_so_far[-1] >= 2
-    written = {name: t for file in tmp_path.iterdir() for name, t in load_file(file).items()}
-    torch.testing.assert_close(written, dict(weights), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("limit", "expected"), [(131072, 1301), (1024, 1024)])

@@ -29,8 +29,8 @@ COMMON = {
     "eval": {"problems": 48},
     "wandb": {"mode": "disabled"},
 }
-# Its first step has a rate of 0, so the samples of the last three follow three updates.
-GRPO = {"kind": "grpo", "steps": 5, "prompts": 4, "rollouts": 4, "learning_rate": 1e-3}
+# At this rate, a sampler that misses one update is further than 1e-3 from the trainer.
+GRPO = {"kind": "grpo", "steps": 6, "prompts": 4, "rollouts": 4, "learning_rate": 1e-3}
 _ON_A_CPU = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
