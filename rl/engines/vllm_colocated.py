@@ -54,8 +54,10 @@ class ColocatedVllm:
     @contextmanager
     def serving(self, weights: Weights, *, changed: bool = True) -> Iterator[Backend]:
         self._wake("weights")  # they are lost in sleep, so they are loaded whether changed or not
-        given = {"weights_iterator": weights()} if callable(weights) else None
-        self._llm.collective_rpc("reload_weights", kwargs=given or {"weights_path": str(weights)})
+        if callable(weights):
+            self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights()})
+        else:
+            self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(weights)})
         self._llm.apply_model(_refresh_tied_head)
         self._wake("kv_cache")  # only now, since gathering weights takes memory too
         self._llm.reset_prefix_cache(reset_running_requests=True)

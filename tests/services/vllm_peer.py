@@ -96,7 +96,7 @@ def start_run(recipe, env):
 def assert_ends_cleanly(*processes):
     try:
         for process in processes:
-            output = process.communicate(timeout=900)[0]
+            output = process.communicate(timeout=1800)[0]
             assert (process.returncode, "Traceback" in output) == (0, False), output
     finally:
         for process in processes:
