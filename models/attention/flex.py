@@ -15,7 +15,7 @@ from forkwise.models.attention.sdpa import TiledAttention, Variant
 
 _MIN_HEAD_DIM = 16  # that the kernel takes
 _RECOMPILE_LIMIT = 256  # past this limit, torch.compile would fall back to a dense mask
-_ROOMY_GPUS = {(8, 0), (9, 0), (10, 0)}  # A100, H100 and B200, which have more shared memory
+_ROOMY_GPUS = {(8, 0), (9, 0)}  # A100 and H100, which PyTorch's own tiles fit at heads of 128
 
 
 class FlexAttention:

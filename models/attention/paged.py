@@ -89,7 +89,7 @@ class PagedAttention:
 
     def __init__(self, tokens: Tensor, spans: Tensor, layers: list[PagedLayer]) -> None:
         self.ids, self.positions = tokens[:, 0], tokens[:, 1]
-        self._tables = tokens, spans
+        self._tokens, self._spans = tokens, spans
         self._layers = layers
         self._done = 0
 
@@ -100,7 +100,7 @@ class PagedAttention:
         address = self._layers[self._done].address
         self._done += 1
         query = query[0].transpose(0, 1).contiguous()
-        return _attend(query, kv, address, *self._tables, *variant)[None]
+        return _attend(query, kv, address, self._tokens, self._spans, *variant)[None]
 
 
 def _attend(

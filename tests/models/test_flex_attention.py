@@ -124,13 +124,14 @@ def flex_kernels(capability, dtype, head_dim):
     from tests.models.flex_kernels import compile_for, generated_kernels
 
     def train():
-        layout, device = random_layout(0, *MODES[0]), torch.device("meta")
-        inputs = (
-            torch.empty(1, heads, 1000, head_dim, dtype=dtype, device=device, requires_grad=True)
-            for heads in (32, 8, 8)
-        )
-        attention = flex.FlexAttention(layout, pytest.fail, device)
-        attention.attend(*inputs, Variant(None, 512, 50.0, None)).sum().backward()
+        device = torch.device("meta")
+        for mode in MODES[:3:2]:  # the second batch must need no new kernel
+            inputs = (
+                torch.empty(1, heads, 1000, head_dim, dtype=dtype, device=device).requires_grad_()
+                for heads in (32, 8, 8)
+            )
+            attention = flex.FlexAttention(random_layout(0, *mode), pytest.fail, device)
+            attention.attend(*inputs, Variant(None, 512, 50.0, None)).sum().backward()
 
     return [compile_for(kernel, capability) for kernel in generated_kernels(train, capability)]
 
