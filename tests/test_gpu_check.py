@@ -87,6 +87,6 @@ def test_on_a_gpu_a_peak_well_above_the_plan_is_a_fault(monkeypatch):
     monkeypatch.setattr(gpu_parts, "ON_GPU", True)
     monkeypatch.setattr("multiprocessing.set_forkserver_preload", lambda _: None)
     monkeypatch.setattr(
-        gpu_parts, "planned_and_measured", lambda _, s, *a, **k: {"error": errors[s.kind]}
+        "memory.planned_and_measured", lambda _, s, *a, **k: {"error": errors[s.kind]}
     )
     assert gpu_parts.peaks()[1] == ["grpo took more memory than was planned"]

@@ -19,7 +19,6 @@ from xml.etree import ElementTree
 
 import torch
 from experiment import ROOT, Figures, forkwise, read_stages
-from memory import GRPO, SFT, planned_and_measured
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from forkwise.bench.subject import Subject
@@ -75,6 +74,8 @@ def run(*settings: str) -> Report:
 
 def peaks() -> Report:
     """Compare the planner with the peaks of SFT and GRPO, on six layers of Qwen3-1.7B."""
+    from memory import GRPO, SFT, planned_and_measured  # only this part needs the trainers
+
     multiprocessing.set_forkserver_preload([])  # this module uses CUDA, which rules out a fork
     shape = SHAPES["qwen3-1.7b"] | {"num_hidden_layers": 6} if ON_GPU else SHAPES["tiny"]
     sharding = Sharding(zero=3 if find_spec("deepspeed") else 0, recompute=True)
