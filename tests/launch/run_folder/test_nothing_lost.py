@@ -62,9 +62,13 @@ class Meddler:
 
     def spoil(self):
         path = self.pick(lambda p: p.is_file() and p.stat().st_size > 8)
-        self.undo.setdefault(path, (path.read_bytes(), self.mine.get(self.name(path))))
+        files = (p for p in self.folder.rglob("*") if not p.is_symlink())
+        linked = [p for p in files if p.samefile(path)]  # a merge may share its stage's weights
+        for each in linked:
+            self.undo.setdefault(each, (each.read_bytes(), self.mine.get(self.name(each))))
         self.rng.choice([cut, edit, flip])(path)
-        self.claim(path)
+        for each in linked:
+            self.claim(each)
         self.models &= set(contents(self.folder).values())  # the user may spoil the last copy
 
     def repair(self):
