@@ -10,7 +10,7 @@ from forkwise.configs.schema import Config, InferenceConfig
 from forkwise.errors import UserError
 from forkwise.launch.inputs.gather import Inputs
 from forkwise.launch.run_folder.folder import RunFolder
-from forkwise.models.context import check_prompts, usable_prompts
+from forkwise.models.context import check_prompts
 from forkwise.models.init import add_tags, new_config, new_model
 from forkwise.models.load import load_model, load_model_config, save_model
 from forkwise.models.metadata import ModelMetadata, read_metadata
@@ -50,11 +50,7 @@ def write_initial_model(config: Config, inputs: Inputs, target: Path) -> None:
             model.float()
         add_tags(model, base_vocabulary.tokenizer)
     enable_trees(model)
-    # Check every stage's prompts before any training. Generated problems are too many to check.
-    for name, stage in inputs.train.items():
-        if name not in inputs.syntheses:
-            rows = [problem for problem in stage if problem.source]
-            usable_prompts(rows, model.config, vocabulary, f"stages.{name}")[1].report()
+    inputs.check_prompts()
     for held_out in inputs.held_out.values():
         if isinstance(held_out, ProblemSet):
             check_prompts([*held_out.test, *held_out.validation], model.config, vocabulary)
