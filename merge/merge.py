@@ -14,8 +14,9 @@ from forkwise.merge.conflicts import Conflict
 from forkwise.merge.devices import map_on_devices
 from forkwise.merge.io.roles import MATRICES
 from forkwise.merge.io.sources import Update
-from forkwise.merge.io.writer import amend_config, copy_side_files, write_weights
+from forkwise.merge.io.writer import amend_config, copy_side_files
 from forkwise.merge.tensors import MergePlan, Merger
+from forkwise.storage.shards import write_weights
 
 Progress = Callable[[int, int], None]  # tensors done, tensors in all
 

@@ -16,7 +16,7 @@ import torch
 from experiment import argument_parser, use_one_thread, write_results
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from forkwise.merge.io.writer import SHARD_BYTES, write_weights
+from forkwise.storage.shards import SHARD_BYTES, write_weights
 
 SEED = 0
 GIB = 2**30

@@ -10,7 +10,8 @@ from torch import Tensor
 from forkwise.errors import UserError
 from forkwise.merge.io.checkpoint import open_checkpoint
 from forkwise.merge.io.roles import meta_model
-from forkwise.merge.io.writer import amend_config, write_weights
+from forkwise.merge.io.writer import amend_config
+from forkwise.storage.shards import write_weights
 
 
 def write_rounded(model: Path, target: Path, dtype_name: str) -> None:

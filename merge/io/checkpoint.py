@@ -13,9 +13,7 @@ from torch import Tensor
 from forkwise.errors import UserError
 from forkwise.merge.io.configuration import differences
 from forkwise.merge.io.roles import Architecture, Role, read_architecture
-
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+from forkwise.storage.shards import INDEX, WEIGHTS
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,16 @@
-"""Writing a merged model's folder: its weights in shards, its config and its other small files."""
+"""Writing a merged model's config and its other small files."""
 
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
 
-from forkwise.merge.io.checkpoint import INDEX, WEIGHTS, Checkpoint
+from forkwise.merge.io.checkpoint import Checkpoint
 from forkwise.merge.io.roles import Architecture, read_architecture
 
-SHARD_BYTES = 2 * 2**30  # a shard is held in memory until it is written
 SMALL_BYTES = 64 * 2**20
 
 _NOT_COPIED = (
@@ -25,30 +21,6 @@ _NOT_COPIED = (
     *(".jsonl", ".csv", ".tsv", ".parquet", ".xlsx", ".log"),  # a user's rows
 )
 _NAMED_TEMPLATES = "additional_chat_templates"
-
-
-def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    shards: list[list[str]] = []
-    total = 0
-    for shard in _shards(tensors):
-        path = folder / f"{len(shards)}.part"
-        save_file(shard, path, metadata={"format": "pt"})
-        # safetensors makes its file private, whatever the umask.
-        path.chmod(folder.stat().st_mode & 0o666)
-        shards.append(list(shard))
-        total += sum(tensor.nbytes for tensor in shard.values())
-        shard.clear()
-
-    if len(shards) == 1:
-        (folder / "0.part").rename(folder / WEIGHTS)
-        return
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(shards):
-        file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
-        (folder / f"{number}.part").rename(folder / file)
-        weight_map |= dict.fromkeys(names, file)
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
 def copy_side_files(checkpoint: Checkpoint, folder: Path) -> None:
@@ -85,15 +57,3 @@ def amend_config(folder: Path, architecture: Architecture, dtype: torch.dtype) -
 def _has_inline_template(tokenizer_config: Path) -> bool:
     text = tokenizer_config.read_bytes() if tokenizer_config.is_file() else b""
     return bool(re.search(rb'"chat_template":\s*["\[]', text))
-
-
-def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-        shard[name] = tensor.contiguous()
-        size += tensor.nbytes
-    yield shard

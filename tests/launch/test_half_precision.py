@@ -20,11 +20,11 @@ from forkwise.launch.export.export import is_exported
 from forkwise.launch.inputs.gather import gather_inputs
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.launch.stages.initial import write_initial_model
-from forkwise.merge.io import writer
 from forkwise.models import support
 from forkwise.models.init import add_tags, new_tokenizer
 from forkwise.models.load import load_model
 from forkwise.models.metadata import read_metadata
+from forkwise.storage import shards
 from tests.commands import call
 from tests.launch.folders import ONE_MORE, command, contents, copy
 from tests.merge.models import rewrite, stored
@@ -143,7 +143,7 @@ def dtypes(model):
 
 
 def test_a_small_update_survives_the_run_and_the_export_is_rounded(half, forkwise, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 20_000)
     assert dtypes(half / "initial") == {"bfloat16"}
     assert dtypes(half / "stages/sft-merged/model") == dtypes(half / "model") == {"float32"}
     name = "model.layers.0.mlp.up_proj.weight"
@@ -185,7 +185,7 @@ def test_a_rounded_export_is_current_until_the_model_changes(half, trained, fork
 
 def test_the_check_reads_the_rounded_weights(half, forkwise, monkeypatch):
     def spoiled(tensors, folder):
-        writer.write_weights(((n, -t if "down_proj" in n else t) for n, t in tensors), folder)
+        shards.write_weights(((n, -t if "down_proj" in n else t) for n, t in tensors), folder)
 
     monkeypatch.setattr(export_weights, "write_weights", spoiled)
     result = forkwise("export", half)

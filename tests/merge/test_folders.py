@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from forkwise.errors import UserError
 from forkwise.merge.io import writer as output
+from forkwise.storage import shards
 from tests.merge.models import (
     WORDS,
     merge,
@@ -34,7 +35,7 @@ def refused(base, stages, match, step=1.0):
 
 
 def test_shards_in_and_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(output, "SHARD_BYTES", 4000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 4000)
     model = trained(tiny(), 1)
     base = save(tiny(), tmp_path / "base", max_shard_size=3000)
     stage = save(model, tmp_path / "stage", max_shard_size=7000)
