@@ -21,7 +21,7 @@ from forkwise.configs.schema import Config, TaskConfig
 from forkwise.console import quiet_libraries
 from forkwise.data.problems import Problem
 from forkwise.data.trace import Trace, length
-from forkwise.models.cpu.malloc import keep_freed_memory
+from forkwise.models.cpu.malloc import keep_freed_memory, return_freed_memory
 from forkwise.models.shapes import SHAPES
 from forkwise.rl.distributed.zero import set_deepspeed_accelerator
 from forkwise.rl.spec import StageSpec
@@ -40,13 +40,16 @@ class Peak:
     idle: int  # the part that Python and the libraries take with a negligible model
 
 
-def stage_peak(shape: dict[str, Any], config: Config, tokens: int) -> Peak:
-    """Train the config's only stage on a random model, with every trace `tokens` long."""
+def stage_peak(shape: dict[str, Any], config: Config, tokens: int, *, tight: bool = False) -> Peak:
+    """Train the config's only stage on a random model, with every trace `tokens` long.
+
+    With `tight`, the allocator is set up as for a run that has little memory to spare.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         small, start = (_write_model(Path(scratch), s) for s in (SHAPES["tiny"], shape))
         # A process that is forked from the server starts its own count of the peak.
         with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
-            return pool.submit(_measure, small, start, config, tokens).result()
+            return pool.submit(_measure, small, start, config, tokens, tight).result()
 
 
 def _write_model(scratch: Path, shape: dict[str, Any]) -> Path:
@@ -63,10 +66,10 @@ def _words() -> Subject:
     return Subject("tiny", Config().engine)
 
 
-def _measure(small: Path, start: Path, config: Config, tokens: int) -> Peak:
+def _measure(small: Path, start: Path, config: Config, tokens: int, tight: bool) -> Peak:
     quiet_libraries()
     set_deepspeed_accelerator()
-    keep_freed_memory()
+    (return_freed_memory if tight else keep_freed_memory)()
     _train(small, config, min(tokens, _WARM_UP_TOKENS))
     idle = _peak_bytes()
     _train(start, config, tokens)

@@ -112,6 +112,18 @@ _LEADS = [
 ]
 _CONTINUAL = [("Mean accuracy", "accuracy", ".1%"), ("By seed", "by_seed", ".1%")]
 _STREAMING = [("Seconds", "seconds", ",.0f"), ("Peak memory in GiB", "peak_gib", ".2f")]
+_GROWTH = [
+    ("GiB at 1,000 tokens", "short", ".2f"),
+    ("GiB at 10,000 tokens", "long", ".2f"),
+    ("Growth", "growth", ".2f"),
+]
+_PLANS = [
+    ("Parameters", "parameters", ",d"),
+    ("Tokens", "tokens", ",d"),
+    ("Planned GiB", "planned_gib", ".2f"),
+    ("Measured GiB", "measured_gib", ".2f"),
+    ("Error", "error", "+.1%"),
+]
 _ENTRIES = [
     ("Unit", "unit", ""),
     ("forkwise", "ours", ",.2f"),
@@ -181,6 +193,13 @@ BLOCKS = {
     ),
     "continual": Block("continual", [Table("ways", "", _CONTINUAL, by_row=True)]),
     "streaming": Block("streaming", [Table("layers", "Layers", _STREAMING, by_row=True)]),
+    "memory": Block(
+        "memory",
+        [
+            Table("growth", "Stage", _GROWTH, by_row=True),
+            Table("plans", "Model and stage", _PLANS, by_row=True),
+        ],
+    ),
     "speed": Block(
         "speed",
         [

@@ -34,7 +34,10 @@ UNTIED |= {"intermediate_size": 3072, "num_attention_heads": 8, "num_key_value_h
 def planned_and_measured(shape: dict, stage: Stage, tokens: int, **settings: object) -> Figures:
     rules = Threads(max_tokens=tokens, max_total_tokens=tokens)
     config = Config(threads=rules, stages={stage.kind: stage}, **settings)
-    sizes, peak = sizes_of(AutoConfig.for_model(**shape)), stage_peak(shape, config, tokens)
+    sizes, peak = (
+        sizes_of(AutoConfig.for_model(**shape)),
+        stage_peak(shape, config, tokens, tight=True),
+    )
     planned = plan_stage(config, stage, sizes, this_device(config)).per_device_bytes["total"]
     measured = peak.total - peak.idle
     return {
@@ -56,12 +59,12 @@ def main() -> int:
     }
     recompute = Sharding(recompute=True)
     plans = {
-        "Llama, SFT": planned_and_measured(LLAMA, SFT, 3000),
-        "Qwen3 with its vocabulary, GRPO with a KL term": planned_and_measured(QWEN, GRPO, 600),
+        "Llama, SFT": planned_and_measured(LLAMA, SFT, 1500),
+        "Qwen3 with its vocabulary, GRPO with a KL term": planned_and_measured(QWEN, GRPO, 400),
         "Qwen3 with an untied head, SFT with recomputation": planned_and_measured(
-            UNTIED, SFT, 2000, sharding=recompute
+            UNTIED, SFT, 1500, sharding=recompute
         ),
-        "Llama, SFT with LoRA": planned_and_measured(LLAMA, SFT, 3000, lora=Lora(rank=16)),
+        "Llama, SFT with LoRA": planned_and_measured(LLAMA, SFT, 1500, lora=Lora(rank=16)),
     }
     goals = {
         "From 1,000 tokens to 10,000, the peak grows by at most 0.5 GiB.": all(

@@ -23,6 +23,7 @@ from forkwise.launch.planner.free_space import base_dtype_bytes
 from forkwise.launch.planner.hours import basis, stage_hours
 from forkwise.launch.planner.memory import plan_stage
 from forkwise.launch.planner.sizes import Device, ModelSizes, sizes_of
+from forkwise.models.cpu.malloc import return_freed_memory
 from forkwise.models.files import check_model_name
 from forkwise.models.init import new_config, new_tokenizer
 from forkwise.models.load import load_model_config
@@ -32,6 +33,7 @@ from forkwise.models.shapes import HUB_SHAPES
 GIB = 2**30
 _ASSUMED_MEMORY = 80 * GIB
 _USABLE_SHARE = 0.95  # the rest is CUDA's own, and fragmentation
+_ROOMY_SHARE = 0.5  # of a CPU's memory: its heap may take half as much again as the tensors
 _TENSOR_SIZES = (1, 2, 4, 8)  # a wider group would span machines
 _SEARCHED = ("zero", "tensor", "offload_optimizer", "offload_parameters")
 
@@ -94,9 +96,14 @@ def plan_run(config: Config, model: Any, device: Device) -> dict[str, Any]:
 
 
 def check_plan(config: Config, model: Any, device: Device) -> None:
-    """Refuse a tensor split that cannot be made, and warn if the run is not likely to fit."""
+    """Refuse a tensor split that cannot be made, and warn if the run is not likely to fit.
+
+    Where a CPU has little memory to spare, this also makes the process keep to the plan.
+    """
     check_split(model, config.sharding.tensor)
     summary = _summary(config, sizes_of(model), device)
+    if device.cpu and summary["per_device_bytes"]["total"] > _ROOMY_SHARE * device.memory:
+        return_freed_memory()
     if not summary["fits"]:
         _log.warning(
             "stages.%s needs about %.1f GiB on each device, of %.1f. See `forkwise plan`.",

@@ -51,7 +51,10 @@ def test_the_plan_is_within_a_tenth_of_a_stages_measured_peak():
     shape = SHAPES["smollm2-135m"] | {"num_hidden_layers": 4}
     stage = SftStage("sft", steps=2, batch_size=2, micro_tokens=1)
     config = Config(threads=Threads(max_total_tokens=600), stages={"sft": stage})
-    sizes, peak = sizes_of(AutoConfig.for_model(**shape)), stage_peak(shape, config, 600)
+    sizes, peak = (
+        sizes_of(AutoConfig.for_model(**shape)),
+        stage_peak(shape, config, 600, tight=True),
+    )
     planned = plan_stage(config, stage, sizes, this_device(config)).per_device_bytes["total"]
     assert planned == pytest.approx(peak.total - peak.idle, rel=0.1)
 
