@@ -23,7 +23,8 @@ from forkwise.data.problems import Problem
 from forkwise.data.trace import Trace, length
 from forkwise.models.cpu.malloc import keep_freed_memory, return_freed_memory
 from forkwise.models.shapes import SHAPES
-from forkwise.rl.distributed.zero import set_deepspeed_accelerator
+from forkwise.rl.distributed.rank import RankInfo
+from forkwise.rl.distributed.zero import init_distributed, set_deepspeed_accelerator
 from forkwise.rl.spec import StageSpec
 from forkwise.rl.train import train_stage
 
@@ -70,7 +71,10 @@ def _measure(small: Path, start: Path, config: Config, tokens: int, tight: bool)
     quiet_libraries()
     set_deepspeed_accelerator()
     (return_freed_memory if tight else keep_freed_memory)()
-    _train(small, config, min(tokens, _WARM_UP_TOKENS))
+    if config.uses_deepspeed():  # which a process can set up for only one stage
+        init_distributed(RankInfo(0, 1, 0, 1), torch.distributed.HashStore())
+    elif not torch.cuda.is_available():
+        _train(small, config, min(tokens, _WARM_UP_TOKENS))
     idle = _peak_bytes()
     _train(start, config, tokens)
     return Peak(_peak_bytes(), 0 if torch.cuda.is_available() else idle)

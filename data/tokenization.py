@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from forkwise.configs.schema import Threads
 from forkwise.data.chat_template import END_THINK, THINK, ReplyFormat
-from forkwise.data.left_out import LeftOut
 from forkwise.data.packing import pack
 from forkwise.data.problems import Problem
 from forkwise.data.stored import TraceRow
@@ -111,20 +110,6 @@ class TraceTokenizer:
     context_length: int
     vocabulary: ModelVocabulary
     rules: Threads
-
-    def examples(self, problems: Sequence[Problem], name: str) -> tuple[list[SftExample], LeftOut]:
-        """Tokenize the problems' traces, leaving out those that do not fit. Nothing is cut.
-
-        It is an error if most rows of the user's files do not fit.
-        """
-        examples, left_out = [], LeftOut()
-        for problem in problems:
-            if isinstance(result := self.trace_or_reason(problem), Trace):
-                examples.append(SftExample(problem, result))
-            else:
-                left_out.add(problem, result)
-        left_out.refuse_most_of(problems, name)
-        return examples, left_out
 
     def trace_or_reason(self, problem: Problem) -> Trace | str:
         """Return the problem's tokenized trace, or the reason why SFT cannot train on it."""

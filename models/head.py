@@ -70,7 +70,8 @@ def stop_at_head(model: nn.Module, forward: Callable[[], Any]) -> Head:
 def _parameters(head: Any) -> list[Tensor]:
     """Return the head's weight, and its bias if it has one. LoRA trains the tags' rows apart."""
     adapter = getattr(head, "token_adapter", None)
-    layer = head if adapter is None else adapter.base_layer
-    adapted = adapter is not None and not adapter.disable_adapters
-    weight = adapter.get_merged_weights(adapter.active_adapters) if adapted else layer.weight
+    layer: Any = head if adapter is None else adapter.base_layer
+    weight = layer.weight
+    if adapter is not None and not adapter.disable_adapters:
+        weight = adapter.get_merged_weights(adapter.active_adapters)
     return [weight] if layer.bias is None else [weight, layer.bias]

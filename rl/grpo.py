@@ -32,7 +32,7 @@ from forkwise.rl.arguments import trainer_arguments
 from forkwise.rl.distributed.gather import InferenceModel
 from forkwise.rl.engines.engine import RolloutEngine
 from forkwise.rl.engines.local import LocalRollouts
-from forkwise.rl.engines.vllm import VllmRollouts, trl_arguments
+from forkwise.rl.engines.vllm import VllmRollouts
 from forkwise.rl.lora import lora_disabled
 from forkwise.rl.microbatches import accumulate_loss
 from forkwise.rl.rollouts import RolloutWorker
@@ -77,7 +77,7 @@ class TreeGRPOTrainer(RolloutTrainer):
     ) -> None:
         self.worker, self.world = worker, worker.world
         spec, vocabulary = worker.spec, worker.vocabulary
-        args = grpo_config(spec, **trl_arguments(spec, model.config))
+        args = grpo_config(spec)
         super().__init__(model, args, steps, processing_class=vocabulary.tokenizer, **kwargs)
         if reference is not None and self.is_deepspeed_enabled:
             reference = prepare_deepspeed(reference, self.accelerator)
@@ -85,7 +85,7 @@ class TreeGRPOTrainer(RolloutTrainer):
         self.rollout_engine: RolloutEngine = (
             LocalRollouts(inference_model, worker, self.accelerator.device, new_decoder)
             if spec.vllm.mode == "none"
-            else VllmRollouts(self, inference_model, worker, model.config)
+            else VllmRollouts(inference_model, worker, model.config)
         )
 
     def collect_rollouts(self, indices: Sequence[int]) -> list[Rollout]:

@@ -40,6 +40,11 @@ def read(page):
     return page.read_text(encoding="utf-8")
 
 
+def script_of(file):
+    """`make gpu-check` writes a file for each card."""
+    return "gpu_check" if file.stem.startswith("gpu-") else file.stem
+
+
 def anchors(page):
     """The anchors that GitHub gives a page's headings."""
     headings = re.findall(r"^#+ (.+)$", FENCED.sub("", read(page)), re.MULTILINE)
@@ -81,13 +86,14 @@ def test_every_results_file_and_every_script_with_a_layout_has_a_block():
     names = {name for page in PAGES for name in tables.OPENING.findall(read(page))}
     shown = {tables.BLOCKS[name].script for name in names}
     assert shown == {block.script for block in tables.BLOCKS.values()}
-    assert {file.stem for file in RESULTS} <= shown <= {file.stem for file in SCRIPTS.glob("*.py")}
+    measured = {script_of(file) for file in RESULTS} - {"gpu_check"}  # read as they are
+    assert measured <= shown <= {file.stem for file in SCRIPTS.glob("*.py")}
 
 
 def test_every_results_file_says_how_it_was_measured():
     for file in RESULTS:
         stored = json.loads(read(file))
-        assert stored["command"].startswith(f"python examples/reproduce/{file.stem}.py"), file
+        assert stored["command"].startswith(f"python examples/reproduce/{script_of(file)}.py"), file
         assert stored["seeds"], file
         assert stored["hardware"]["device"], file
         assert stored["hardware"]["threads"], file

@@ -124,6 +124,21 @@ _PLANS = [
     ("Measured GiB", "measured_gib", ".2f"),
     ("Error", "error", "+.1%"),
 ]
+_LARGE_DATA = [
+    ("Traces", "traces", ",d"),
+    ("Tokens in a trace", "tokens", ",.0f"),
+    ("Cores", "cores", "d"),
+    ("Seconds to the first step", "seconds", ",.0f"),
+    ("Peak memory in GB", "peak_gb", ".2f"),
+    ("Seconds to resume", "resume_seconds", ",.0f"),
+    ("Peak memory of the resume in GB", "resume_peak_gb", ".2f"),
+    ("Bytes of cache for each token", "cache_bytes", ".1f"),
+]
+_ROUNDING = [
+    ("Changed weights that still differ", "changed", ".0%"),
+    ("Share kept along the update", "kept", ".0%"),
+    ("Error, as a multiple of the update", "error", ".1f"),
+]
 _ENTRIES = [
     ("Unit", "unit", ""),
     ("forkwise", "ours", ",.2f"),
@@ -200,6 +215,8 @@ BLOCKS = {
             Table("plans", "Model and stage", _PLANS, by_row=True),
         ],
     ),
+    "large_data": Block("large_data", [Table("rows", "Rows in the file", _LARGE_DATA)]),
+    "rounding": Block("rounding", [Table("updates", "Update", _ROUNDING, by_row=True)]),
     "speed": Block(
         "speed",
         [

@@ -23,8 +23,10 @@ def has_kl(stage: Stage) -> bool:
     return isinstance(stage, GrpoStage) and stage.kl > 0
 
 
-def activation_bytes(config: Config, stage: Stage, sizes: ModelSizes, device: Device) -> int:
-    """Count what the forward pass keeps for the backward one, for layers like Llama's."""
+def activation_bytes(
+    config: Config, stage: Stage, sizes: ModelSizes, device: Device
+) -> tuple[int, int]:
+    """Count what the forward pass keeps, and the backward pass's peak, for Llama's layers."""
     sharding, width = config.sharding, device.dtype_bytes
     autocast = width != FLOAT32 and not config.uses_deepspeed()
     residual = FLOAT32 if autocast else width
@@ -39,21 +41,21 @@ def activation_bytes(config: Config, stage: Stage, sizes: ModelSizes, device: De
     layer += 4 * mlp * (sharding.mlp_tiles == 1)
     # The backward pass of one MLP holds two gradients of its width, and a tile its activations too.
     transient = 2 * mlp if sharding.mlp_tiles == 1 else 6 * mlp // sharding.mlp_tiles
-    if sharding.recompute:
-        per_token = sizes.layers * residual * sizes.hidden + layer + transient
-    else:
-        per_token = sizes.layers * layer + transient
-    per_token += 2 * residual * sizes.hidden  # the gradient of the residual stream
-    rounded_weights = width * sizes.matrix_elements() * autocast
-    rounded_weights //= sizes.layers if sharding.recompute else 1
-    return micro_batch_tokens(config, stage) * per_token + rounded_weights
+    transient += 2 * residual * sizes.hidden  # the gradient of the residual stream
+    tokens = micro_batch_tokens(config, stage)
+    # Autocast also keeps each rounded weight.
+    one_layer = tokens * layer + autocast * width * sizes.matrix_elements() // sizes.layers
+    kept = sizes.layers * (tokens * residual * sizes.hidden if sharding.recompute else one_layer)
+    return kept, kept + one_layer * sharding.recompute + tokens * transient
 
 
 def logit_bytes(config: Config, stage: Stage, sizes: ModelSizes, device: Device) -> int:
-    """Count what scoring holds: a few tensors of one chunk, and the reference's head."""
+    """Count what scoring holds: the head's inputs, a few tensors of a chunk, and the reference."""
     tokens = micro_batch_tokens(config, stage)
     chunk = min(CPU_CHUNK if device.cpu else GPU_CHUNK, tokens * sizes.vocabulary)
+    # The last norm's tensors, the head's inputs, and their gradient.
+    inputs = tokens * sizes.hidden * (2 * FLOAT32 + 2 * device.dtype_bytes)
     if not has_kl(stage):
-        return 3 * FLOAT32 * chunk
+        return inputs + 3 * FLOAT32 * chunk
     gathered = sizes.vocabulary * (config.sharding.zero == 3)
-    return 4 * FLOAT32 * chunk + device.dtype_bytes * sizes.hidden * (tokens + gathered)
+    return inputs + 4 * FLOAT32 * chunk + device.dtype_bytes * sizes.hidden * (tokens + gathered)

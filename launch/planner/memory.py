@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from math import ceil, prod
+from math import ceil
 
 from forkwise.configs.deepspeed import BUCKET, zero_stage
 from forkwise.configs.schema import Config, GrpoStage, Stage
@@ -29,15 +29,11 @@ class MemoryPlan:
 def plan_stage(config: Config, stage: Stage, sizes: ModelSizes, device: Device) -> MemoryPlan:
     """Estimate a stage's needs. Training, rollouts and evaluation alternate: the largest counts."""
     state, offloaded = _state(config, stage, sizes, device)
-    training = {
-        "activations": activation_bytes(config, stage, sizes, device),
-        "logits": logit_bytes(config, stage, sizes, device),
-        "buffers": _buffers(config, sizes, device),
-    }
+    training, training_peak = _training(config, stage, sizes, device)
     weights, cache = _rollouts(config, stage, sizes, device)
     # The CUDA graphs of forkwise's own engine point at its weights, which so stay while it trains.
     resident = config.vllm.mode == "none" and config.engine.compile and not device.cpu
-    busiest = max(sum(training.values()) + weights * resident, weights + cache)
+    busiest = max(training_peak + weights * resident, weights + cache)
     evaluation = device.dtype_bytes * sizes.elements()
     if config.vllm.mode == "none":
         evaluation += _cache_bytes(config, config.eval.batch_size, sizes, device)
@@ -133,17 +129,25 @@ def _state(
     return state | dict.fromkeys(offloaded_keys, 0), sum(state[key] for key in offloaded_keys)
 
 
-def _buffers(config: Config, sizes: ModelSizes, device: Device) -> int:
-    """Count the head's gradient, ZeRO's buckets, and the weights that ZeRO-3 has gathered."""
+def _training(
+    config: Config, stage: Stage, sizes: ModelSizes, device: Device
+) -> tuple[dict[str, int], int]:
+    """Count a micro-batch's bytes by kind, and the most that its backward pass holds at once."""
     (weights, trainable), width = _elements(config, sizes), _weight_width(config, device)
-    largest = max(map(prod, sizes.shapes.values()))
-    buffers = FLOAT32 * largest
-    buffers += (
-        2 * device.dtype_bytes * largest * (device.dtype_bytes != FLOAT32)
-    )  # rounded, with it
-    buffers += width * largest * bool(config.lora.rank)  # the table with its tags' trained rows
-    buffers += FLOAT32 * min(2 * BUCKET, trainable) if _zero(config, device) else 0
-    return buffers + (width * min(_MAX_LIVE, weights) if config.sharding.zero == 3 else 0)
+    kept, activations = activation_bytes(config, stage, sizes, device)
+    logits = logit_bytes(config, stage, sizes, device)
+    # ZeRO's buckets, and the weights that ZeRO-3 has gathered.
+    zero = FLOAT32 * min(2 * BUCKET, trainable) if _zero(config, device) else 0
+    zero += width * min(_MAX_LIVE, weights) if config.sharding.zero == 3 else 0
+    # The head's gradient is summed in float32. In bfloat16 the head and that sum are also rounded,
+    # and LoRA copies the head to put in the tags' trained rows.
+    table, tied = sizes.vocabulary * sizes.hidden, len(sizes.embeddings) == 1
+    head = FLOAT32 * table * (1 + (device.dtype_bytes != FLOAT32))
+    head += width * table * bool(config.lora.rank)
+    # A tied head's gradient waits for the embedding's, and their sum is a third tensor.
+    waiting = width * table * (tied and not config.lora.rank)
+    peak = max(kept + logits + head, activations + waiting, width * table + 2 * waiting)
+    return {"activations": activations, "logits": logits, "buffers": zero + head}, zero + peak
 
 
 def _communicated(config: Config, stage: Stage, sizes: ModelSizes, device: Device) -> float:

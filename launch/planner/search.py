@@ -127,11 +127,8 @@ def _cost(strategy: dict[str, Any]) -> tuple[bool, int, int]:
 def _alternatives(config: Config, model: Any) -> Iterator[Config]:
     offloads = [(False, False), (True, False), (True, True)]
     for (optimizer, parameters), tensor, zero in product(offloads, _TENSOR_SIZES, range(4)):
-        sharding = replace(
-            config.sharding,
-            deepspeed=None,
-            **dict(zip(_SEARCHED, (zero, tensor, optimizer, parameters), strict=True)),
-        )
+        sharding = replace(config.sharding, zero=zero, tensor=tensor, deepspeed=None)
+        sharding.offload_optimizer, sharding.offload_parameters = optimizer, parameters
         try:
             check_sharding(other := replace(config, sharding=sharding))
             check_split(model, tensor)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from transformers import PreTrainedConfig
 from trl import GRPOConfig
@@ -17,15 +16,11 @@ from forkwise.rl.engines.vllm_start import start_vllm
 from forkwise.rl.rollouts import RolloutWorker
 
 
-def trl_arguments(*_: object) -> dict[str, Any]:
-    return {}
-
-
 class VllmRollouts:
     max_weight: float | None = GRPOConfig.vllm_importance_sampling_clip_max
 
     def __init__(
-        self, _: object, model: InferenceModel, worker: RolloutWorker, config: PreTrainedConfig
+        self, model: InferenceModel, worker: RolloutWorker, config: PreTrainedConfig
     ) -> None:
         spec, stage, vocabulary = worker.spec, worker.stage, worker.vocabulary
         self._weights = partial(model.weights, compute_dtype(spec.engine))

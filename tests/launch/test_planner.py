@@ -68,7 +68,7 @@ def test_a_new_models_plan_is_what_its_run_holds(plan, smoke):
 def test_less_memory_moves_the_advice_from_no_sharding_to_nothing(plan):
     advice = [
         plan("qwen3-8b", "vllm.memory_share=0.4", "--memory", size)["recommended"]
-        for size in (999, 80, 40, 15)
+        for size in (999, 80, 33, 15)
     ]
     assert advice[0]["zero"] < 2
     assert [tuple(a.values()) for a in advice[1:3]] == [(3, 1, False, False), (3, 1, True, False)]
@@ -107,7 +107,7 @@ def test_a_run_warns_when_its_plan_does_not_fit(forkwise, tmp_path, monkeypatch)
 
 
 def test_the_table_in_the_docs_is_the_planners(plan):
-    rows = re.findall(r"^\| `(qwen3-\w+)` \| (\d+) \|(.*)\|$", PAGE.read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| `([\w-]+)` \| (\d+) \|(.*)\|$", PAGE.read_text(), re.MULTILINE)
     assert len(rows) == 4
     for recipe, ranks, cells in rows:
         found = plan(recipe, f"launch.ranks={ranks}", "stages.sft.batch_size=128", "--memory", 80)

@@ -3,7 +3,7 @@ import pytest
 from forkwise.configs.load import load_config
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
-from forkwise.data.tokenization import TraceTokenizer
+from forkwise.data.tokenization import training_trace
 from forkwise.models.metadata import ModelMetadata, write_metadata
 from forkwise.rl.spec import Checkpointing, StageSpec
 from forkwise.rl.train import train_stage
@@ -28,8 +28,7 @@ def config_of(start, *settings):
 
 
 def tokenized(problems, config):
-    examples, _ = TraceTokenizer(512, vocabulary(), config.threads).examples(problems, "stages.sft")
-    return [example.trace for example in examples]
+    return [training_trace(problem, vocabulary(), config.threads) for problem in problems]
 
 
 def job_in(folder, start, name, *settings):
