@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from forkwise.launch.stages.context import RunContext
 
 _OVERHEAD = 2**30  # the least that vLLM takes for activations, in bytes
+_PROBE_SECONDS = 20.0  # a firewall around a login node may drop the connection in silence
 
 _log = logging.getLogger(__name__)
 
@@ -32,8 +34,11 @@ def check_vllm(config: Config, *, queued: bool) -> None:
     if queued:
         check_vllm_url(config.vllm.url, config.slurm.nodes)
     _check_package(config)
-    client = VllmClient(config.vllm) if config.vllm.url else None
-    if client and queued:
+    if not config.vllm.url:
+        return
+    # Made in any case, since that checks the URL.
+    client = VllmClient(replace(config.vllm, timeout=min(config.vllm.timeout, _PROBE_SECONDS)))
+    if queued:
         try:
             client.model()
         except Unreachable as error:

@@ -12,7 +12,7 @@ from forkwise.configs.schema import Server, Vllm
 from forkwise.engine.remote.client import Connection
 from forkwise.errors import UserError
 
-_GENERATED = re.compile(r"^vllm:generation_tokens_total\S* (\S+)", re.MULTILINE)
+_GENERATED = re.compile(r"^vllm:generation_tokens_total\b.* (\S+)$", re.MULTILINE)
 
 Value = TypeVar("Value")
 
