@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import datasets
 import pytest
 from tokenizers import normalizers
 from transformers import AutoTokenizer
@@ -206,3 +207,23 @@ def test_workers_give_the_traces_and_tokens_of_one_process(own_task, forkwise, m
     assert synth("together") == alone
     assert "with a wrong answer" in alone[0][0]
     assert len(list(Path().glob("judged-by-*"))) > 1
+
+
+@pytest.mark.parametrize("source", ["shards", "shards/*.jsonl", "saved", "owner/name:train"])
+def test_a_change_in_any_kind_of_source_is_noticed(write, monkeypatch, source):
+    def save(last):
+        write([row(0)], "shards/0")
+        write([row(last)], "shards/1")
+        datasets.Dataset.from_list([row(0), row(last)]).save_to_disk("saved")
+
+    def stored():
+        return snapshot.Snapshot(config).load()
+
+    Path("shards").mkdir()
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: datasets.load_from_disk("saved"))
+    save(1)
+    config = load_config("recipe.yaml", [f"task.train={source}"])
+    gather_inputs(config, {}).store(training=True)
+    assert [problem.question for problem in stored().train["sft"]] == ["Word 0?", "Word 1?"]
+    save(2)
+    assert stored() is None
