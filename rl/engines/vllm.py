@@ -12,7 +12,6 @@ from forkwise.engine.remote.decoder import RemoteDecoder
 from forkwise.models.precision import compute_dtype
 from forkwise.rl.distributed.gather import InferenceModel
 from forkwise.rl.engines.vllm_spec import VllmSpec, context_needed, sequences_needed
-from forkwise.rl.engines.vllm_start import start_vllm
 from forkwise.rl.rollouts import RolloutWorker
 
 
@@ -22,6 +21,8 @@ class VllmRollouts:
     def __init__(
         self, model: InferenceModel, worker: RolloutWorker, config: PreTrainedConfig
     ) -> None:
+        from forkwise.rl.engines.vllm_start import start_vllm  # it imports the OpenAI client
+
         spec, stage, vocabulary = worker.spec, worker.stage, worker.vocabulary
         self._weights = partial(model.weights, compute_dtype(spec.engine))
         context = context_needed(spec.problems, spec.threads, config, vocabulary)
