@@ -59,12 +59,12 @@ def main() -> int:
     }
     recompute = Sharding(recompute=True)
     plans = {
-        "Llama, SFT": planned_and_measured(LLAMA, SFT, 1500),
+        "Llama, SFT": planned_and_measured(LLAMA, SFT, 2000),
         "Qwen3 with its vocabulary, GRPO with a KL term": planned_and_measured(QWEN, GRPO, 400),
         "Qwen3 with an untied head, SFT with recomputation": planned_and_measured(
-            UNTIED, SFT, 1500, sharding=recompute
+            UNTIED, SFT, 2000, sharding=recompute
         ),
-        "Llama, SFT with LoRA": planned_and_measured(LLAMA, SFT, 1500, lora=Lora(rank=16)),
+        "Llama, SFT with LoRA": planned_and_measured(LLAMA, SFT, 2000, lora=Lora(rank=16)),
     }
     goals = {
         "From 1,000 tokens to 10,000, the peak grows by at most 0.5 GiB.": all(

@@ -5,6 +5,8 @@ from forkwise.launch.planner.sizes import FLOAT32, Device, ModelSizes
 from forkwise.models.scores import CPU_CHUNK, GPU_CHUNK
 
 _FLEX_PADDING = 1.5  # at worst, of queries, keys and values
+# On a CPU, the attention tiles of short traces keep their keys: about this many for each token.
+_SHORT_PATH, _KEPT_KEYS = 1024, 8
 
 
 def largest_tree(rules: Threads) -> int:
@@ -35,6 +37,8 @@ def activation_bytes(
     queries, keys = sizes.query_width, sizes.kv_width
     padded = 2 * queries + 2 * keys
     attention = width * (padded if device.cpu else round(_FLEX_PADDING * padded) + queries)
+    if device.cpu and config.threads.max_tokens <= _SHORT_PATH:
+        attention += _KEPT_KEYS * width * 2 * keys
     attention += norm * (queries + keys) * sizes.head_norms
     mlp = width * sizes.mlp // sharding.tensor
     layer = 2 * (norm + width) * sizes.hidden + attention // sharding.tensor

@@ -22,7 +22,8 @@ def place(model: nn.Module, sharding: Sharding, dtype: torch.dtype) -> None:
         return
     for name, parameter in model.named_parameters():
         if sharding.tensor == 1 or split_axis(name) is None:
-            parameter.data = parameter.data.to(best_device(), dtype, copy=True)
+            # What is trained must let go of its file, which may be a checkpoint that is pruned.
+            parameter.data = parameter.data.to(best_device(), dtype, copy=parameter.requires_grad)
         elif dtype == torch.float32:  # DeepSpeed moves each rank's part, and casts only downwards
             parameter.data = parameter.data.float()
     if sharding.tensor == 1:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from forkwise.bench import merge, subject
+from forkwise.bench import memory, merge, subject
 from forkwise.bench.names import ENTRIES
 from forkwise.configs.load import load_config
 from forkwise.engine.local import model_runner as reader
@@ -13,7 +13,10 @@ TINY = ("--model", "tiny", "--repeats", 1)
 
 
 @pytest.mark.slow
-def test_every_entry_agrees_with_its_baseline_and_a_ratio_favours_the_better_side(forkwise):
+def test_every_entry_agrees_with_its_baseline_and_a_ratio_favours_the_better_side(
+    forkwise, monkeypatch
+):
+    monkeypatch.setattr(memory, "LENGTHS", (200, 800))
     (results,) = forkwise("bench", "--json", *TINY).rows()
     assert list(results) == [name for name in ENTRIES if name != "llama"]
     for name, result in results.items():
@@ -21,6 +24,7 @@ def test_every_entry_agrees_with_its_baseline_and_a_ratio_favours_the_better_sid
         more_is_better = name in ("threads", "answer")
         assert result["ratio"] == pytest.approx(share if more_is_better else 1 / share)
     assert {"generate", "threads_2", "threads_8", "threads_16"} < set(results["threads"]["details"])
+    assert results["memory"]["details"]["growth"] < 0.3  # dense logits would take 1.7 GiB
 
 
 @pytest.mark.parametrize("name", ["threads", "answer", "rollout", "train", "step"])

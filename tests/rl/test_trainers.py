@@ -16,6 +16,8 @@ from forkwise.data.response import build_response
 from forkwise.data.rollout import Rollout
 from forkwise.data.text import parse
 from forkwise.data.trace import Trace, total_tokens
+from forkwise.engine.decoder import CacheFull
+from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.engine.reasoner import Reasoner
 from forkwise.errors import UserError
 from forkwise.launch.distributed.worker import Rendezvous
@@ -142,6 +144,20 @@ def test_a_gap_to_the_sampler_weighs_each_token_up_to_the_cap():
     batch = GrpoBatch(*[None] * 5, torch.tensor([1.0, 1.0, -1.0, 2.0]), sampler)
     grpo_loss(batch, TokenScores(logprobs, torch.zeros(4), None), 4, 0.1, 3.0).backward()
     assert (-4 * logprobs.grad).tolist() == pytest.approx([1, 0.5, -3, 2])
+
+
+def test_a_rollout_with_no_sampled_token_trains_nothing_and_ends_nothing(start):
+    class FullForTheFirst(LocalDecoder):
+        def advance(self):
+            if any(state.request.episode == 0 for state in self._running.values()):
+                raise CacheFull("no room", 0)
+            return super().advance()
+
+    rows = []
+    work = job(start, "grpo", [Problem("q", "3")], steps=1, prompts=1, micro_tokens=1)
+    train_stage(work, lambda _, row: rows.append(row), FullForTheFirst)
+    assert rows[0]["status/context_full"] == 1 / work.stage.rollouts
+    assert rows[0]["logprob_gap"] < 1e-4
 
 
 def scripted_grpo(rank, work, rendezvous):
