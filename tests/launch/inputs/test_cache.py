@@ -227,3 +227,10 @@ def test_a_change_in_any_kind_of_source_is_noticed(write, monkeypatch, source):
     assert [problem.question for problem in stored().train["sft"]] == ["Word 0?", "Word 1?"]
     save(2)
     assert stored() is None
+
+
+def test_a_new_models_tokens_outlast_the_saving_of_its_tokenizer(pause, work):
+    scratch = "model={name: null, scratch: {layers: 1, width: 16, heads: 2, mlp: 16}}"
+    pause(1, scratch)
+    pause(2, scratch)
+    assert work == {"read": 9, "tokenized": 8}
