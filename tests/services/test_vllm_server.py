@@ -5,6 +5,7 @@ import signal
 import time
 from contextlib import contextmanager
 from random import Random
+from threading import Timer
 
 import psutil
 import pytest
@@ -137,11 +138,12 @@ def finish(backend, requests):
 
 
 def test_a_request_may_queue_and_run_for_longer_than_the_timeout(connect):
-    other_rank = connect(600, [1000] * 32)  # as many as the server runs at once
+    other_rank = connect(600, [2000] * 128)  # the server runs 32 at once
     running = set()
     while len(running) < 32:
         running.update(update.key for update in other_rank.poll())
     began, backend = time.monotonic(), connect(2, [40])
+    Timer(5, lambda: [other_rank.cancel(key) for key in range(128)]).start()
     assert finish(backend, 1) == 40
     assert time.monotonic() - began > 4
 
@@ -178,3 +180,15 @@ def test_a_cancelled_request_stops_on_the_server(server, connect):  # noqa: F811
         time.sleep(1)
         counts.append(client.generated_tokens())
     assert 20 < counts[-1] - before < 1000
+
+
+def test_a_folder_that_the_server_cannot_read_is_named_and_harms_no_later_run(
+    server,  # noqa: F811
+    connect,
+    tmp_path,
+):
+    client = VllmClient(Vllm(url=server.url, timeout=60))
+    with pytest.raises(UserError, match=f"must be able to read {tmp_path / 'unseen'}"):
+        client.reload_weights(tmp_path / "unseen")
+    client.reload_weights(server.base)
+    assert finish(connect(60, [5]), 1) == 5
