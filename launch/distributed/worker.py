@@ -3,6 +3,7 @@
 A process can set DeepSpeed or vLLM up only once.
 """
 
+import atexit
 import multiprocessing
 import os
 import pickle
@@ -94,9 +95,9 @@ def _main(info: RankInfo, spec_file: Path, rendezvous: Rendezvous, pipe: Connect
         watchdog.join()  # exiting now would make the other ranks fail, and bury the message
     dist.barrier()
     dist.destroy_process_group()
-    if spec.vllm.mode == "colocate":  # `rl/engines/vllm_colocated.py` says why no finalizer may run
-        sys.stdout.flush()
-        os._exit(0)
+    if spec.vllm.mode == "colocate":
+        # The last to be registered runs first. `vllm_colocated.py` says why vLLM's must not run.
+        atexit.register(os._exit, 0)
 
 
 def _work(spec: Any, pipe: Connection) -> None:

@@ -44,6 +44,7 @@ class ColocatedVllm:
                 logprobs_mode="processed_logprobs",  # after the temperature and the bans
                 generation_config="vllm",
                 skip_tokenizer_init=True,
+                use_tqdm_on_load=False,
             )
         except ValueError as error:
             raise UserError(f"vLLM cannot start: {shorten(str(error), 600)}") from error

@@ -1,6 +1,7 @@
 """Real vLLM on a CPU, and tiny models for it. `install_vllm.sh` puts it in $FORKWISE_VLLM."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -98,7 +99,8 @@ def assert_ends_cleanly(*processes):
     try:
         for process in processes:
             output = process.communicate(timeout=1800)[0]
-            assert (process.returncode, "Traceback" in output) == (0, False), output
+            assert process.returncode == 0, output
+            assert not re.search("Traceback|leaked|Loading safetensors", output), output
     finally:
         for process in processes:
             process.kill()
