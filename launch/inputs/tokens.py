@@ -87,8 +87,9 @@ class RunTokens:
 
     def remove(self, stage: str) -> None:
         """Free the disk of a finished stage's tokens."""
-        for entry in (self._entry(stage), samples_entry(self._folder, stage)):
-            entry.remove()
+        names = {name for name in entry_names(self._folder) if name.rpartition("-")[0] == stage}
+        for name in {f"{stage}-tokens", f"{stage}-samples", *names}:
+            CacheEntry(self._folder, name).remove()
 
     def _traces_file(self, stage: str, store: bool) -> Path:
         entry, key = self._entry(stage), self._key(stage, "traces")

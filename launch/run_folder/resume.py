@@ -154,6 +154,11 @@ def _changed_settings(folder: RunFolder, config: Config) -> list[str]:
     labels = {label for name in trained for label in earlier.stages[name].tasks}
     labels.update(*folder.scores().values())
     used = [key for key in changed if _was_used(key, begun, labels)]
+    # The budget may follow the memory, unless it has chosen the traces of a checkpoint.
+    if not any(
+        begun[n]["kind"] == "unfinished" and earlier.stages[n].kind == "sft" for n in trained
+    ):
+        used = [key for key in used if key != "threads.max_total_tokens"]
     from_files = any(task.train for name in trained for task in earlier.tasks_of(name).values())
     if from_files and earlier.validation_size() != config.validation_size():
         used.append("the problems that a step of auto holds out of the training file")

@@ -9,18 +9,30 @@ from forkwise.data.tokenization import SftExample
 from forkwise.launch.stages.context import RunContext
 from forkwise.tasks.synthesis.rejection_sampling import sample_traces
 
+BLOCK = 500  # the problems whose samples are stored together; an interruption loses one block
+
+
+def block_count(run: RunContext, name: str) -> int:
+    return -(-len(run.inputs.train[name]) // BLOCK)
+
 
 def sample_own_traces(
-    run: RunContext, name: str, stage: SftStage, start: Path
+    run: RunContext, name: str, stage: SftStage, start: Path, block: int = 0
 ) -> tuple[list[SftExample], Counter[str]]:
-    """Return the samples that the stage `name` keeps, and count those dropped by reason."""
-    (problem_set,) = run.inputs.own[name].values()
-    with progress_bar(f"{name} samples") as update:
+    """Return the samples that the stage `name` keeps of one block, and count the others."""
+    (problem_set,), blocks = run.inputs.own[name].values(), block_count(run, name)
+    with progress_bar(f"{name} samples" + f" {block + 1}/{blocks}" * (blocks > 1)) as update:
+
+        def progress(done: int, total: int) -> None:
+            run.begin()  # pauses, if the run was asked to
+            update(done, total)
+
         return sample_traces(
             run.reasoner(start),
             problem_set.task,
             run.inputs.train[name],
             stage,
+            range(block * BLOCK, (block + 1) * BLOCK),
             batch_size=run.config.eval.batch_size,
-            progress=update,
+            progress=progress,
         )

@@ -21,24 +21,35 @@ def sample_traces(
     task: Task,
     problems: Sequence[Problem],
     stage: SftStage,
+    block: range,
     *,
     batch_size: int,
     progress: Callable[[int, int], None],
 ) -> tuple[list[SftExample], Counter[str]]:
-    """Sample traces to train on, with the very ids that were sampled, and count those dropped."""
+    """Sample traces to train on, with the very ids that were sampled, and count those dropped.
+
+    Only the problems in `block` are answered, with the seeds that they have among all of them.
+    """
     problems, _ = usable_prompts(problems, reasoner.config, reasoner.vocabulary, "self-training")
     questions = [problem.turns() for problem in problems]
     no_forks = replace(reasoner.inference.threads, max_depth=0)
     # Long answers take much memory, so each is judged as it arrives and only the kept ones stay.
-    sequential = reasoner.using(threads=no_forks).as_completed(questions, batch_size=batch_size)
-    bars = {index: latency_to_beat(task, problems[index], answer) for index, answer in sequential}
+    others = {index for index in range(len(problems)) if index not in block}
     repeated = [question for question in questions for _ in range(stage.samples)]
-    samples = reasoner.as_completed(repeated, temperature=stage.temperature, batch_size=batch_size)
+    skip = {number for number in range(len(repeated)) if number // stage.samples in others}
+    total, bars = (len(problems) - len(others)) * (stage.samples + 1), dict[int, float]()
+    sequential = reasoner.using(threads=no_forks)
+    for index, answer in sequential.as_completed(questions, batch_size=batch_size, skip=others):
+        bars[index] = latency_to_beat(task, problems[index], answer)
+        progress(len(bars), total)
+    samples = reasoner.as_completed(
+        repeated, temperature=stage.temperature, batch_size=batch_size, skip=skip
+    )
     unfinished: dict[int, dict[int, Response]] = defaultdict(dict)  # by problem, then by sample
     kept: dict[int, SftExample] = {}
     reasons: dict[int, str] = {}
-    for done, (number, response) in enumerate(samples, 1):
-        progress(done, len(repeated))
+    for done, (number, response) in enumerate(samples, len(bars) + 1):
+        progress(done, total)
         unfinished[index := number // stage.samples][number] = response
         if len(unfinished[index]) < stage.samples:
             continue

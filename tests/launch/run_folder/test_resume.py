@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from forkwise.launch.stages import samples
+from forkwise.launch.stages import samples, self_training
 from forkwise.launch.tracking.tracker import Tracker
 from tests.commands import call, read_rows, read_stages, stop_at
 
@@ -160,6 +160,41 @@ def test_a_full_disk_is_named_and_loses_nothing(
     (disk / "ballast").unlink()
     assert forkwise(*command(disk / "run")).code == 0
     assert_same_run(disk / "run", unbroken)
+
+
+@pytest.mark.slow
+def test_self_training_pauses_while_it_samples_and_keeps_its_blocks(
+    command, tmp_path, forkwise, monkeypatch
+):
+    own = "stages.sft={traces: self, samples: 20}"
+    whole, paused = tmp_path / "whole", tmp_path / "paused"
+    assert forkwise(*command(whole), own).code == 0
+    blocks, sample = [], samples.sample_own_traces
+
+    def stop_in_the_second(*arguments):
+        blocks.append(arguments[-1])
+        if blocks == [0, 1]:
+            (paused / "stop").touch()
+        return sample(*arguments)
+
+    monkeypatch.setattr(self_training, "BLOCK", 3)
+    monkeypatch.setattr(samples, "sample_own_traces", stop_in_the_second)
+    assert [forkwise(*command(paused), own).code for _ in range(2)] == [75, 0]
+    assert blocks[:4] == [0, 1, 1, 2]
+    assert_same_run(paused, whole)
+    assert read_stages(paused)[0]["traces"] == read_stages(whole)[0]["traces"]
+    assert not [*paused.glob("cache/sft-*")]
+
+
+@pytest.mark.slow
+def test_the_token_budget_may_change_in_grpo_and_not_in_sft(
+    command, tmp_path, forkwise, monkeypatch
+):
+    for stage, code in {"sft": 2, "grpo": 0}.items():
+        with monkeypatch.context() as patch:
+            stop_at(patch, tmp_path / stage, stage, 2)
+            assert forkwise(*command(tmp_path / stage)).code == 75
+        assert forkwise(*command(tmp_path / stage), "threads.max_total_tokens=500").code == code
 
 
 @pytest.mark.slow
