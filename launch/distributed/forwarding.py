@@ -3,26 +3,29 @@
 import os
 import re
 
-_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)  # a shell can export no other
-_OF_THIS_LOGIN = re.compile(
-    r"HOME|USER|LOGNAME|MAIL|HOST(NAME)?|(OLD)?PWD|DISPLAY|KRB5CCNAME|VLLM_HOST_IP"
-    r"|SHELL(OPTS)?|SHLVL|BASH\w*|E?UID|PPID|OPTIND|_"
-    r"|(SSH|DBUS|SLURM|XDG_SESSION|XDG_RUNTIME)_\w+|WANDB_SERVICE"
+# The settings of the libraries that a rank runs. Any other variable may hold a secret.
+_SETTING = re.compile(
+    r"PATH|LANG|TZ|VIRTUAL_ENV|(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE"
+    r"|(PYTHON|PYTORCH|TORCH|CUDA|LD_|LC_|NCCL_|GLOO_|UCX_|FI_|OMP_|MKL_|MALLOC_|TRITON_|DS_|VLLM_"
+    r"|HF_|TRANSFORMERS_|TOKENIZERS_|WANDB_|FORKWISE_)\w*",
+    re.ASCII,  # a shell can export no other name
 )
-_SECRET = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|_PASS|CREDENTIALS)(_|$)", re.IGNORECASE)
+_OF_THIS_MACHINE = ("VLLM_HOST_IP", "WANDB_SERVICE")
+_SECRET = re.compile(r"KEY|TOKEN(?!IZER)|SECRET|PASS|CREDENTIAL", re.IGNORECASE)
 _KEYS_OF_RANK_0 = ("HF_TOKEN", "HF_TOKEN_PATH", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY")
 
 
 def forwarded_variables(rank: int, teacher_key: str | None) -> dict[str, str]:
-    """Return all variables but secrets, and those that describe this machine or login.
+    """Return the variables that set up Python and the libraries, without any secret among them.
 
     Rank 0 alone talks to the teacher, the Hub and W&B, so it alone gets their keys.
     """
     keys = {*_KEYS_OF_RANK_0, teacher_key}
 
     def is_forwarded(name: str) -> bool:
-        if name in keys:
+        if name in keys and name.isidentifier():
             return rank == 0
-        return not (_OF_THIS_LOGIN.fullmatch(name) or _SECRET.search(name))
+        private = name in _OF_THIS_MACHINE or _SECRET.search(name)
+        return bool(_SETTING.fullmatch(name)) and not private
 
-    return {k: value for k, value in os.environ.items() if _NAME.fullmatch(k) and is_forwarded(k)}
+    return {name: value for name, value in os.environ.items() if is_forwarded(name)}

@@ -19,6 +19,7 @@ from typing import Any
 import torch.distributed as dist
 
 from forkwise.console import quiet_libraries
+from forkwise.data.parallel import exit_with_parent
 from forkwise.errors import Paused, RankFailure, UserError, explain
 from forkwise.models.cpu.malloc import keep_freed_memory
 from forkwise.rl.distributed.rank import RankInfo
@@ -79,7 +80,7 @@ class RankProcess:
 
 
 def _main(info: RankInfo, spec_file: Path, rendezvous: Rendezvous, pipe: Connection) -> None:
-    watchdog = threading.Thread(target=_exit_with_parent, daemon=True)
+    watchdog = threading.Thread(target=exit_with_parent, daemon=True)
     watchdog.start()
     os.dup2(2, 1)  # DeepSpeed prints on standard output, which is kept for results
     os.environ.update(_VLLM_DEFAULTS | dict(os.environ))
@@ -109,10 +110,3 @@ def _work(spec: Any, pipe: Connection) -> None:
         from forkwise.launch.distributed.sampling import serve_jobs
 
         serve_jobs(spec, pipe)
-
-
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)

@@ -83,9 +83,14 @@ def test_every_slot_starts_with_the_users_variables_and_only_rank_0_with_keys(
     names = (
         "CUDA_VISIBLE_DEVICES LD_LIBRARY_PATH VLLM_USE_V1 HF_HUB_CACHE WANDB_PROJECT https_proxy"
     )
-    shared = dict.fromkeys([*names.split(), "TOKENIZERS_PARALLELISM", "MY_OWN"], f"{NASTY}\né\\")
+    shared = dict.fromkeys(
+        [*names.split(), "TOKENIZERS_PARALLELISM", "FORKWISE_MY_OWN"], f"{NASTY}\né\\"
+    )
     first = dict.fromkeys(["TEACHER", "HF_TOKEN", "WANDB_API_KEY"], "ours")
-    withheld = dict.fromkeys(["AWS_SECRET_ACCESS_KEY", "GITHUB_TOKEN", "HOSTNAME", "a-b"], "local")
+    withheld = dict.fromkeys(
+        ["AWS_SECRET_ACCESS_KEY", "GITHUB_PAT", "HF_TOKEN2", "DATABASE_URL", "HOSTNAME", "HF_a-b"],
+        "local",
+    )
     for name, value in (shared | first | withheld).items():
         monkeypatch.setenv(name, value)
     each_rank(
