@@ -31,3 +31,4 @@ engine: {cache_tokens: 262144}
 launch: {ranks: 8}
 sharding: {zero: 1}
 merge: {method: gcwm}  # its stages share one task, so there is nothing to protect
+vllm: {mode: colocate}

@@ -33,3 +33,4 @@ stages:
     micro_tokens: 2048
 lora: {rank: 32, alpha: 64}
 sharding: {recompute: true}
+vllm: {mode: colocate}

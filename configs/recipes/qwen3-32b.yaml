@@ -4,7 +4,7 @@
 #   forkwise run qwen3-32b task.train=train.parquet task.test=math500.jsonl \
 #     vllm.url=http://127.0.0.1:8000 --submit
 #
-# That port of every machine is an ssh tunnel to the server: see docs/scaling.md.
+# That port of every machine is an ssh tunnel to the server: see docs/vllm.md.
 # In place of Slurm, give launch.hostfile. Traces come from task.train, as in qwen3-8b.
 model:
   name: Qwen/Qwen3-32B
@@ -36,3 +36,4 @@ launch: {ranks: 64}
 slurm: {nodes: 8}
 sharding: {zero: 3, recompute: true}
 vllm: {mode: server, url: "http://localhost:8000"}
+eval: {batch_size: 8}  # for each rank

@@ -49,5 +49,6 @@ stages:
     micro_tokens: 32768
 eval: {problems: 100, batch_size: 128}
 launch: {ranks: 8}
+slurm: {warning_minutes: 120}  # a GRPO step may take over an hour
 sharding: {zero: 3, recompute: true}
 vllm: {mode: colocate, memory_share: 0.65}

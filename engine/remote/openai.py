@@ -130,8 +130,8 @@ class CompletionsBackend:
                 cause = self._connection.quote(error)
         raise UserError(f"broke off a reply {cause}. See its log, and {self.section}.timeout.")
 
-    def _fields(self) -> dict[str, Any]:
-        """Return the fields that all requests have in common."""
+    def _fields(self, request: Request) -> dict[str, Any]:
+        """Return a request's fields that stay the same when its stream is resumed."""
         return {"model": self.model, "stream": True, **_NEUTRAL, **_WITH_IDS}
 
     def _logprobs(self, choice: dict[str, Any]) -> list[float]:
@@ -141,7 +141,7 @@ class CompletionsBackend:
     async def _stream(self, call: _Call) -> None:
         """Stream one completion, continuing after the tokens that have already arrived."""
         request = call.request
-        fields = self._fields() | {
+        fields = self._fields(request) | {
             "prompt": [*call.context, *call.ids],
             "max_tokens": request.max_tokens - len(call.ids),
             "temperature": request.temperature or 0,

@@ -1,4 +1,8 @@
-"""Requests to vLLM, on a server that a run has to itself or in this process."""
+"""Requests to vLLM, on a server that a run has to itself or in this process.
+
+Earlier episodes get priority. Every tag ends a request, and at the back of a first-come queue the
+next one would lose its cached context while it waits, and be prefilled again.
+"""
 
 import math
 import time
@@ -41,6 +45,9 @@ class ServerBackend(CompletionsBackend):
         url, name = f"{client.root}/v1", client.model()["id"]
         settings = Server(url, name, concurrency=MAX_SEQUENCES, timeout=client.timeout)
         super().__init__(settings, name, vocabulary, rows)
+        self._has_priorities = (
+            client.config().get("scheduler_config", {}).get("policy") == "priority"
+        )
         self._patience = math.inf
         self._client = self._client.with_options(timeout=None)
         self._note_progress()
@@ -62,10 +69,11 @@ class ServerBackend(CompletionsBackend):
     def _note_progress(self, generated: float | None = None) -> None:
         self._since, self._generated = time.monotonic(), generated
 
-    def _fields(self) -> dict[str, Any]:
+    def _fields(self, request: Request) -> dict[str, Any]:
         # Names in place of texts, since the server's tokenizer need not know the tags.
         named = {"return_tokens_as_token_ids": True}
-        return super()._fields() | _sampling_fields(self._with_logprobs) | named
+        priority = {"priority": request.episode} if self._has_priorities else {}
+        return super()._fields(request) | _sampling_fields(self._with_logprobs) | named | priority
 
     def _logprobs(self, choice: dict[str, Any]) -> list[float]:
         return list(choice["logprobs"]["token_logprobs"]) if self._with_logprobs else []
@@ -93,7 +101,8 @@ class InProcessBackend:
             **self._fields,
         )
         name = self._names[key] = f"{key}/{next(self._numbers)}"
-        self._engine.add_request(name, {"prompt_token_ids": list(context)}, parameters)
+        prompt = {"prompt_token_ids": list(context)}
+        self._engine.add_request(name, prompt, parameters, priority=request.episode)
 
     def cancel(self, key: int) -> None:
         if name := self._names.pop(key, None):

@@ -41,6 +41,7 @@ class ColocatedVllm:
                 max_num_seqs=sequences,
                 max_num_batched_tokens=min(_PREFILL_TOKENS, sequences * spec.context),
                 enable_prefix_caching=True,  # a thread's requests all begin with the one before
+                scheduling_policy="priority",
                 logprobs_mode="processed_logprobs",  # after the temperature and the bans
                 generation_config="vllm",
                 skip_tokenizer_init=True,

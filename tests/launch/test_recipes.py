@@ -45,7 +45,7 @@ def qwen_and_problems(folder, row):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["qwen3-8b", "qwen3-32b"])
 def test_qwen3_under_zero3(run, tmp_path, recipe):
-    """vLLM's part is in `tests/rl/test_vllm.py`."""
+    """vLLM's part is in `tests/services`."""
 
     def row(n):
         text = spawn([Branch("a", "b", "1"), Branch("c", "d", str(n))]) + f"\\boxed{{{n + 1}}}"
@@ -63,12 +63,14 @@ def test_lora(run, tmp_path):
             "answer": f"<<1+{n}={n + 1}>>{n + 1}\n<<20*30=600>>600\nDone\n#### {n + 1}",
         }
 
-    held, model = run("lora", *qwen_and_problems(tmp_path, row), "lora.rank=1")
+    held, model = run("lora", *qwen_and_problems(tmp_path, row), "lora.rank=1", "vllm.mode=none")
     assert held["optimizer_held"] < model.num_parameters() / 4
 
 
 @pytest.mark.slow
 def test_countdown(run):
     small = "model.scratch={layers: 1, width: 32, heads: 2, mlp: 64}"
-    held, model = run("countdown", small, "launch.ranks=2", "stages.sft.batch_size=8")
+    held, model = run(
+        "countdown", small, "launch.ranks=2", "stages.sft.batch_size=8", "vllm.mode=none"
+    )
     assert held["optimizer_held"] == pytest.approx(model.num_parameters(), rel=0.01)

@@ -135,7 +135,7 @@ def server(tmp_path_factory):
     command = [peer_path("bin/vllm"), "serve", base := write_base(folder / "base")]
     command += f"--host 127.0.0.1 --port {port} --logprobs-mode processed_logprobs".split()
     command += f"--dtype float32 --max-model-len {SERVED_CONTEXT} --max-num-seqs 32".split()
-    command += ["--enforce-eager", "--block-size=32"]
+    command += ["--enforce-eager", "--block-size=32", "--scheduling-policy=priority"]
     env, log = with_vllm() | {"VLLM_SERVER_DEV_MODE": "1"}, folder / "log"
     with log.open("w") as output:
         process = subprocess.Popen(command, env=env, stdout=output, stderr=output, process_group=0)
