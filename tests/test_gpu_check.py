@@ -52,7 +52,7 @@ def test_a_failed_part_fails_the_check_and_hides_no_other(tmp_path, monkeypatch)
     assert {name: part["reason"] for name, part in parts.items() if "reason" in part} == {
         "tests": "exit status 1: FileNotFoundError: [Errno 2] No such file or directory: "
         "'weights.bin'",
-        "run": "it ran out of time",
+        "run": "it ran out of time; --minutes gives more",
         "memory": "too much",
         "run_vllm": "absent is not installed",
     }

@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from torch import Tensor
 Replay = Callable[[], Tensor]
 
 _SYNC_ERROR = "called a synchronizing CUDA operation"  # PyTorch gives it no class of its own
+_POOLED_STREAMS = 32  # PyTorch hands out this many in turn
+_STREAMS: WeakKeyDictionary[object, torch.cuda.Stream] = WeakKeyDictionary()
 _log = logging.getLogger(__name__)
 
 
@@ -38,8 +41,13 @@ class CudaGraphs:
 
     @cached_property
     def _side_stream(self) -> torch.cuda.Stream:
-        """The stream for all captures, since a pool's memory is reused only on one stream."""
-        return torch.cuda.Stream(self._device)
+        """The stream for all captures, since a pool's memory is reused only on one stream.
+
+        Destroying a graph frees the cuBLAS workspace of its stream, so live decoders share none.
+        """
+        streams = [torch.cuda.Stream(self._device) for _ in range(_POOLED_STREAMS)]
+        _STREAMS[self] = min(streams, key=[*_STREAMS.values()].count)
+        return _STREAMS[self]
 
     def _capture(self, run: Replay) -> Replay:
         """Warm up and capture a forward pass. Reruns only write the same KV slots again."""

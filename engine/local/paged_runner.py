@@ -1,5 +1,6 @@
 """The forward passes of a decoding step on a GPU: paged attention, in a few fixed shapes."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import cast
 
@@ -35,8 +36,10 @@ class PagedRunner(ModelRunner):
         self._layers: list[PagedLayer] = []
         self._slots = 0  # that each layer has allocated
         self._forward = partial(_forward, model, self._layers)
-        self._graphs = CudaGraphs(self._forward, self._device)
-        self._run_eager([*build_tables([], 1), torch.tensor([0])])  # it finds the layers' shapes
+        # One pass finds the shapes of the layers and of the logits.
+        logits = self._run_eager([*build_tables([], 1), torch.tensor([0])])
+        shared = logits.new_empty(_MAX_GRAPH_TOKENS, logits.shape[1])
+        self._graphs = CudaGraphs(partial(_forward_into, shared, self._forward), self._device)
 
     def max_slots(self) -> int:
         slot_bytes = sum(layer.slot_bytes for layer in self._layers)
@@ -93,6 +96,12 @@ def _forward(
 ) -> Tensor:
     attention = PagedAttention(tokens, spans, layers)
     return tree_logits(model, attention.ids, attention.positions, attention, wanted)
+
+
+def _forward_into(out: Tensor, forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Put the logits in a buffer that all graphs share. Each would keep its own output for good."""
+    logits = forward(*inputs)
+    return out[: len(logits)].copy_(logits)
 
 
 def _free_bytes(device: torch.device) -> int:

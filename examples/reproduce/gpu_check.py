@@ -36,6 +36,7 @@ WAVES = (
     (("bench_decoding",), 0.3),
     (("bench_training",), 0.3),
 )
+SHARED_GIB = 40  # on a smaller card, `memory` leaves no room for the rest of its wave
 PARTS = [name for names, _ in WAVES for name in names]
 NEEDS = {"run_deepspeed": ["deepspeed"], "run_vllm": ["deepspeed", "vllm"]}
 LIBRARIES = ("forkwise", "torch", "triton", "transformers", "trl", "deepspeed", "vllm")
@@ -53,6 +54,11 @@ def environment(scratch: Path, on_cpu: bool) -> dict[str, str]:
     paths = [str(ROOT / "src"), str(info.parent), os.environ.get("PYTHONPATH")]
     own = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "TMPDIR": str(scratch)}
     return os.environ | OFFLINE | own | ({"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {})
+
+
+def waves(gib: int) -> list[tuple[Sequence[str], float]]:
+    (first, share), *later = WAVES
+    return [*WAVES] if gib >= SHARED_GIB else [(first[:-1], share), (first[-1:], 0.3), *later]
 
 
 def run_wave(
@@ -88,7 +94,7 @@ def run_wave(
 
 def outcome_of(code: int | None, report: Path, log: Path) -> Outcome:
     if code is None:
-        return {"outcome": "failed", "reason": "it ran out of time"}
+        return {"outcome": "failed", "reason": "it ran out of time; --minutes gives more"}
     if code:
         last = (log.read_text(errors="replace").strip().splitlines() or [""])[-1]
         # The file is public, so it gets the names of files and not this machine's folders.
@@ -130,9 +136,10 @@ def main(parts: list[str], minutes: float, cpu: Path | None) -> int:
     end, outcomes = time.monotonic() + 60 * minutes, {}
     with tempfile.TemporaryDirectory() as scratch:
         env = environment(Path(scratch), bool(cpu))
+        env.setdefault("TORCHINDUCTOR_CACHE_DIR", str(logs.resolve() / "inductor"))
         results = {"command": "python examples/reproduce/gpu_check.py"}
         results |= describe(card, env, bool(cpu))
-        for names, share in WAVES:
+        for names, share in waves(results["hardware"].get("gib", SHARED_GIB)):
             if chosen := [name for name in names if name in (parts or PARTS)]:
                 print(f"running {', '.join(chosen)}", flush=True)
                 seconds = min(60 * minutes * share, end - time.monotonic())

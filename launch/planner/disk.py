@@ -84,7 +84,7 @@ def _merge_copies(config: Config, stage: str) -> int:
 
 
 def _vllm_weights(config: Config, stage: str, sizes: ModelSizes) -> list[Stored]:
-    by_folder = (config.vllm.mode, config.vllm.weights) == ("server", "folder")
+    by_folder = config.vllm.mode == "server" and config.vllm.weights != "nccl"  # `auto` may be
     if not (by_folder and isinstance(config.stages[stage], GrpoStage)):
         return []
     width = _FLOAT32 if config.engine.dtype == "float32" else 2

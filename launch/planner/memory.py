@@ -16,6 +16,8 @@ from forkwise.launch.planner.activations import (
 from forkwise.launch.planner.sizes import FLOAT32, Device, ModelSizes
 
 _MAX_LIVE = 10**9  # gathered elements that ZeRO-3 keeps, by DeepSpeed's default
+_GRAPH_ROWS = 1024  # of logits: the CUDA graphs' shared buffer, and what one copies into it
+_SAMPLING_COPIES = 6  # of each thread's logits, while a token is drawn
 _ALL_REDUCES = (2, 5)  # per layer: forward for each row split, backward for each column split
 
 
@@ -33,7 +35,8 @@ def plan_stage(config: Config, stage: Stage, sizes: ModelSizes, device: Device) 
     weights, cache = _rollouts(config, stage, sizes, device)
     # The CUDA graphs of forkwise's own engine point at its weights, which so stay while it trains.
     resident = config.vllm.mode == "none" and config.engine.compile and not device.cpu
-    busiest = max(training_peak + weights * resident, weights + cache)
+    graphs, sampling = _sampler_logits(config, stage, sizes)
+    busiest = max(training_peak + (weights + graphs) * resident, weights + cache + sampling)
     evaluation = device.dtype_bytes * sizes.elements()
     if config.vllm.mode == "none":
         evaluation += _cache_bytes(config, config.eval.batch_size, sizes, device)
@@ -61,6 +64,15 @@ def _rollouts(config: Config, stage: Stage, sizes: ModelSizes, device: Device) -
     episodes = stage.traces_per_step() // config.launch.ranks
     weights = device.dtype_bytes * sizes.elements() if copied else 0
     return weights, sampling_cache_bytes(config, episodes, sizes, device)
+
+
+def _sampler_logits(config: Config, stage: Stage, sizes: ModelSizes) -> tuple[int, int]:
+    """Count the logits of forkwise's own engine: those of its graphs, and those of one step."""
+    if not isinstance(stage, GrpoStage) or config.vllm.mode != "none":
+        return 0, 0
+    threads = stage.traces_per_step() // config.launch.ranks * config.threads.max_width
+    row = FLOAT32 * sizes.vocabulary
+    return _GRAPH_ROWS * row, _SAMPLING_COPIES * threads * row
 
 
 def _cache_bytes(config: Config, episodes: int, sizes: ModelSizes, device: Device) -> int:
