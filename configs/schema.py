@@ -265,7 +265,9 @@ class Sharding:
     offload_optimizer: bool = False
     offload_parameters: bool = False
     recompute: bool = False  # activations, in the backward pass
-    mlp_tiles: int = _within(1, 1, 32)  # the parts of a micro-batch that an MLP takes in turn
+    # The parts of a micro-batch that an MLP takes in turn. Each divides any packed row, as
+    # DeepSpeed drops the gradient when a row gives fewer parts than were asked for.
+    mlp_tiles: Literal[1, 2, 4, 8, 16, 32] = 1
     deepspeed: str | None = None  # the user's own JSON file
 
 

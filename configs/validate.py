@@ -26,7 +26,7 @@ def check_values(section: Any, prefix: str = "") -> None:
             if not (is_step(value) or value == AUTO or value is field.default):
                 raise UserError(f"{key} must be {AUTO} or a number of at least 0, not {value}")
         elif get_origin(field.type) is Literal and value not in allowed:
-            raise UserError(f"{key} must be one of {', '.join(allowed)}, not {value}")
+            raise UserError(f"{key} must be one of {', '.join(map(str, allowed))}, not {value}")
         elif "range" in field.metadata:
             if type(value) not in (int, *allowed):
                 raise UserError(f"{key} cannot be {value!r}")

@@ -69,7 +69,8 @@ def load_masters(exact: dict[str, Tensor], model: nn.Module, world: World) -> No
     """Move `exact` into DeepSpeed's float32 masters, which it has made from the rounded weights."""
     for name, parameter in _trainable(model):
         weight = exact.pop(name)
-        if parameter.dtype != torch.float32:
+        # ZeRO-3 has also rounded those that the model then keeps in float32, such as a router's.
+        if parameter.dtype != torch.float32 or hasattr(parameter, "ds_id"):
             _set_partition(parameter, None, tp_shard(name, weight, world), world)
 
 

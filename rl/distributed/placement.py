@@ -49,6 +49,8 @@ def _partition(model: nn.Module, sharding: Sharding, dtype: torch.dtype) -> None
     config = {"zero_optimization": zero, "train_micro_batch_size_per_gpu": 1}
     host = "cpu" if sharding.offload_parameters else None
     deepspeed.zero.Init(_CastOnAccess(model, dtype), remote_device=host, config_dict_or_path=config)
+    for buffer in model.buffers():  # DeepSpeed moves nothing of a model that is partitioned already
+        buffer.data = buffer.data.to(best_device())
     # peft reads a table from outside the module that holds it, and the gradient of its trained
     # rows comes after ZeRO would have let them go.
     for module in model.modules():

@@ -23,7 +23,7 @@ LAYOUTS = {
     "grid3": "launch.ranks=4 sharding.tensor=2 sharding.zero=3",
     "offload2": "launch.ranks=2 sharding={zero:2,offload_optimizer:true}",
     "offload3": "launch.ranks=2 sharding={zero:3,offload_optimizer:true,offload_parameters:true}",
-    "tiled": "launch.ranks=2 sharding={zero:3,mlp_tiles:3,recompute:true}",
+    "tiled": "launch.ranks=2 sharding={zero:3,mlp_tiles:4,recompute:true}",
     "lora2": "launch.ranks=2 sharding.zero=2 lora.rank=4",
     "lora3": "launch.ranks=2 sharding.zero=3 lora.rank=4 sharding.recompute=true",
 }
