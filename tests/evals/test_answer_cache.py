@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from forkwise import Reasoner
+from forkwise.data.response import build_response
 from tests.commands import read_rows
 from tests.servers import Handler, listening
 from tests.support import plain_model, vocabulary
@@ -97,15 +97,13 @@ def test_rollouts_has_the_finished_answers_and_then_all(evaluate, tmp_path):
 
 
 def test_ctrl_c_keeps_the_answers_too(evaluate, server, monkeypatch):
-    response = Reasoner.response
-
     def interrupted(*arguments):
         if len(server.answered) > 4:
             raise KeyboardInterrupt
-        return response(*arguments)
+        return build_response(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Reasoner, "response", interrupted)
+        patch.setattr("forkwise.engine.reasoner.build_response", interrupted)
         assert "4 answers are kept" in evaluate().err
     assert evaluate().rows()[0]["problems"] == PROBLEMS
     assert len(server.answered) == PROBLEMS - 4

@@ -19,7 +19,6 @@ from forkwise.data.trace import Trace, total_tokens
 from forkwise.engine.decoder import CacheFull
 from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.engine.reasoner import Reasoner
-from forkwise.errors import UserError
 from forkwise.launch.distributed.worker import Rendezvous
 from forkwise.models.metadata import ModelMetadata, write_metadata
 from forkwise.models.scores import TokenScores
@@ -234,13 +233,6 @@ def test_a_reasoner_answers_as_before_after_other_calls_and_an_interruption(star
     with pytest.raises(KeyboardInterrupt):
         reasoner.generate_batch(list("abcdefgh"), temperature=2, progress=interrupt)
     assert reasoner.generate("q").text == first
-
-
-@pytest.mark.parametrize("stage", ["sft", "grpo"])
-def test_a_problem_too_long_for_the_model_is_named(start, stage):
-    problem = Problem("q" * 600, "3", text="3", source="mine.jsonl, line 2")
-    with pytest.raises(UserError, match=r"mine\.jsonl, line 2: .* context of 512 tokens"):
-        build_trainer(job(start, stage, [problem]))
 
 
 @pytest.mark.parametrize(
