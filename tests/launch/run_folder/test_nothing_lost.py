@@ -120,6 +120,7 @@ class Meddler:
             if name in AMENDED and code != 2:
                 self.undo.pop(folder / name, None)
                 assert (b"# mine" in now[name]) == (b"# mine" in content)
+                self.mine[name] = now[name]  # which a refused command must leave as it is
             else:
                 assert now.get(name) == content, f"{name} after {given}"
         assert self.models <= set(now.values()), given
