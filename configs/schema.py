@@ -285,7 +285,7 @@ class Vllm:
     url: str | None = None
     memory_share: float = _within(0.4, 0.01, 1)  # of each GPU, when colocated
     weights: Literal["auto", "nccl", "folder"] = "auto"  # how they reach a server
-    timeout: float = _within(600.0, 0.01)  # seconds without an answer to a request
+    timeout: float = _within(600.0, 0.01)  # seconds with no answer, or with no token for anyone
 
 
 @dataclass

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from forkwise.configs.schema import AUTO, Config, GrpoStage
-from forkwise.launch.planner.sizes import ModelSizes
+from forkwise.launch.planner.sizes import FLOAT32, ModelSizes
 from forkwise.launch.run_folder.folder import merge_name, with_merges
 from forkwise.launch.run_folder.history import merge_method, surplus_models
 
 KINDS = ("initial", "stages", "checkpoints", "vllm_weights", "final", "export")
-_FLOAT32 = 4
 
 
 @dataclass(frozen=True)
@@ -25,8 +24,11 @@ class Stored:
 def disk_bytes(config: Config, sizes: ModelSizes, base_dtype_bytes: int) -> dict[str, int]:
     """Return the bytes of each kind at the moment when the run takes most, and their `total`."""
     peak = max(moments(config, sizes, base_dtype_bytes), key=total_bytes)
-    kinds = {kind: total_bytes([item for item in peak if item.kind == kind]) for kind in KINDS}
-    return kinds | {"total": total_bytes(peak)}
+    return bytes_by_kind(peak) | {"total": total_bytes(peak)}
+
+
+def bytes_by_kind(stored: Sequence[Stored]) -> dict[str, int]:
+    return {kind: total_bytes([item for item in stored if item.kind == kind]) for kind in KINDS}
 
 
 def total_bytes(stored: Sequence[Stored]) -> int:
@@ -37,7 +39,7 @@ def moments(
     config: Config, sizes: ModelSizes, base_dtype_bytes: int, done: int = 0
 ) -> Iterator[list[Stored]]:
     """Yield what is on disk at each high point, once `done` stages and merges have finished."""
-    names, model = with_merges(config.stages), _FLOAT32 * sizes.elements()
+    names, model = with_merges(config.stages), FLOAT32 * sizes.elements()
     for count, name in enumerate(names[done:], done):
         held = at_rest(config, sizes, base_dtype_bytes, count)
         result = Stored("stages", f"stages/{name}", model)
@@ -49,7 +51,7 @@ def moments(
         yield [*held, *checkpoints, *_vllm_weights(config, name, sizes)]
         yield [*held, *checkpoints[:1], result]
     held = at_rest(config, sizes, base_dtype_bytes, len(names))
-    width = {"auto": base_dtype_bytes, "float32": _FLOAT32}.get(config.export.dtype, 2)
+    width = {"auto": base_dtype_bytes, "float32": FLOAT32}.get(config.export.dtype, 2)
     exported = 2 if config.export.gguf else int(config.export.repo is not None)
     export = Stored("export", "export", exported * width * sizes.elements())
     yield [*held, Stored("final", "model", model), export]
@@ -60,7 +62,7 @@ def at_rest(config: Config, sizes: ModelSizes, base_dtype_bytes: int, done: int)
     finished = with_merges(config.stages)[:done]
     shared = {merge_name(name): name for name in config.stages if not _merge_copies(config, name)}
     kept = {shared.get(name, name) for name in {*finished} - {*surplus_models(config, finished)}}
-    model = _FLOAT32 * sizes.elements()
+    model = FLOAT32 * sizes.elements()
     return [
         Stored("initial", "initial", base_dtype_bytes * sizes.elements()),
         *(Stored("stages", f"stages/{name}", model) for name in sorted(kept)),
@@ -71,7 +73,7 @@ def checkpoint(config: Config, stage: str, sizes: ModelSizes) -> Stored:
     """Size one checkpoint: each trained weight with Adam's two moments, or with Muon's one."""
     trained = sum(sizes.adapter(config.lora.rank)) if config.lora.rank else sizes.elements()
     one_moment = sizes.matrix_elements() if config.stages[stage].optimizer == "muon" else 0
-    size = _FLOAT32 * (3 * trained - one_moment)
+    size = FLOAT32 * (3 * trained - one_moment)
     return Stored("checkpoints", f"stages/{stage}/checkpoints", size)
 
 
@@ -87,5 +89,5 @@ def _vllm_weights(config: Config, stage: str, sizes: ModelSizes) -> list[Stored]
     by_folder = config.vllm.mode == "server" and config.vllm.weights != "nccl"  # `auto` may be
     if not (by_folder and isinstance(config.stages[stage], GrpoStage)):
         return []
-    width = _FLOAT32 if config.engine.dtype == "float32" else 2
+    width = FLOAT32 if config.engine.dtype == "float32" else 2
     return [Stored("vllm_weights", f"stages/{stage}", width * sizes.elements())]

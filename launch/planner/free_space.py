@@ -8,7 +8,14 @@ from transformers import PreTrainedConfig
 
 from forkwise.configs.schema import Config
 from forkwise.errors import UserError
-from forkwise.launch.planner.disk import Stored, at_rest, checkpoint, moments, total_bytes
+from forkwise.launch.planner.disk import (
+    Stored,
+    at_rest,
+    bytes_by_kind,
+    checkpoint,
+    moments,
+    total_bytes,
+)
 from forkwise.launch.planner.sizes import sizes_of
 from forkwise.launch.run_folder.folder import RunFolder, with_merges
 
@@ -58,7 +65,7 @@ def _existing(path: Path) -> Path:
 def _refusal(
     config: Config, home: Path, peak: Sequence[Stored], written: int, free: int
 ) -> UserError:
-    kinds = {kind: total_bytes([i for i in peak if i.kind == kind]) for kind in _LABELS}
+    kinds = bytes_by_kind(peak)
     parts = ", ".join(f"{_size(size)} for {_LABELS[kind]}" for kind, size in kinds.items() if size)
     ways = ["Free some space", "move the run to a larger disk (run.dir)"]
     if kinds["checkpoints"]:
