@@ -13,8 +13,9 @@ from forkwise.cli.inspect import inspect
 from forkwise.cli.merge import merge
 from forkwise.cli.plan import plan
 from forkwise.cli.report import report
-from forkwise.cli.run import run, synth
+from forkwise.cli.run import run
 from forkwise.cli.serve import serve
+from forkwise.cli.synth import synth
 from forkwise.console import console, printable, show_warnings
 from forkwise.errors import RankFailure, explain
 from forkwise.stdout import reserved_stdout

@@ -1,4 +1,4 @@
-"""The `run` command, on this machine, others or under a launcher, and the `synth` command."""
+"""The `run` command, on this machine, others or under a launcher."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from forkwise.errors import Paused
 from forkwise.launch.distributed.env import pop_launcher_env
 from forkwise.launch.distributed.slurm import submit, write_script
 from forkwise.launch.distributed.ssh import run_on_hosts
-from forkwise.launch.export.export import check_export, check_settings, export_run, is_exported
+from forkwise.launch.export.export import check_export, export_run, is_exported
 from forkwise.launch.inputs.gather import Inputs, gather_inputs
-from forkwise.launch.inputs.inherit import inherit_from_run
 from forkwise.launch.inputs.sources import check_inputs
+from forkwise.launch.run import inherit_settings
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.launch.run_folder.integrity import check_intact, check_writable
 from forkwise.launch.run_folder.migrate import adopt_run
 from forkwise.launch.run_folder.pruning import check_pruning
-from forkwise.launch.run_folder.resume import check_folder, check_run, is_finished, open_run
+from forkwise.launch.run_folder.resume import check_run, is_finished, open_run
 from forkwise.launch.vllm_check import check_vllm
 from forkwise.report.terminal.table import evaluation_table, retention_table
 from forkwise.stdout import result_stream
@@ -49,10 +49,10 @@ def run(
     config = load_config(recipe, overrides or (), launched.ranks if launched else None)
     given = given_keys(recipe, overrides or ())
     if script or sbatch:
-        _queue_on_slurm(config, _inherit_settings(config, given), sbatch)
+        _queue_on_slurm(config, inherit_settings(config, given), sbatch)
     elif config.launch.hostfile and not launched:
         check_vllm_url(config.vllm.url, len(hosts := read_hosts(config.launch.hostfile)))
-        _inherit_settings(config, given)
+        inherit_settings(config, given)
         check_run(config)
         arguments = [recipe, *(overrides or ())]
         raise Exit(run_on_hosts(hosts, config.launch.port, arguments, config.teacher.key_variable))
@@ -69,26 +69,6 @@ def run(
             _run_as_leader(config, given, cluster)
         finally:
             cluster.dismiss()
-
-
-def synth(recipe: Recipe, overrides: Overrides = None) -> None:
-    """Write only the traces of a recipe's SFT stages, and print their paths."""
-    config = load_config(recipe, overrides or ())
-    unset = _inherit_settings(config, given_keys(recipe, overrides or ()))
-    inputs = gather_inputs(config, check_run(config), unset)
-    with open_run(config, inputs, training=False) as folder:
-        for name, stage in config.stages.items():
-            if folder.trace_file(name).exists():
-                print(folder.trace_file(name), file=result_stream())
-            elif stage.kind == "sft":
-                console.print(f"{name}: its traces come from the model, when `run` gets to it")
-
-
-def _inherit_settings(config: Config, given: Collection[str]) -> frozenset[str]:
-    """Check the run folder, inherit its settings, and return the keys that are still unset."""
-    check_settings(config.export)
-    check_folder(config)
-    return inherit_from_run(config, given)
 
 
 def _queue_on_slurm(config: Config, unset: Collection[str], sbatch: bool) -> None:
@@ -118,7 +98,7 @@ def _queue_on_slurm(config: Config, unset: Collection[str], sbatch: bool) -> Non
 
 def _run_as_leader(config: Config, given: Collection[str], cluster: Cluster | None) -> None:
     """Run the pipeline as rank 0 or the only process, then print the results and export."""
-    unset = _inherit_settings(config, given)
+    unset = inherit_settings(config, given)
     begun = check_run(config)
     check_intact(folder := RunFolder(Path(config.run.dir)))
     check_pruning(config, folder)

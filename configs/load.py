@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from forkwise.configs.deepspeed import adopt_deepspeed_file
 from forkwise.configs.hostfile import read_hosts
-from forkwise.configs.schema import STAGE_KINDS, Config, Retention, Stage, TaskConfig
+from forkwise.configs.schema import STAGE_KINDS, Benchmark, Config, Retention, Stage, TaskConfig
 from forkwise.configs.validate import check_combinations, check_values
 from forkwise.errors import UserError, suggest
 
@@ -25,10 +25,11 @@ RECIPES = Path(__file__).parent / "recipes"
 
 Section = TypeVar("Section")
 
-_FREE_FORM = re.compile(r"(?:(task|(tasks|retention)\.\w+)\.options|template)")
+_FREE_FORM = re.compile(r"(?:(task|(tasks|retention|benchmarks)\.\w+)\.options|template)")
 _PATHS = re.compile(
-    r"run\.dir|model\.name|launch\.hostfile|sharding\.deepspeed|reward\.function"
-    r"|(task|tasks\.\w+)\.(name|train|test)|retention\.\w+\.(text|problems|task)"
+    r"run\.(dir|reuse)|model\.name|launch\.hostfile|sharding\.deepspeed|reward\.function"
+    r"|(task|tasks\.\w+)\.(name|train|test|validation)"
+    r"|(retention|benchmarks)\.\w+\.(text|problems|task)"
 )
 _NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
 
@@ -59,6 +60,7 @@ def read_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
             stages=_blank_stages(values),
             tasks={name: TaskConfig() for name in _names(values, "tasks")},
             retention={name: Retention() for name in _names(values, "retention")},
+            benchmarks={name: Benchmark() for name in _names(values, "benchmarks")},
         )
         config = _apply(blank, given)
     config.run.dir = config.run.dir or str(Path("runs", path.stem))
@@ -161,7 +163,7 @@ def _override(given: DictConfig, text: str) -> Any:
     key, _, value = text.partition("=")
     if _PATHS.fullmatch(key) and value not in ("", "null"):
         text = f"{key}={json.dumps(value, ensure_ascii=False)}"  # YAML would read 2024_01 as 202401
-    elif _FREE_FORM.fullmatch(key) or key in ("tasks", "retention"):
+    elif _FREE_FORM.fullmatch(key) or key in ("tasks", "retention", "benchmarks"):
         OmegaConf.update(given, key, {}, merge=False)  # the recipe's entries must be able to go
     try:
         return OmegaConf.merge(given, OmegaConf.from_dotlist([text]))

@@ -30,6 +30,8 @@ class Run:
     dir: str = ""  # empty: runs/<recipe>
     checkpoint_minutes: float = _within(15.0, 0)
     keep_models: int | None = _within(None, 1)  # of the stages and their merges; with none, all
+    reuse: str | None = None  # another run's folder, whose matching first stages are taken
+    samples_mb: float = _within(200.0, 0)  # of each stage's stored rollouts
 
 
 @dataclass
@@ -71,6 +73,7 @@ class TaskConfig:
     options: dict[str, Any] = field(default_factory=dict)
     train: str | None = None
     test: str | None = None
+    validation: str | None = None
     columns: Columns = field(default_factory=Columns)
 
     def stored_name(self) -> str:
@@ -146,7 +149,7 @@ class InferenceConfig:
 
 @dataclass
 class Teacher:
-    """A model behind an OpenAI-compatible endpoint, which marks the threads of a solution."""
+    """A model behind an OpenAI-compatible endpoint, which solves problems and marks threads."""
 
     url: str | None = None
     model: str | None = None
@@ -156,6 +159,12 @@ class Teacher:
     timeout: float = _within(300.0, 0.01)
     max_change: float = _within(0.4, 0, 1)
     cache: str = "~/.cache/forkwise/teacher"
+    temperature: float | None = _within(None, 0)  # with none, as with the next two, the server's
+    top_p: float | None = _within(None, 1e-6, 1)
+    top_k: int | None = _within(None, 1)
+    max_tokens: int | None = _within(None, 1)  # of one reply
+    attempts: int = _within(2, 1, 64)  # at a problem with no solution, until one is correct
+    piece_chars: int = _within(8000, 200)  # the most of a solution that one request rewrites
 
 
 @dataclass
@@ -163,6 +172,9 @@ class Reward:
     latency_weight: float = _within(1.0, 0)
     token_weight: float = _within(0.0, 0)
     function: str | None = None  # the user's own, as file.py:name or module:name
+    # These two also apply to the checker of the user's own task.
+    timeout: float = _within(300.0, 0.01)  # seconds for one call
+    concurrency: int = _within(64, 1, 4096)  # calls side by side, on each rank
 
 
 @dataclass
@@ -176,6 +188,8 @@ class Stage:
     decay_share: float = _within(0.0, 0, 1)
     micro_tokens: int = _within(4096, 1)  # packed tokens in one micro-batch on one rank
     merge_step: Any = field(default=None, metadata=_STEP)  # with none, `merge.step`
+    eval_every: int = _within(0, 0)  # steps between two scores on validation problems; 0 is never
+    keep_best: bool = False  # the stage's model is that of its best validation score
 
     def traces_per_step(self) -> int:
         raise NotImplementedError
@@ -201,6 +215,11 @@ class GrpoStage(Stage):
     rollouts: int = _within(4, 2)
     temperature: float = _within(1.0, 0.01)
     kl: float = _within(0.1, 0)
+    updates: int = _within(1, 1, 64)  # optimizer steps on each batch of rollouts
+    clip_low: float = _within(0.2, 0, 1)
+    clip_high: float | None = _within(None, 0)  # with none, `clip_low`
+    drop_uniform_groups: bool = False  # those whose rewards are all equal
+    mask_truncated: bool = False
 
     def traces_per_step(self) -> int:
         return self.prompts * self.rollouts
@@ -235,10 +254,29 @@ class Merge:
 
 
 @dataclass
+class Benchmark:
+    """Problems that a run is scored on, beside those of its own tasks."""
+
+    problems: str | None = None  # a file; with none, the task generates them
+    task: str = "math"
+    options: dict[str, Any] = field(default_factory=dict)
+    columns: Columns = field(default_factory=Columns)
+    samples: int | None = _within(None, 1, 1024)  # with none, `eval.samples`
+
+
+@dataclass
 class Eval:
     problems: int = _within(500, 1)
     subset: Literal["sample", "first"] = "sample"  # which rows, of a file that has more
     batch_size: int = _within(64, 1)
+    samples: int = _within(1, 1, 1024)  # answers to each problem
+    temperature: float | None = _within(None, 0)  # with none, 0, or 1 for several samples
+    top_p: float = _within(1.0, 1e-6, 1)
+    top_k: int = _within(0, 0)  # 0 keeps every token
+    validation: int | None = _within(None, 1)  # problems of each task; see `validation_problems`
+
+    def sampling_temperature(self) -> float:
+        return float(self.samples > 1) if self.temperature is None else self.temperature
 
 
 @dataclass
@@ -314,6 +352,7 @@ class Config:
     task: TaskConfig = field(default_factory=TaskConfig)
     tasks: dict[str, TaskConfig] = field(default_factory=dict)
     retention: dict[str, Retention] = field(default_factory=dict)
+    benchmarks: dict[str, Benchmark] = field(default_factory=dict)
     threads: Threads = field(default_factory=Threads)
     latency: Latency = field(default_factory=Latency)
     engine: Engine = field(default_factory=Engine)

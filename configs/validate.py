@@ -19,9 +19,9 @@ def check_values(section: Any, prefix: str = "") -> None:
         allowed = get_args(field.type) or (field.type,)
         if is_dataclass(value):
             check_values(value, f"{key}.")
-        elif key == "stages":
-            for name, stage in value.items():
-                check_values(stage, f"{key}.{name}.")
+        elif key in ("stages", "benchmarks"):
+            for name, entry in value.items():
+                check_values(entry, f"{key}.{name}.")
         elif "step" in field.metadata:
             if not (is_step(value) or value == AUTO or value is field.default):
                 raise UserError(f"{key} must be {AUTO} or a number of at least 0, not {value}")

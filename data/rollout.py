@@ -1,11 +1,13 @@
 """The one record of a judged response, for GRPO, evaluation, reports and W&B alike."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
 from forkwise.data.response import Response, Row
+
+_SCORES = ("reward", "advantage", "reward_parts")
 
 
 @dataclass(frozen=True)
@@ -13,9 +15,10 @@ class Rollout:
     problem: Problem
     response: Response
     correct: bool | None  # None where the problem has no gold answer
-    sample: int = 0  # its number among the evaluation's samples of this problem
+    sample: int = 0  # its number among the samples of this problem
     reward: float = 0.0  # GRPO sets this and the advantage
     advantage: float = 0.0
+    reward_parts: dict[str, float] = field(default_factory=dict)  # by name, of a user's reward
 
     def to_json(self) -> Row:
         """Return the rollout as a row of `rollouts.jsonl`."""
@@ -26,11 +29,17 @@ class Rollout:
             "correct": self.correct,
         }
 
+    def to_sample(self, step: int) -> Row:
+        """Return the rollout as a row of a file in a stage's `samples/`."""
+        scores = {name: getattr(self, name) for name in _SCORES}
+        return {"step": step} | self.to_json() | scores
+
     @classmethod
     def from_json(cls, row: Row, rules: Threads) -> Self:
-        """Read a row of `rollouts.jsonl` that was sampled under `rules`."""
+        """Read a row of `rollouts.jsonl` or of `samples/` that was sampled under `rules`."""
         response = Response.from_json(row, rules)
         problem = Problem(
             response.question, row["answer"], history=response.history, difficulty=row["difficulty"]
         )
-        return cls(problem, response, row["correct"], row["sample"])
+        scores = {name: row[name] for name in _SCORES if name in row}
+        return cls(problem, response, row["correct"], row["sample"], **scores)

@@ -13,7 +13,7 @@ from forkwise.errors import Paused, UserError
 from forkwise.rl.checkpoint import StageProgress, latest_checkpoint, read_progress
 from forkwise.rl.checkpoint_tensors import load_masters, load_optimizer, save_checkpoint
 from forkwise.rl.distributed.world import World
-from forkwise.rl.spec import Log, StageSpec
+from forkwise.rl.spec import Checkpointing, Log, StageSpec
 
 
 class MastersCallback(TrainerCallback):
@@ -64,6 +64,8 @@ class CheckpointCallback(TrainerCallback):
             self._log(step, self._metrics[-1])
         if step < state.max_steps:
             self._save_if_due(kwargs["model"], kwargs["optimizer"])
+        elif (checkpointing := self._spec.checkpointing) and checkpointing.keep_last:
+            self._save(checkpointing, kwargs["model"], kwargs["optimizer"])
 
     def _save_if_due(self, model: Any, optimizer: Any) -> None:
         if (checkpointing := self._spec.checkpointing) is None:
@@ -72,9 +74,12 @@ class CheckpointCallback(TrainerCallback):
         asked_to_stop = self._world.rank == 0 and checkpointing.stop.exists()
         due, stop = self._world.gather((late, asked_to_stop))[0]  # the first rank decides
         if due or stop:
-            progress = StageProgress(checkpointing.data, self._metrics)
-            save_checkpoint(checkpointing.checkpoints, progress, model, optimizer, self._world)
-            self._last_save = time.monotonic()
+            self._save(checkpointing, model, optimizer)
         if stop:
             self._world.gather(None)  # wait until the checkpoint is complete
             raise Paused
+
+    def _save(self, checkpointing: Checkpointing, model: Any, optimizer: Any) -> None:
+        progress = StageProgress(checkpointing.data, self._metrics)
+        save_checkpoint(checkpointing.checkpoints, progress, model, optimizer, self._world)
+        self._last_save = time.monotonic()

@@ -19,6 +19,7 @@ class Checkpointing:
     minutes: float  # between two checkpoints
     stop: Path  # once this file exists, the stage saves a checkpoint and pauses
     data: str  # the digest of the stage's problems
+    keep_last: bool = False  # also save one after the last step, from which the stage can go on
 
 
 @dataclass(frozen=True)

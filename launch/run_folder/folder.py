@@ -85,6 +85,9 @@ class RunFolder:
     def rollouts(self, stage: str) -> Path:
         return self.stage(stage) / "rollouts.jsonl"
 
+    def samples(self, stage: str) -> Path:
+        return self.stage(stage) / "samples"
+
     def checkpoints(self, stage: str) -> Path:
         return self.stage(stage) / "checkpoints"
 
