@@ -2,13 +2,14 @@
 
 from forkwise.cli.options import RunDir
 from forkwise.launch.run_folder.folder import RunFolder
+from forkwise.launch.run_folder.loading import load_run
 from forkwise.launch.run_folder.migrate import adopt_run
 from forkwise.stdout import result_stream
 
 
 def report(run: RunDir) -> None:
     """Write a run's report.html, as far as the run has come, and print its path."""
-    record = (folder := RunFolder(run)).as_record()
+    record = load_run(folder := RunFolder(run))
     from forkwise.report.html.page import report_page
 
     adopt_run(folder)

@@ -11,9 +11,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from forkwise.configs.load import read_stored_config
-from forkwise.configs.schema import Config, Threads
+from forkwise.configs.schema import Config
 from forkwise.data.problems import Problem, trace_row
-from forkwise.data.rollout import Rollout
 from forkwise.errors import UserError
 from forkwise.launch.run_folder.metrics_file import MetricsFile
 from forkwise.models.files import model_files
@@ -104,7 +103,7 @@ class RunFolder:
         return stages
 
     def stored_config(self) -> Config:
-        with _reading(self.config, PUT_BACK):
+        with reading(self.config, PUT_BACK):
             return read_stored_config(self.config)
 
     def planned(self) -> list[str]:
@@ -120,7 +119,7 @@ class RunFolder:
 
     def trace_texts(self, stage: str) -> list[str]:
         advice = f"To start that stage again, delete it and {self.checkpoints(stage)}"
-        return [row["text"] for row in _read_rows(self.trace_file(stage), advice)]
+        return [row["text"] for row in read_rows(self.trace_file(stage), advice)]
 
     def finished(self) -> dict[str, dict[str, Any]]:
         """Return the summary's stages by name. A stage is listed once its model is complete.
@@ -143,47 +142,14 @@ class RunFolder:
         return {name: model["retention"] for name, model in models if model.get("retention")}
 
     def as_record(self) -> RunRecord:
-        """Load the run for a report or a model card, as far as it has come."""
-        if not self.config.is_file():
-            hint = " Name the folder above it." * (self.root / ".." / "config.yaml").exists()
-            raise UserError(f"{self.root} is not a run folder: it has no config.yaml.{hint}")
-        if not (stages := self.evaluated()):
-            cause = f"{self.summary.name} is missing, so " * (not self.summary.exists())
-            raise UserError(
-                f"{self.root}: {cause}no stage has been evaluated yet. "
-                "Its `run` command goes on, or says what is wrong."
-            )
-        return RunRecord(self.root.resolve().name, self.stored_config(), stages, self.scores())
+        from forkwise.launch.run_folder.loading import load_run
+
+        return load_run(self)
 
     def evaluated(self, *, skip_missing: bool = False) -> list[StageRecord]:
-        """Load the stages that have been evaluated. An error names any unreadable file."""
-        finished, rules = self.finished(), self.stored_config().threads
-        metrics = self.metrics_file().rows(complete=[*finished] == self.planned())
-        return [
-            StageRecord(
-                stage,
-                self._rollouts(name, stage["eval"]["problems"], rules),
-                [row for row in metrics if row["stage"] == name],
-                self._conflicts(name),
-            )
-            for name, stage in finished.items()
-            if stage["eval"] and (self.rollouts(name).exists() or not skip_missing)
-        ]
+        from forkwise.launch.run_folder.loading import evaluated_stages
 
-    def _rollouts(self, stage: str, count: int, rules: Threads) -> list[Rollout]:
-        advice = "Without that file, the `run` command evaluates its stage again."
-        rows = _read_rows(path := self.rollouts(stage), advice)
-        if len(rows) != count:
-            cause = "rows are missing" if len(rows) < count else "it has too many rows"
-            raise UserError(f"{path} is damaged: {cause}. {advice}")
-        with _reading(path, advice):
-            return [Rollout.from_json(row, rules) for row in rows]
-
-    def _conflicts(self, stage: str) -> list[dict[str, Any]]:
-        if not (path := self.conflict_report(stage)[0]).exists():
-            return []
-        with _reading(path, "Move it away, and the report does without it."):
-            return list(json.loads(path.read_bytes())["rows"])
+        return evaluated_stages(self, skip_missing=skip_missing)
 
     def record(self, name: str, **fields: Any) -> None:
         initial, stages = self._read()
@@ -242,13 +208,13 @@ def _require(entry: Mapping[str, Any], *keys: str) -> None:
             raise ValueError(f"an entry has no `{key}`")
 
 
-def _read_rows(path: Path, advice: str) -> list[dict[str, Any]]:
-    with _reading(path, advice):
+def read_rows(path: Path, advice: str) -> list[dict[str, Any]]:
+    with reading(path, advice):
         return [dict(json.loads(line)) for line in path.read_bytes().splitlines()]
 
 
 @contextmanager
-def _reading(path: Path, advice: str) -> Iterator[None]:
+def reading(path: Path, advice: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
