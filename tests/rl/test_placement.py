@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from forkwise.launch.distributed.worker import Rendezvous
+from forkwise.models.cpu.malloc import return_freed_memory
 from forkwise.models.load import load_model
 from forkwise.rl.distributed.placement import place
 from forkwise.rl.distributed.rank import RankInfo
@@ -26,6 +27,7 @@ def private_bytes():
 def loading_rank(rank, job):
     folder = job.out.parent
     init_distributed(RankInfo(rank, 2, rank, 2), Rendezvous(str(folder / "meeting")).store(2))
+    return_freed_memory()  # or the holes that freed tensors leave in the heap count, by chance
     idle, seen, broadcast = private_bytes(), [], torch.distributed.broadcast
 
     def measuring(*args, **kwargs):  # ZeRO-3 calls it for each parameter that it partitions
