@@ -22,6 +22,8 @@ class Problem:
     source: str = field(default="", compare=False)  # the file and line, if any
     bare_reply: str = field(default="", compare=False)  # the row's reply, if only an answer
     fault: str = ""  # why the row's trace could not be imported, if it could not
+    # The row's cells as JSON values, by lower-case name, but for those that `text` was made of.
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def turns(self) -> tuple[Turn, ...]:
         """The whole conversation that the model is to continue."""

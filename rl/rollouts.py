@@ -14,10 +14,10 @@ from forkwise.data.trace import Status, forks
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Decoder
 from forkwise.engine.scheduler import Scheduler
+from forkwise.rewards.own import OwnReward
 from forkwise.rewards.reward import group_advantages, group_rewards
 from forkwise.rl.distributed.world import World
 from forkwise.rl.spec import StageSpec
-from forkwise.tasks.plugins import OwnReward
 from forkwise.tasks.task import Task, judge_response
 
 Item = TypeVar("Item")
@@ -67,8 +67,8 @@ class RolloutWorker:
             rewards = self._gather([self.own_reward(r.response, r.problem, x) for r, x in pairs])
         advantages = [a for group in self._groups(rewards) for a in group_advantages(group)]
         return [
-            replace(rollout, reward=reward, advantage=advantage)
-            for rollout, reward, advantage in zip(rollouts, rewards, advantages, strict=True)
+            replace(r, sample=n % self.stage.rollouts, reward=rewards[n], advantage=advantages[n])
+            for n, r in enumerate(rollouts)
         ]
 
     def metrics(self, rollouts: Sequence[Rollout]) -> dict[str, float]:

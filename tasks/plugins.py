@@ -6,7 +6,7 @@ import inspect
 import math
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,14 +14,13 @@ from random import Random
 from types import ModuleType
 from typing import Any, SupportsFloat
 
-from forkwise.configs.schema import Threads
+from forkwise.configs.schema import Reward, Threads
 from forkwise.data.answers.reply import reply_of
 from forkwise.data.problems import Problem, Turn
 from forkwise.data.response import Response
 from forkwise.errors import UserError
+from forkwise.rewards.own import OwnReward
 from forkwise.tasks.task import ProceduralTask, Task, judge_reply, reader_of
-
-OwnReward = Callable[[Response, Problem, float], float]  # the last is the built-in reward
 
 _METHODS = ("draw", "trace", "is_correct", "final_answer", "read")
 _NOT_ASYNC = "must not be async; make it a plain function that calls asyncio.run"
@@ -37,7 +36,7 @@ def import_named(name: str) -> Any:
     return factory
 
 
-def load_reward(name: str) -> OwnReward:
+def load_reward(name: str, limits: Reward | None = None) -> OwnReward:
     if ":" not in name:
         raise UserError(f"reward.function is named file.py:function, not '{name}'")
     function = import_named(name)
@@ -56,7 +55,7 @@ def load_reward(name: str) -> OwnReward:
     return guarded
 
 
-def guard_task(name: str, task: object) -> Task:
+def guard_task(name: str, task: object, limits: Reward | None = None) -> Task:
     """Wrap a user's task, so that its results are checked and its errors are reported briefly."""
     if not isinstance(task, Task):
         raise UserError(f"the task '{name}' needs the methods trace and is_correct")

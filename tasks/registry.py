@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from forkwise.configs.schema import Reward
 from forkwise.errors import UserError, suggest
 from forkwise.tasks.builtin.arithmetic import Arithmetic
 from forkwise.tasks.builtin.code.task import Code
@@ -24,7 +25,7 @@ BUILT_IN: dict[str, type[Task]] = {
 }
 
 
-def load_task(name: str, options: Mapping[str, Any]) -> Task:
+def load_task(name: str, options: Mapping[str, Any], limits: Reward | None = None) -> Task:
     """Construct a task, named as a built-in, `file.py:Class` or `module:Class`, from options."""
     if name not in BUILT_IN and ":" not in name:
         hint = suggest(name, BUILT_IN)
@@ -39,4 +40,4 @@ def load_task(name: str, options: Mapping[str, Any]) -> Task:
     if name in BUILT_IN:
         return factory(**options)
     with blamed(name, "its constructor"):
-        return guard_task(name, factory(**options))
+        return guard_task(name, factory(**options), limits)

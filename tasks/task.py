@@ -69,3 +69,18 @@ def judge_response(task: Task, problem: Problem, response: Response, sample: int
         return Rollout(problem, response, None, sample)
     correct = response.status is Status.COMPLETE and judge_reply(task, problem, response.conclusion)
     return Rollout(problem, response, correct, sample)
+
+
+def judge_replies(
+    task: Task, problems: Sequence[Problem], conclusions: Sequence[str]
+) -> list[bool]:
+    """Judge each conclusion as the answer to the problem at the same index."""
+    return [judge_reply(task, *pair) for pair in zip(problems, conclusions, strict=True)]
+
+
+def judge_all(
+    task: Task, problems: Sequence[Problem], responses: Sequence[Response], samples: int = 1
+) -> list[Rollout]:
+    """Judge each response to the problem at the same index. `samples` in a row share a problem."""
+    pairs = enumerate(zip(problems, responses, strict=True))
+    return [judge_response(task, *pair, index % samples) for index, pair in pairs]

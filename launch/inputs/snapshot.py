@@ -117,10 +117,10 @@ class Snapshot:
         if retention := self._config.retention.get(label):
             if retention.text:
                 return TextSet(**fields)
-            task = load_task(retention.task, retention.options)
+            task = load_task(retention.task, retention.options, self._config.reward)
         else:
             settings = self._config.all_tasks()[label]
-            task = load_task(settings.name, settings.options)
+            task = load_task(settings.name, settings.options, self._config.reward)
         test, validation = (
             [*map(problem_from_json, fields.pop(k))] for k in ("test", "validation")
         )
