@@ -13,4 +13,10 @@ TaskName = Annotated[str | None, Option("--task", help="The task that reads and 
 RunDir = Annotated[Path, Argument(help="A run's folder.")]
 ServerUrl = Annotated[str | None, Option("--server", help="Decode on an OpenAI-compatible server.")]
 BatchSize = Annotated[int, Option(min=1, help="How many answers to decode at once.")]
+TopP = Annotated[
+    float, Option(help="Sample from the likeliest tokens that hold this share of the probability.")
+]
+TopK = Annotated[
+    int, Option(min=0, help="Sample from this many of the likeliest tokens; 0 is all.")
+]
 Seed = Annotated[int, Option(min=0, max=2**31, help="The seed for choosing problems and sampling.")]

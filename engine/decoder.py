@@ -19,6 +19,8 @@ class Request:
     episode: int = 0  # when not all can be served, lower numbers go first
     seed: int = 0  # the only source of its randomness
     temperature: float | None = None  # in place of the decoder's own
+    top_p: float = 1.0  # the bans apply first, then the temperature, `top_k` and `top_p`
+    top_k: int = 0  # 0 keeps every token
 
 
 class RequestError(UserError):

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from dataclasses import dataclass, field
 
 from forkwise.data.grammar import ThreadBuilder
 from forkwise.data.trace import Ids, Span, Status, Tag, Trace
+from forkwise.errors import UserError
+
+_MIN_TEMPERATURE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,23 @@ class Sampling:
     temperature: float | None = None  # in place of the decoder's own
     max_tokens: int = sys.maxsize  # on the critical path, within the scheduler's own limit
     fixed: FixedFork | None = None
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+
+
+def sampling_temperature(temperature: float | None, top_p: float, top_k: int) -> float:
+    """Check the settings of sampling, and return the temperature to use.
+
+    With none given, that is 0, or 1 if there is a filter, which greedy decoding would ignore.
+    """
+    if temperature and not _MIN_TEMPERATURE <= temperature < math.inf:
+        wanted = f"0, or {_MIN_TEMPERATURE} or more"
+        raise UserError(f"the temperature must be {wanted}, not {temperature}")
+    if not (isinstance(top_p, int | float) and 0 < top_p <= 1):
+        raise UserError(f"top_p must be above 0 and at most 1, not {top_p!r}")
+    if type(top_k) is not int or top_k < 0:
+        raise UserError(f"top_k must be a whole number, and 0 to keep every token, not {top_k!r}")
+    return float(top_p < 1 or top_k > 0) if temperature is None else temperature
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """A model that answers questions with threads."""
 
-import math
 from collections.abc import Callable, Container, Iterator, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
@@ -15,7 +14,7 @@ from forkwise.data.problems import Problem
 from forkwise.data.response import Prompt, Response, build_response, turns_of
 from forkwise.data.trace import Ids, Thread, Trace
 from forkwise.engine.decoder import Decoder, RequestError
-from forkwise.engine.episode import Episode, FixedFork, Sampling
+from forkwise.engine.episode import Episode, FixedFork, Sampling, sampling_temperature
 from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.engine.remote.decoder import RemoteDecoder
 from forkwise.engine.scheduler import Scheduler
@@ -26,7 +25,6 @@ from forkwise.models.metadata import read_metadata
 from forkwise.models.precision import best_device, compute_dtype, move_to_device
 from forkwise.models.support import enable_trees
 
-_MIN_TEMP = 1e-6
 _LOAD_SECTIONS = ("engine", "server", "template")  # changing one of these reloads the model
 
 Watch = Callable[[Callable[[], Thread]], None]  # called each step, with a getter of the tree
@@ -63,16 +61,29 @@ class Reasoner:
         check_prompts(problems, self.config, self.vocabulary)
 
     def generate(
-        self, question: Prompt, *, temperature: float = 0.0, watch: Watch | None = None
+        self,
+        question: Prompt,
+        *,
+        temperature: float | None = None,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        watch: Watch | None = None,
     ) -> Response:
-        """Answer a question, or a conversation of `(role, text)` turns. Temperature 0 is greedy."""
-        return self.generate_batch([question], temperature=temperature, watch=watch)[0]
+        """Answer a question, or a conversation of `(role, text)` turns.
+
+        The temperature is by default 0, which is greedy, or 1 if `top_p` or `top_k` is set.
+        """
+        return self.generate_batch(
+            [question], temperature=temperature, top_p=top_p, top_k=top_k, watch=watch
+        )[0]
 
     def generate_batch(
         self,
         questions: Sequence[Prompt],
         *,
-        temperature: float = 0.0,
+        temperature: float | None = None,
+        top_p: float = 1.0,
+        top_k: int = 0,
         batch_size: int | None = None,
         progress: Callable[[int, int], None] | None = None,
         watch: Watch | None = None,
@@ -81,7 +92,13 @@ class Reasoner:
         """Answer several questions, all or `batch_size` at a time, their threads in one batch."""
         responses: dict[int, Response] = {}
         for index, response in self.as_completed(
-            questions, temperature=temperature, batch_size=batch_size, watch=watch, fixed=fixed
+            questions,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            batch_size=batch_size,
+            watch=watch,
+            fixed=fixed,
         ):
             responses[index] = response
             if progress:
@@ -92,7 +109,9 @@ class Reasoner:
         self,
         questions: Sequence[Prompt],
         *,
-        temperature: float = 0.0,
+        temperature: float | None = None,
+        top_p: float = 1.0,
+        top_k: int = 0,
         batch_size: int | None = None,
         watch: Watch | None = None,
         fixed: FixedFork | None = None,
@@ -105,15 +124,14 @@ class Reasoner:
         """
         if batch_size is not None and batch_size < 1:
             raise UserError(f"the batch size must be 1 or more, not {batch_size}")
-        if temperature and not _MIN_TEMP <= temperature < math.inf:
-            raise UserError(f"the temperature must be 0, or {_MIN_TEMP} or more, not {temperature}")
+        temperature = sampling_temperature(temperature, top_p, top_k)
         if fixed and fixed.tag not in self.vocabulary.ids:
             raise UserError(f"{self.name} has no {fixed.tag} tag, so it cannot be made to fork")
         seeds = [self._rng.getrandbits(60) for _ in questions]
         asked = {
             index: (
                 self.vocabulary.conversation(turns_of(question)),
-                Sampling(seeds[index], temperature, fixed=fixed),
+                Sampling(seeds[index], temperature, fixed=fixed, top_p=top_p, top_k=top_k),
             )
             for index, question in enumerate(questions)
             if index not in skip

@@ -239,8 +239,8 @@ class Scheduler:
         thread.submitted = thread.budget.step
         share = thread.budget.left // len(episode.running | episode.waiting | {thread})
         limit, seed = min(time_left, room_left, max(share, 1)), hash((thread.seed, thread.clock))
-        temperature = sampling.temperature
-        request = Request(inserted, limit, self._stops, banned, episode.number, seed, temperature)
+        settings = sampling.temperature, sampling.top_p, sampling.top_k
+        request = Request(inserted, limit, self._stops, banned, episode.number, seed, *settings)
         self._decoder.submit(thread.context, request)
         episode.running.add(thread)
 

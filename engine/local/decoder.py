@@ -13,6 +13,7 @@ from forkwise.configs.schema import Engine
 from forkwise.data.trace import Ids, Span
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Request
+from forkwise.engine.local.filters import filtered_probs
 from forkwise.engine.local.kv_cache import Admission, Context, KVCache
 from forkwise.engine.local.model_runner import ModelRunner
 from forkwise.errors import UserError
@@ -39,7 +40,7 @@ class _RunningRequest:
 class LocalDecoder:
     """A `Decoder` that runs `model`, whose weights may change only while no context is open.
 
-    Temperature 0 is greedy.
+    Temperature 0 is greedy. A span's logprobs are the policy's, from before top-k and top-p.
     """
 
     def __init__(
@@ -155,12 +156,29 @@ class LocalDecoder:
         if len(greedy) == len(batch):
             return log_probs.max(1, keepdim=True).indices
         # `multinomial` takes a random number for every token of the vocabulary; this takes one.
-        cdf = log_probs.exp().cumsum(1, dtype=torch.float64)
+        cdf = _probs(log_probs, batch).cumsum(1, dtype=torch.float64)
         quantile = cdf.new_tensor([[1 - state.rng.random()] for state in batch])
         chosen = torch.searchsorted(cdf, quantile * cdf[:, -1:]).clamp_(max=cdf.shape[1] - 1)
         if greedy:
             chosen[greedy] = log_probs[greedy].max(1, keepdim=True).indices
         return chosen
+
+
+def _probs(log_probs: Tensor, batch: list[_RunningRequest]) -> Tensor:
+    """Return each row's probabilities under its request's filters, not normalized."""
+    filtered = {
+        row: state.request
+        for row, state in enumerate(batch)
+        if state.temperature and (state.request.top_k or state.request.top_p < 1)
+    }
+    if not filtered:
+        return log_probs.exp()
+    top_k, top_p = zip(*((r.top_k, r.top_p) for r in filtered.values()), strict=True)
+    if len(filtered) == len(batch):
+        return filtered_probs(log_probs, top_k, top_p)
+    probs, rows = log_probs.exp(), list(filtered)
+    probs[rows] = filtered_probs(log_probs[rows], top_k, top_p)
+    return probs
 
 
 def _uses_graphs(engine: Engine, device: torch.device) -> bool:

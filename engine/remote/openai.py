@@ -27,7 +27,9 @@ from forkwise.errors import UserError
 _POLL_SECONDS = 0.02
 _RETRY_SECONDS = 0.5  # the pause before a broken stream is retried, times the attempt
 # Plain sampling. A server would fill these in from its defaults, or the model's generation config.
-_NEUTRAL = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1, "repeat_penalty": 1}
+_NEUTRAL = {"min_p": 0, "repetition_penalty": 1, "repeat_penalty": 1}
+# llama.cpp would apply the temperature last, so that top-p cut another distribution.
+_ORDER = {"samplers": ["temperature", "top_k", "top_p"]}
 # vLLM and SGLang give ids for the first, and llama.cpp inside the second.
 _WITH_IDS = {"return_token_ids": True, "logprobs": 1}
 # SGLang ends a reply 2 tokens short of its context, and refuses a prompt within 6 of it.
@@ -132,7 +134,7 @@ class CompletionsBackend:
 
     def _fields(self, request: Request) -> dict[str, Any]:
         """Return a request's fields that stay the same when its stream is resumed."""
-        return {"model": self.model, "stream": True, **_NEUTRAL, **_WITH_IDS}
+        return {"model": self.model, "stream": True, **_NEUTRAL, **_ORDER, **_WITH_IDS}
 
     def _logprobs(self, choice: dict[str, Any]) -> list[float]:
         """Return none, since servers differ in what their log-probabilities are of."""
@@ -145,6 +147,8 @@ class CompletionsBackend:
             "prompt": [*call.context, *call.ids],
             "max_tokens": request.max_tokens - len(call.ids),
             "temperature": request.temperature or 0,
+            "top_p": request.top_p,
+            "top_k": request.top_k if 0 < request.top_k < self._vocab_size else -1,  # off on all
             "seed": (request.seed + len(call.ids)) % 2**31,
             "logit_bias": {str(token): LOWEST_BIAS for token in request.banned},
             "stop_token_ids": sorted(request.stops),

@@ -92,6 +92,8 @@ class InProcessBackend:
 
         parameters = SamplingParams(
             temperature=request.temperature,
+            top_p=request.top_p,
+            top_k=request.top_k,
             max_tokens=request.max_tokens,
             stop_token_ids=sorted(request.stops),
             logit_bias=dict.fromkeys(request.banned, LOWEST_BIAS),

@@ -108,6 +108,37 @@ def test_a_race_is_decided_in_tokens_and_its_loser_is_cut_off(server, reasoner, 
 
 
 @pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ({}, (0, 1, -1)),
+        ({"top_p": 0.95}, (1, 0.95, -1)),
+        ({"top_k": 20}, (1, 1, 20)),
+        ({"temperature": 0.6, "top_p": 0.9, "top_k": 10**30}, (0.6, 0.9, -1)),
+        ({"temperature": 0, "top_k": 20}, (0, 1, 20)),
+    ],
+    ids=range(5),
+)
+def test_every_thread_states_its_sampling_so_that_no_servers_default_applies(
+    server, reasoner, given, sent
+):
+    assert reasoner().generate("q", **given).text == EXPECTED
+    assert {(r["temperature"], r["top_p"], r["top_k"]) for r in server.requests} == {sent}
+    assert {r["min_p"] for r in server.requests} == {0}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"top_p": value} for value in (0, 1.01, float("nan"), None)]
+    + [{"top_k": value} for value in (-1, 0.5, True)],
+    ids=str,
+)
+def test_a_bad_filter_is_refused_before_any_request(server, reasoner, given):
+    with pytest.raises(UserError, match=f"{next(iter(given))} must be"):
+        reasoner().generate("q", **given)
+    assert not server.requests
+
+
+@pytest.mark.parametrize(
     "faults", [[503, 429], [None, None, "broken"], ["silent"]], ids=["busy", "broken", "silent"]
 )
 def test_passing_faults_change_no_answer(server, reasoner, faults):
