@@ -47,9 +47,10 @@ class Reasoner:
         self._rng = Random(seed)
         self._load()
 
-    def using(self, *settings: str, **sections: Any) -> Self:
+    def using(self, *settings: str, seed: int | None = None, **sections: Any) -> Self:
         """Return a reasoner with the same weights and other settings, given as to `Reasoner`."""
         other = copy(self)
+        other._rng = self._rng if seed is None else Random(seed)
         other.inference = _overridden(self.inference, settings, sections)
         if any(
             getattr(other.inference, key) != getattr(self.inference, key) for key in _LOAD_SECTIONS
