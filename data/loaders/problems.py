@@ -4,13 +4,12 @@ import logging
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from forkwise.configs.schema import Columns
 from forkwise.data.left_out import MAX_LISTED, list_places
 from forkwise.data.loaders.cells import Row, column_name, find, list_columns
 from forkwise.data.loaders.columns import answer_key, difficulty, known_names, read_problem, renamed
-from forkwise.data.loaders.rows import read_rows
+from forkwise.data.loaders.rows import Source, read_rows
 from forkwise.data.problems import Problem, RowReader
 from forkwise.errors import UserError
 
@@ -18,7 +17,7 @@ _log = logging.getLogger(__name__)
 
 
 def read_problems(
-    source: str | Path,
+    source: Source,
     reader: RowReader | None = None,
     columns: Columns | None = None,
     *,
@@ -62,7 +61,7 @@ def read_problems(
     return problems
 
 
-def _renamed_rows(source: str | Path, columns: Columns) -> deque[tuple[str, Row | UserError]]:
+def _renamed_rows(source: Source, columns: Columns) -> deque[tuple[str, Row | UserError]]:
     raw = list(read_rows(source, known_names(columns)))
     _check_columns([(place, row) for place, row in raw if isinstance(row, dict)], columns)
     return deque((at, renamed(row, columns) if isinstance(row, dict) else row) for at, row in raw)

@@ -6,6 +6,7 @@ import lzma
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -23,7 +24,21 @@ from forkwise.errors import UserError
 _LocatedRows = Iterator[tuple[str, Cells]]
 
 
-def is_dataset(source: str | Path) -> bool:
+@dataclass(frozen=True)
+class GivenRows:
+    """Rows that a program holds, such as a `datasets.Dataset`, with their name in messages."""
+
+    name: str
+    rows: Iterable[dict[str, Any]]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Source = str | Path | GivenRows
+
+
+def is_dataset(source: Source) -> bool:
     """Whether a source is the id of a Hub dataset, and no mistyped file or task."""
     if not isinstance(source, str) or not (found := parse_dataset_id(source)):
         return False
@@ -37,7 +52,7 @@ def names_rows(source: str) -> bool:
 
 
 def read_rows(
-    source: str | Path, known: Collection[str]
+    source: Source, known: Collection[str]
 ) -> Iterator[tuple[str, dict[str, Any] | UserError]]:
     """Yield each row's location with its cells or its error. `known` lists the columns in use.
 
@@ -85,8 +100,11 @@ def _by_name(
     return row
 
 
-def _cells(source: str | Path, known: Collection[str]) -> _LocatedRows:
+def _cells(source: Source, known: Collection[str]) -> _LocatedRows:
     name = str(source)
+    if isinstance(source, GivenRows):
+        yield from _numbered(name, source.rows)
+        return
     if is_dataset(source) and (found := parse_dataset_id(name)):
         yield from _numbered(name, hub_rows(name, found))
         return
