@@ -13,6 +13,7 @@ from forkwise.launch.planner.free_space import check_disk
 from forkwise.launch.planner.search import check_plan, this_device
 from forkwise.launch.run_folder.final_model import write_final_model
 from forkwise.launch.run_folder.folder import RunFolder, merge_name, with_merges
+from forkwise.launch.run_folder.loading import load_run
 from forkwise.launch.run_folder.pruning import prune_models
 from forkwise.launch.stages.context import RunContext
 from forkwise.launch.stages.evaluate import score_initial, score_stage
@@ -66,7 +67,7 @@ def run_pipeline(
             score_stage(run, merge_name(name), name)
             prune_models(config, folder)
         write_final_model(folder, run.model(merge_name([*config.stages][-1])))
-        record = folder.as_record()
+        record = load_run(folder)
         page = report_page(record)
         try:
             folder.output(folder.report).write_text(page)

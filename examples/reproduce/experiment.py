@@ -20,6 +20,7 @@ from forkwise import Problem, Reasoner, Response
 from forkwise.data.rollout import Rollout
 from forkwise.evals.metrics import accuracy, endings
 from forkwise.launch.run_folder.folder import RunFolder
+from forkwise.launch.run_folder.loading import load_run
 from forkwise.report.record import StageRecord
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -62,7 +63,7 @@ def train(recipe: str | Path, name: str, *settings: str) -> Path:
 
 def read_stages(run: Path) -> dict[str, StageRecord]:
     """Read the summary, the test rollouts and the training metrics of each stage of a run."""
-    return {stage.name: stage for stage in RunFolder(run).as_record().stages}
+    return {stage.name: stage for stage in load_run(RunFolder(run)).stages}
 
 
 def trained_questions(*runs: Path) -> set[str]:

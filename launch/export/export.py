@@ -19,6 +19,7 @@ from forkwise.launch.export.files import (
 )
 from forkwise.launch.run_folder.final_model import is_copy, merged_models
 from forkwise.launch.run_folder.folder import RunFolder
+from forkwise.launch.run_folder.loading import load_run
 from forkwise.launch.run_folder.migrate import adopt_copies
 from forkwise.models.files import broken_file
 from forkwise.report.record import RunRecord
@@ -72,7 +73,7 @@ def _source_record(folder: RunFolder, dtype: str) -> str:
 
 def export_run(folder: RunFolder, settings: Export) -> None:
     check_settings(settings)
-    record = folder.as_record()
+    record = load_run(folder)
     if not record.is_finished() or not folder.model.is_dir():
         raise UserError(f"{folder.root} has no final model yet: give its `run` command again")
     saved = [folder.model / name for name in folder.output(folder.model).written()]

@@ -14,7 +14,7 @@ from forkwise.models.metadata import read_metadata
 # A begun stage keeps the traces that its teacher wrote.
 MAY_CHANGE = (
     *("run.", "wandb.", "launch.", "slurm.", "sharding.", "vllm.", "export."),
-    *("teacher.", "engine.", "eval.batch_size"),
+    *("teacher.", "engine.", "eval.batch_size", "reward.timeout", "reward.concurrency"),
 )
 _MODEL_KEYS = [
     *(f"threads.{key}" for key in asdict(Config().threads)),

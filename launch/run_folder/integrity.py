@@ -9,6 +9,7 @@ from forkwise.configs.schema import SftStage, Stage
 from forkwise.errors import UserError
 from forkwise.launch.run_folder.final_model import merged_models
 from forkwise.launch.run_folder.folder import PUT_BACK, RunFolder, with_merges
+from forkwise.launch.run_folder.loading import evaluated_stages
 from forkwise.launch.run_folder.migrate import adopt_copies, interrupted_merge
 from forkwise.models.files import broken_file, model_files, weight_files
 from forkwise.rl.checkpoint import check_latest, numbered_paths
@@ -50,7 +51,7 @@ def check_intact(folder: RunFolder) -> None:
     for model in stored_models(folder):
         if damage := _damage(folder, model):
             raise UserError(f"{damage}. {_recovery_advice(folder, model)}")
-    folder.evaluated(skip_missing=True)
+    evaluated_stages(folder, skip_missing=True)
     stages = folder.stored_config().stages
     for name, begun in folder.begun().items():
         if begun["kind"] == "unfinished":
