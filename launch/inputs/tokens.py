@@ -56,6 +56,11 @@ class RunTokens:
 
     def prompts(self, stage: str) -> tuple[Sequence[Problem], LeftOut]:
         """Return the problems that the model can be asked, and the others. It needs the lock."""
+        problems, reasons = self._train[stage], self.prompt_faults(stage)
+        return without(problems, reasons), LeftOut.of(problems, reasons)
+
+    def prompt_faults(self, stage: str) -> dict[int, str]:
+        """Give, by index, the reason why the model cannot be asked a problem. It needs the lock."""
         from forkwise.models.context import prompt_fault
 
         problems, entry, key = self._train[stage], self._entry(stage), self._key(stage, "prompts")
@@ -70,8 +75,7 @@ class RunTokens:
             (target / _PROMPTS_FILE).write_text(json.dumps([*reasons.items()]), encoding="utf-8")
 
         stored = entry.find(key) or entry.write(key, measure)
-        reasons = dict(json.loads((stored / _PROMPTS_FILE).read_bytes()))
-        return without(problems, reasons), LeftOut.of(problems, reasons)
+        return dict(json.loads((stored / _PROMPTS_FILE).read_bytes()))
 
     def store(self) -> None:
         """Move the traces that were tokenized before the run had its lock into the cache."""

@@ -33,6 +33,19 @@ def merge_inputs(config: Config, stage: str) -> list[str]:
     return [name for pair in pairs for name in pair if name]
 
 
+def is_plain_merge(config: Config, stage: str) -> bool:
+    """Whether a stage's merge is sure to have the stage's own weights."""
+    return merge_method(config, stage) == "sum" and config.step_of(stage) == 1
+
+
+def keeps_checkpoint(config: Config, stage: str) -> bool:
+    """Whether a finished stage keeps its last checkpoint, so that it can take more steps.
+
+    The checkpoint is of no use without the model that the stage started from, the third latest.
+    """
+    return stage == [*config.stages][-1] and (config.run.keep_models or 3) >= 3
+
+
 def surplus_models(config: Config, finished: Sequence[str]) -> list[str]:
     """Name the finished models that are past `run.keep_models`, and that no later merge reads."""
     if config.run.keep_models is None:
