@@ -82,7 +82,7 @@ def measure(subject: Subject) -> Result:
             trl = GRPOTrainer(model, _reward, arguments, dataset, processing_class=words.tokenizer)
             return _step(trl)
 
-        return compare_times(subject, lambda: _step(build_trainer(spec, decoder)[0]), baseline)
+        return compare_times(subject, lambda: _step(build_trainer(spec, decoder)), baseline)
 
 
 def _reward(completions: list[str], **_: Any) -> Any:

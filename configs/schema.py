@@ -10,6 +10,7 @@ from forkwise.errors import UserError
 MAX_WIDTH = 256
 MAX_DEPTH = 8
 _MIN_TOKEN_BUDGET = 8192  # of the default, so that short answers may fork as widely as they like
+_VALIDATION_PROBLEMS = 100
 
 ContextMode = Literal["inherit", "isolated"]
 Join = Literal["results", "full", "cache"]
@@ -188,11 +189,17 @@ class Stage:
     decay_share: float = _within(0.0, 0, 1)
     micro_tokens: int = _within(4096, 1)  # packed tokens in one micro-batch on one rank
     merge_step: Any = field(default=None, metadata=_STEP)  # with none, `merge.step`
+    temperature: float = _within(1.0, 0.01)  # of GRPO's rollouts, or of self-training's samples
     eval_every: int = _within(0, 0)  # steps between two scores on validation problems; 0 is never
     keep_best: bool = False  # the stage's model is that of its best validation score
 
     def traces_per_step(self) -> int:
         raise NotImplementedError
+
+    def episodes_at_once(self, evaluation: "Eval", ranks: int) -> int:
+        """The most answers that one rank decodes together while the stage trains."""
+        rollouts = self.traces_per_step() // ranks if isinstance(self, GrpoStage) else 0
+        return rollouts or (evaluation.batch_size if self.eval_every else 0)
 
 
 @dataclass
@@ -201,9 +208,8 @@ class SftStage(Stage):
     traces: Literal["task", "teacher", "self"] = "task"
     spawn_share: float = _within(0.5, 0, 1)
     keep_sequential: float = _within(1.0, 0, 1)
-    prompts: int = _within(1000, 1)  # with `samples` and `temperature`, for self-training alone
+    prompts: int = _within(1000, 1)  # with `samples`, for self-training alone
     samples: int = _within(4, 1)
-    temperature: float = _within(1.0, 0.01)
 
     def traces_per_step(self) -> int:
         return self.batch_size
@@ -213,9 +219,9 @@ class SftStage(Stage):
 class GrpoStage(Stage):
     prompts: int = _within(16, 1)
     rollouts: int = _within(4, 2)
-    temperature: float = _within(1.0, 0.01)
     kl: float = _within(0.1, 0)
     updates: int = _within(1, 1, 64)  # optimizer steps on each batch of rollouts
+    minibatches: int = _within(1, 1, 64)  # the parts of a batch, which its updates take in turn
     clip_low: float = _within(0.2, 0, 1)
     clip_high: float | None = _within(None, 0)  # with none, `clip_low`
     drop_uniform_groups: bool = False  # those whose rewards are all equal
@@ -261,7 +267,11 @@ class Benchmark:
     task: str = "math"
     options: dict[str, Any] = field(default_factory=dict)
     columns: Columns = field(default_factory=Columns)
-    samples: int | None = _within(None, 1, 1024)  # with none, `eval.samples`
+    samples: int | None = _within(None, 1, 1024)  # with none, as with the next three, `eval`'s
+    temperature: float | None = _within(None, 0)
+    top_p: float | None = _within(None, 1e-6, 1)
+    top_k: int | None = _within(None, 0)
+    baseline: bool = True  # whether `model.name` answers too, without forks, for the speed-up
 
 
 @dataclass
@@ -270,13 +280,10 @@ class Eval:
     subset: Literal["sample", "first"] = "sample"  # which rows, of a file that has more
     batch_size: int = _within(64, 1)
     samples: int = _within(1, 1, 1024)  # answers to each problem
-    temperature: float | None = _within(None, 0)  # with none, 0, or 1 for several samples
+    temperature: float | None = _within(None, 0)  # with none, 0, or 1 for samples or a filter
     top_p: float = _within(1.0, 1e-6, 1)
     top_k: int = _within(0, 0)  # 0 keeps every token
     validation: int | None = _within(None, 1)  # problems of each task; see `validation_problems`
-
-    def sampling_temperature(self) -> float:
-        return float(self.samples > 1) if self.temperature is None else self.temperature
 
 
 @dataclass
@@ -385,6 +392,15 @@ class Config:
     def validation_size(self) -> int:
         """The number of validation problems per set: 0 unless some merge step is `auto`."""
         return self.merge.auto.problems if AUTO in map(self.step_of, self.stages) else 0
+
+    def validation_problems(self, task: TaskConfig) -> int:
+        """The number of a task's validation problems.
+
+        `eval_every` alone takes no rows from a training file, so that it changes no weight.
+        """
+        generates = not task.train and any(stage.eval_every for stage in self.stages.values())
+        usual = _VALIDATION_PROBLEMS if task.validation or generates else 0
+        return self.eval.validation or self.validation_size() or usual
 
     def uses_deepspeed(self) -> bool:
         """Whether stages train in worker processes. vLLM needs one, as it takes over a process."""

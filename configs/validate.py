@@ -56,7 +56,31 @@ def check_combinations(config: Config) -> None:
     if "initial" in config.stages:
         raise UserError("stages.initial: the first model has that name; choose another")
     _check_tasks(config)
+    for name in config.stages:
+        _check_stage(config, name)
     check_sharding(config)
+
+
+def _check_stage(config: Config, name: str) -> None:
+    stage, key = config.stages[name], f"stages.{name}"
+    if stage.keep_best and not stage.eval_every:
+        raise UserError(f"{key}.keep_best chooses by validation scores: set {key}.eval_every")
+    for label, task in config.tasks_of(name).items():
+        if stage.eval_every and not config.validation_problems(task):
+            section = f"tasks.{label}" if stage.tasks else "task"
+            raise UserError(
+                f"{key}.eval_every needs validation problems. Name a file as {section}.validation, "
+                f"or set eval.validation=100 to keep up to 100 rows of {task.train} out of training"
+            )
+    if isinstance(stage, GrpoStage):
+        if stage.updates % stage.minibatches:
+            raise UserError(
+                f"{key}.updates={stage.updates} must be a multiple of {key}.minibatches="
+                f"{stage.minibatches}, so that every rollout is trained on equally often"
+            )
+        if stage.minibatches > stage.traces_per_step():
+            count = stage.traces_per_step()
+            raise UserError(f"{key}.minibatches is more than the {count} rollouts of a step")
 
 
 def _check_tasks(config: Config) -> None:

@@ -7,18 +7,19 @@ from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
 from forkwise.data.response import Response, Row
 
-_SCORES = ("reward", "advantage", "reward_parts")
+_SCORES = ("reward", "advantage", "reward_parts", "unscored")
 
 
 @dataclass(frozen=True)
 class Rollout:
     problem: Problem
     response: Response
-    correct: bool | None  # None where the problem has no gold answer
+    correct: bool | None  # None where the problem has no gold answer, or the checker failed
     sample: int = 0  # its number among the samples of this problem
     reward: float = 0.0  # GRPO sets this and the advantage
     advantage: float = 0.0
     reward_parts: dict[str, float] = field(default_factory=dict)  # by name, of a user's reward
+    unscored: str = ""  # why the checker or the reward gave no score; `reward` then means nothing
 
     def to_json(self) -> Row:
         """Return the rollout as a row of `rollouts.jsonl`."""

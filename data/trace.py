@@ -49,6 +49,9 @@ class Status(StrEnum):
     TRUNCATED = "truncated"
     CONTEXT_FULL = "context_full"
 
+    def is_cut_off(self) -> bool:
+        return self in (Status.TRUNCATED, Status.CONTEXT_FULL)
+
 
 class End(StrEnum):
     """How a child ended."""

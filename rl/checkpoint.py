@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -27,6 +28,25 @@ class StageProgress:
 def checkpoint_output(checkpoints: Path, step: int) -> Output:
     """Locate one step's checkpoint. It has its own record of files, since the ranks write it."""
     return Output(checkpoints / str(step), checkpoints.parent / _RECORD.format(step))
+
+
+def best_output(checkpoints: Path, step: int) -> Output:
+    """Locate the model folder that `keep_best` saves at a step."""
+    name = f"best-{step}"
+    return Output(checkpoints / name, checkpoints.parent / _RECORD.format(name))
+
+
+def best_step(metrics: Sequence[Mapping[str, float]]) -> int:
+    """Find the step with the highest validation accuracy, or 0 if none has been scored.
+
+    Between equals, the lowest latency wins, and then the latest step.
+    """
+    scored = (
+        (row["validation/accuracy"], -row["validation/latency"], step)
+        for step, row in enumerate(metrics, 1)
+        if "validation/accuracy" in row
+    )
+    return max(scored, default=(0, 0, 0))[-1]
 
 
 def numbered_paths(checkpoints: Path) -> dict[int, Path]:
@@ -68,14 +88,19 @@ def damaged(folder: Path, cause: Exception | str) -> UserError:
     return UserError(f"{folder} is damaged ({cause}). Delete it to start its stage again.")
 
 
-def prune_checkpoints(checkpoints: Path, *, keep_latest: bool = True) -> None:
-    """Remove the checkpoints that forkwise saved, and whatever a kill left half written."""
-    keep = latest_checkpoint(checkpoints) if keep_latest else None
+def prune_checkpoints(checkpoints: Path, *, keep_latest: bool = True, best: int = 0) -> None:
+    """Remove the checkpoints that forkwise saved, and whatever a kill left half written.
+
+    With the latest stays the best model up to its step, and that of the step `best`.
+    """
+    keep = set()
+    if keep_latest:
+        steps = best, best_step(read_progress(checkpoints).metrics)
+        keep = {latest_checkpoint(checkpoints), *(best_output(checkpoints, n).path for n in steps)}
     for record in checkpoints.parent.glob(_RECORD.format("*")):
-        if step := re.fullmatch(_RECORD.format("([0-9]+)"), record.name):
-            output = checkpoint_output(checkpoints, int(step[1]))
-            if output.path != keep:
-                output.remove()
+        name = re.fullmatch(_RECORD.format("((?:best-)?[0-9]+)"), record.name)
+        if name and checkpoints / name[1] not in keep:
+            Output(checkpoints / name[1], record).remove()
     if not keep_latest:
         with suppress(OSError):  # the user has files in it
             checkpoints.rmdir()

@@ -1,21 +1,22 @@
 """GRPO on traces that fork.
 
-Each step samples a group of rollouts for every problem, rewards them (`rewards/reward.py`), and
-makes one on-policy update, so no ratio needs clipping. It departs from textbook GRPO in three ways:
+Each step samples a group of rollouts for every problem, rewards them (`rewards/reward.py`), and by
+default makes one on-policy update, in which no ratio is clipped. It departs from textbook GRPO in
+three ways:
 
 - Advantages are not divided by the group's standard deviation, which would cancel the reward's
   weights in a group that is all correct.
 - The KL to the stage's first weights is exact, not estimated from the sampled token. It is what
   keeps the one spawn decision of an episode exploring.
-- The loss is a mean over all sampled tokens of a step, however they are split into micro-batches.
+- The loss is a mean over all sampled tokens of an update, however they fall into micro-batches.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import cycle, islice
 from typing import Any
 
 import torch
-from datasets import Dataset
 from torch import Tensor
 from torch.nn.functional import pad
 from trl import GRPOConfig
@@ -23,102 +24,109 @@ from trl.models import prepare_deepspeed
 
 from forkwise.configs.schema import GrpoStage
 from forkwise.data.rollout import Rollout
-from forkwise.data.trace import sampled_spans
-from forkwise.engine.decoder import Decoder
+from forkwise.data.trace import Trace
 from forkwise.models.head import Head
 from forkwise.models.logprobs import PackedBatch
-from forkwise.models.scores import TokenScores, entropy, token_scores
+from forkwise.models.scores import entropy, token_scores
 from forkwise.rl.arguments import trainer_arguments
-from forkwise.rl.distributed.gather import InferenceModel
-from forkwise.rl.engines.engine import RolloutEngine
-from forkwise.rl.engines.local import LocalRollouts
-from forkwise.rl.engines.vllm import VllmRollouts
+from forkwise.rl.grpo_loss import GrpoBatch, minibatches, token_losses
 from forkwise.rl.lora import lora_disabled
-from forkwise.rl.microbatches import accumulate_loss
+from forkwise.rl.microbatches import accumulate_loss, each_microbatch
+from forkwise.rl.policy import Policy
 from forkwise.rl.rollouts import RolloutWorker
 from forkwise.rl.spec import StageSpec
+from forkwise.rl.trainer import TreeTrainer
 from forkwise.rl.trl_patches import RolloutTrainer
 
 
-@dataclass(frozen=True)
-class GrpoBatch(PackedBatch):
-    advantages: Tensor  # [T], each token's is that of its rollout
-    sampler_logprobs: Tensor  # [T]
+@dataclass
+class Minibatch:
+    """The rollouts of one update. Each rank keeps the old logprobs of its own micro-batches."""
+
+    rollouts: list[Rollout]
+    old_logprobs: dict[int, Tensor] = field(default_factory=dict)  # by first rollout
+
+    @property
+    def traces(self) -> list[Trace]:
+        return [rollout.response.trace for rollout in self.rollouts]
 
 
-def grpo_loss(
-    batch: GrpoBatch, scores: TokenScores, tokens: float, kl_weight: float, max_weight: float | None
-) -> Tensor:
-    """Compute a micro-batch's loss. `tokens` is a step's sampled tokens per data-parallel group.
-
-    vLLM samples from slightly other probabilities than the trainer's. With `max_weight`, each token
-    is corrected for that by an importance weight, truncated as TRL truncates it.
-    """
-    old_logprobs = scores.logprobs.detach()
-    losses = -torch.exp(scores.logprobs - old_logprobs) * batch.advantages
-    if max_weight is not None:
-        gaps = (old_logprobs - batch.sampler_logprobs).nan_to_num(0.0)
-        losses = losses * gaps.exp().clamp(max=max_weight)
-    return (losses + kl_weight * scores.kl).sum() / tokens
-
-
-class TreeGRPOTrainer(RolloutTrainer):
+class TreeGRPOTrainer(TreeTrainer, RolloutTrainer):
     """A GRPO trainer whose ranks sample equally many rollouts, then share them out by tokens."""
 
     def __init__(
         self,
-        model: Any,
+        policy: Policy,
         reference: Any | None,
-        inference_model: InferenceModel,
         worker: RolloutWorker,
-        new_decoder: Callable[..., Decoder],
-        steps: Dataset,
+        args: GRPOConfig,
         **kwargs: Any,
     ) -> None:
-        self.worker, self.world = worker, worker.world
-        spec, vocabulary = worker.spec, worker.vocabulary
-        args = grpo_config(spec)
-        super().__init__(model, args, steps, processing_class=vocabulary.tokenizer, **kwargs)
+        self.worker = worker
+        super().__init__(policy, args, **kwargs)
         if reference is not None and self.is_deepspeed_enabled:
             reference = prepare_deepspeed(reference, self.accelerator)
         self._reference = reference
-        self.rollout_engine: RolloutEngine = (
-            LocalRollouts(inference_model, worker, self.accelerator.device, new_decoder)
-            if spec.vllm.mode == "none"
-            else VllmRollouts(inference_model, worker, model.config)
-        )
+        self._max_weight = policy.rollout_engine.max_weight
+        self._statistics: list[Tensor] = []  # of this rank's micro-batches in this step
 
-    def collect_rollouts(self, indices: Sequence[int]) -> list[Rollout]:
-        """Sample and reward one step's problems. Every rank gets the rollouts of all ranks."""
-        with self.rollout_engine.decoder() as decoder:
-            own = self.worker.sample(decoder, indices, self.state.global_step)
-        rollouts = self.worker.reward(own)
+    def updates(self, model: Any, indices: Sequence[int]) -> Iterator[dict[str, Any]]:
+        """Sample and reward one step's problems, and yield the inputs of each update on them."""
+        stage, step = self.worker.stage, self.state.global_step
+        with self.policy.rollout_engine.decoder() as decoder:
+            own = self.worker.sample(decoder, indices, step)
+        rollouts = self.worker.reward(own)  # those of all ranks
         self.record_metrics(self.worker.metrics(rollouts))
-        return rollouts
+        groups = [rollouts[n : n + stage.rollouts] for n in range(0, len(rollouts), stage.rollouts)]
+        if self.spec.samples and self.world.rank == 0:
+            self.spec.samples.add("train", step + 1, groups)
+        parts = [*map(Minibatch, minibatches(groups, stage))]
+        if stage.drop_uniform_groups or stage.mask_truncated:
+            trained = sum(len(part.rollouts) for part in parts)
+            self.record_metrics({"trained_share": trained / len(rollouts)})
+        for part in parts[1:]:  # the first gets them from its own update
+            self._score_old(model, part)
+        for part in islice(cycle(parts), stage.updates):
+            yield {"minibatch": part}
+        self._record_statistics()
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        rollouts: list[Rollout] = inputs["rollouts"]
-        stage, vocabulary = self.worker.stage, self.worker.vocabulary
+        part: Minibatch = inputs["minibatch"]
+        stage, vocabulary = self.worker.stage, self.policy.vocabulary
         # Gradients are averaged over the data-parallel groups, so each divides by its share.
-        tokens = sum(rollout.response.total_tokens for rollout in rollouts) / self.world.groups
-        max_weight = self.rollout_engine.max_weight
-        statistics: dict[int, Tensor] = {}  # by first rollout, as a micro-batch may be repeated
+        tokens = max(sum(r.response.total_tokens for r in part.rollouts), 1) / self.world.groups
 
         def loss_of(indices: list[int], packed: PackedBatch) -> Tensor:
-            batch = _with_advantages(packed, [rollouts[index] for index in indices])
-            reference = self._reference_head(model, batch) if stage.kl else None
+            reference = self._reference_head(model, packed) if stage.kl else None
             scores = token_scores(
-                model, batch, vocabulary, stage.temperature, reference=reference, statistic=entropy
+                model, packed, vocabulary, stage.temperature, reference=reference, statistic=entropy
             )
-            gap = pad(scores.logprobs - batch.sampler_logprobs, (0, 1)).abs().max()  # may be empty
-            sums = scores.kl.sum(), scores.statistic.sum()
-            statistics[indices[0]] = torch.stack([gap, *sums]).detach()
-            return grpo_loss(batch, scores, tokens, stage.kl, max_weight)
+            if not indices:
+                return scores.logprobs.sum()
+            batch = GrpoBatch.of(packed, [part.rollouts[index] for index in indices])
+            old = part.old_logprobs.setdefault(indices[0], scores.logprobs.detach())
+            losses, clipped = token_losses(batch, scores, old, stage, self._max_weight)
+            gap = pad(old - batch.sampler_logprobs, (0, 1)).abs().max()  # may be empty
+            sums = scores.kl, scores.statistic, clipped.float(), torch.ones_like(old)
+            self._statistics.append(torch.stack([gap, *(each.sum() for each in sums)]).detach())
+            return losses.sum() / tokens
 
-        traces = [rollout.response.trace for rollout in rollouts]
-        loss = accumulate_loss(loss_of, traces, self.worker.spec, self.world, self.accelerator)
-        self._record_statistics(torch.stack([*statistics.values()]), tokens * self.world.size)
-        return loss
+        return accumulate_loss(loss_of, part.traces, self.spec, self.world, self.accelerator)
+
+    @torch.no_grad()
+    def _score_old(self, model: Any, part: Minibatch) -> None:
+        """Note the logprobs of a minibatch under the weights that sampled it."""
+        vocabulary, temperature = self.policy.vocabulary, self.worker.stage.temperature
+
+        def score(indices: list[int], batch: PackedBatch) -> Tensor:
+            logprobs = token_scores(model, batch, vocabulary, temperature).logprobs
+            part.old_logprobs |= dict.fromkeys(indices[:1], logprobs)
+            return logprobs.sum()
+
+        for _ in each_microbatch(
+            score, part.traces, self.spec, self.world, self.accelerator.device
+        ):
+            pass
 
     @torch.no_grad()
     def _reference_head(self, model: Any, batch: PackedBatch) -> Head:
@@ -128,39 +136,35 @@ class TreeGRPOTrainer(RolloutTrainer):
         with lora_disabled(model):
             return batch.head(model)
 
-    def _record_statistics(self, statistics: Tensor, tokens: float) -> None:
-        """Log the gap, KL and entropy of every rank's micro-batches. This is a collective."""
-        gaps, kls, entropies = torch.cat(self.world.gather(statistics.cpu())).unbind(1)
-        metrics = {"logprob_gap": gaps.max().item(), "entropy": entropies.sum().item() / tokens}
+    def _record_statistics(self) -> None:
+        """Log the gap and the means over the tokens of all updates. This is a collective."""
+        own, self._statistics = [row.cpu() for row in self._statistics], []
+        rows = torch.stack([torch.zeros(5), *(r for rows in self.world.gather(own) for r in rows)])
+        _, kl, entropy_sum, clipped, tokens = rows.sum(0).tolist()
+        stage, tokens = self.worker.stage, max(tokens, 1)
+        metrics = {"logprob_gap": rows[:, 0].max().item(), "entropy": entropy_sum / tokens}
+        metrics |= {"kl": kl / tokens} if stage.kl else {}
         self.record_metrics(
-            metrics | ({"kl": kls.sum().item() / tokens} if self.worker.stage.kl else {})
+            metrics | ({"clip_ratio": clipped / tokens} if stage.updates > 1 else {})
         )
 
 
 def grpo_config(spec: StageSpec, **changes: Any) -> GRPOConfig:
-    """Build TRL's config for a stage. Only the benchmark's stock trainer uses its loss settings."""
-    assert isinstance(spec.stage, GrpoStage)
-    return trainer_arguments(
-        GRPOConfig,
-        spec,
-        num_generations=spec.stage.rollouts,
-        temperature=spec.stage.temperature,
-        shuffle_dataset=False,
-        scale_rewards="none",
-        loss_type="dapo",
-        beta=0.0,
-        router_aux_loss_coef=0.0,
-        disable_dropout=True,
-        **changes,
-    )
-
-
-def _with_advantages(batch: PackedBatch, rollouts: Sequence[Rollout]) -> GrpoBatch:
-    by_token = [
-        (rollout.advantage, logprob)
-        for rollout in rollouts
-        for span in sampled_spans(rollout.response.trace.root)
-        for logprob in span.logprobs
-    ]
-    advantages, logprobs = torch.tensor(by_token, device=batch.ids.device).view(-1, 2).unbind(1)
-    return GrpoBatch(**vars(batch), advantages=advantages, sampler_logprobs=logprobs)
+    """Build TRL's config for a stage. With it, TRL's own loss is this one less the KL."""
+    stage = spec.stage
+    assert isinstance(stage, GrpoStage)
+    own = {
+        "num_generations": stage.rollouts,
+        "temperature": stage.temperature,
+        "num_iterations": stage.updates // stage.minibatches,
+        "epsilon": stage.clip_low,
+        "epsilon_high": stage.clip_high,
+        "mask_truncated_completions": stage.mask_truncated,
+        "shuffle_dataset": False,
+        "scale_rewards": "none",
+        "loss_type": "dapo",
+        "beta": 0.0,
+        "router_aux_loss_coef": 0.0,
+        "disable_dropout": True,
+    }
+    return trainer_arguments(GRPOConfig, spec, **own | changes)

@@ -7,19 +7,16 @@ the traces are packed and scored under tree attention.
 
 from typing import Any
 
-from datasets import Dataset
 from torch import Tensor
 from trl import SFTConfig, SFTTrainer
 
 from forkwise.data.trace import total_tokens
-from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.models.logprobs import PackedBatch
 from forkwise.models.scores import token_scores
 from forkwise.rl.arguments import trainer_arguments
-from forkwise.rl.distributed.world import World
 from forkwise.rl.microbatches import accumulate_loss
 from forkwise.rl.spec import StageSpec
-from forkwise.rl.trl_patches import StepwiseTrainer
+from forkwise.rl.trainer import TreeTrainer
 
 
 def sft_loss(logprobs: Tensor, tokens: float) -> Tensor:
@@ -27,27 +24,18 @@ def sft_loss(logprobs: Tensor, tokens: float) -> Tensor:
     return -logprobs.sum() / tokens
 
 
-class TreeSFTTrainer(StepwiseTrainer, SFTTrainer):
-    def __init__(
-        self,
-        model: Any,
-        spec: StageSpec,
-        vocabulary: ModelVocabulary,
-        world: World,
-        steps: Dataset,
-        **kwargs: Any,
-    ) -> None:
-        self.spec, self.vocabulary, self.world = spec, vocabulary, world
-        args = trainer_arguments(SFTConfig, spec, dataset_kwargs={"skip_prepare_dataset": True})
-        tokenizer = vocabulary.tokenizer
-        super().__init__(model, args, train_dataset=steps, processing_class=tokenizer, **kwargs)
-
+class TreeSFTTrainer(TreeTrainer, SFTTrainer):
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         traces = [self.spec.traces[index] for index in inputs["indices"]]
         # Gradients are averaged over the data-parallel groups, so each divides by its share.
         tokens = sum(total_tokens(trace.root) for trace in traces) / self.world.groups
 
         def loss_of(_: list[int], batch: PackedBatch) -> Tensor:
-            return sft_loss(token_scores(model, batch, self.vocabulary).logprobs, tokens)
+            return sft_loss(token_scores(model, batch, self.policy.vocabulary).logprobs, tokens)
 
         return accumulate_loss(loss_of, traces, self.spec, self.world, self.accelerator)
+
+
+def sft_config(spec: StageSpec, **changes: Any) -> SFTConfig:
+    own = {"dataset_kwargs": {"skip_prepare_dataset": True}}
+    return trainer_arguments(SFTConfig, spec, **own | changes)

@@ -8,9 +8,10 @@ from typing import Any, Self
 from forkwise.configs import schema
 from forkwise.data.problems import Problem
 from forkwise.data.trace import Trace
+from forkwise.rl.samples import SampleStore
 
 Log = Callable[[int, dict[str, float]], None]  # takes a step and its metrics
-_SHARED = ("seed", "threads", "latency", "reward", "engine", "lora", "vllm", "sharding")
+_SHARED = ("seed", "threads", "latency", "reward", "engine", "lora", "vllm", "sharding", "eval")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class StageSpec:
     lora: schema.Lora
     vllm: schema.Vllm
     sharding: schema.Sharding
+    eval: schema.Eval
     world_size: int
     uses_deepspeed: bool
     start: Path  # the model folder that is trained
@@ -42,7 +44,9 @@ class StageSpec:
     # A run gives these as the sequences of `data/stored.py`, which reach a rank as a path.
     traces: Sequence[Trace] = ()  # for SFT
     problems: Sequence[Problem] = ()  # for GRPO
+    validation: Sequence[Sequence[Problem]] = ()  # of each task, for `eval_every`
     checkpointing: Checkpointing | None = None
+    samples: SampleStore | None = None
 
     @classmethod
     def of(cls, config: schema.Config, name: str, start: Path, out: Path, **data: Any) -> Self:
@@ -58,3 +62,7 @@ class StageSpec:
             **{key: getattr(config, key) for key in _SHARED},
             **data,
         )
+
+    def needs_reference(self) -> bool:
+        """Whether a second model holds the first weights. LoRA has them under its adapters."""
+        return bool(getattr(self.stage, "kl", 0)) and not self.lora.rank

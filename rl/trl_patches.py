@@ -1,13 +1,13 @@
 """Every use of a private name of TRL or of transformers' `Trainer`. Check it on each upgrade."""
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
-from trl import GRPOConfig, GRPOTrainer
-
-from forkwise.data.rollout import Rollout
+from trl import GRPOTrainer
 
 
 def keep_to_one_device(arguments: TrainingArguments) -> None:
@@ -22,6 +22,7 @@ class StepwiseTrainer(Trainer):
     """
 
     train_dataset: Any
+    steps_done: int  # before the first of those rows
 
     def get_train_dataloader(self) -> Any:
         return list(self.train_dataset)
@@ -32,24 +33,41 @@ class StepwiseTrainer(Trainer):
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         skipped = super()._init_training_state(*args, **kwargs)
-        self.state.global_step = self.args.max_steps - len(self.get_train_dataloader())
+        self.state.global_step += self.steps_done
         return skipped
 
 
 class RolloutTrainer(StepwiseTrainer, GRPOTrainer):
-    """TRL's GRPO trainer, with `collect_rollouts` in place of its generation and scoring."""
+    """TRL's GRPO trainer, with `updates` in place of its generation and scoring.
 
-    def __init__(self, model: Any, args: GRPOConfig, steps: Any, **kwargs: Any) -> None:
-        super().__init__(
-            model, lambda **_: [], args, steps, **kwargs
-        )  # TRL never calls that reward
+    A step is a batch of rollouts with all of its updates, where TRL counts each update as one. No
+    checkpoint then falls inside a batch.
+    """
 
-    def collect_rollouts(self, indices: Sequence[int]) -> list[Rollout]:
+    def __init__(self, model: Any, **kwargs: Any) -> None:
+        super().__init__(model, lambda **_: [], **kwargs)  # TRL never calls that reward
+
+    def updates(self, model: Any, indices: Sequence[int]) -> Iterator[dict[str, Any]]:
         raise NotImplementedError
 
-    def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:
-        return {"rollouts": self.collect_rollouts(generation_batch["indices"])}
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        """Make all updates but the last, whose optimizer step is the training loop's."""
+        start, losses = time.perf_counter(), list[Tensor]()
+        model.train()
+        for update in self.updates(model, inputs["indices"]):
+            if losses:
+                if self.args.max_grad_norm > 0:
+                    self._clip_grad_norm(model)
+                self.optimizer.step()
+                model.zero_grad()
+            losses.append(Trainer.training_step(self, model, update, num_items_in_batch))
+        self.record_metrics({"step_time": time.perf_counter() - start})
+        return torch.stack(losses).mean()
+
+    def _prepare_inputs(self, generation_batch: Any) -> Any:
+        return generation_batch
 
     def record_metrics(self, metrics: Mapping[str, float]) -> None:
-        """Add metrics to those that are logged at the end of this step."""
-        self._metrics["train"].update({name: [value] for name, value in metrics.items()})
+        """Add metrics to those that are next logged, each as its mean since the last time."""
+        for name, value in metrics.items():
+            self._metrics["train"][name].append(value)

@@ -72,7 +72,7 @@ def sample_problems(
 class ProblemSource:
     """The problems of a task: read from its files where it names any, and otherwise generated.
 
-    Up to `validation` rows of a training file are kept out of training.
+    With no validation file, up to `validation` rows of a training file are kept out of training.
     """
 
     def __init__(
@@ -98,7 +98,9 @@ class ProblemSource:
             self.test_rows = self._take_test_rows()
         self._scored = self._with_gold(self.test_rows)
         self.exclude("test problems", self.test_rows)
-        if config.train and validation:
+        if config.validation:
+            self._read_validation_rows(task, config, validation, seed)
+        elif config.train and validation:
             self._take_validation_rows(validation, seed)
 
     def train(self, count: int, seed: str) -> list[Problem]:
@@ -127,7 +129,7 @@ class ProblemSource:
         return not self._train
 
     def validation(self, count: int, seed: int) -> list[Problem]:
-        if self._train or not count:
+        if self._train or self._validation or not count:
             return self._validation
         return self._sample(Split.VALIDATION, count, seed)
 
@@ -163,15 +165,32 @@ class ProblemSource:
             _log.warning("%s: %d rows with no gold %s.", list_places(places), len(places), fate)
         return scored or rows
 
+    def _read_validation_rows(self, task: Task, config: TaskConfig, count: int, seed: int) -> None:
+        """Read a validation file. It stays out of training whether or not anything scores it."""
+        assert config.validation
+        rows = read_problems(config.validation, reader_of(task), config.columns, need_gold=True)
+        self.exclude("validation problems", rows)
+        rows, tested = HeldOutIndex(self.test_rows).partition(rows)
+        if not rows:
+            raise UserError(
+                f"task.validation: all of {config.validation} are test problems, which may choose "
+                "nothing"
+            )
+        if places := [problem.source for problem in tested]:
+            message = "%s: %d test problems are left out of validation."
+            _log.warning(message, list_places(places), len(places))
+        self._validation = choose_subset(rows, count, seed, self._subset)
+
     def _take_validation_rows(self, count: int, seed: int) -> None:
         spare = [p for p in self._train if split_of(p) is Split.VALIDATION and p.has_gold()]
         self._validation = choose_subset(spare, count, seed, self._subset)
         self._train, left_out = HeldOutIndex(self._validation).partition(self._train)
         if not (self._validation and self._train):
             raise UserError(
-                f"{self._origin}: too few problems to choose a merge step by; give a number"
+                f"{self._origin}: too few problems to hold any out for validation; set "
+                "task.validation, or give a number as the merge step"
             )
-        message = "%s: %d problems are left out of training, to choose merge steps by."
+        message = "%s: %d problems are left out of training, for validation."
         _log.warning(message, self._origin, len(left_out))
 
     def _sample(self, split: Split, count: int, seed: int | str) -> list[Problem]:

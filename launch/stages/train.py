@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from forkwise.configs.schema import GrpoStage, SftStage
-from forkwise.console import progress_bar
+from forkwise.console import console, progress_bar
 from forkwise.data.problems import Problem
 from forkwise.data.stored import without
 from forkwise.data.trace import Trace
@@ -16,7 +16,8 @@ from forkwise.launch.inputs.collect import accept_traces
 from forkwise.launch.stages.context import RunContext
 from forkwise.launch.stages.samples import stored_samples
 from forkwise.rl.alarms import Alarms
-from forkwise.rl.checkpoint import prune_checkpoints, read_progress
+from forkwise.rl.checkpoint import best_step, prune_checkpoints, read_progress
+from forkwise.rl.samples import SampleStore
 from forkwise.rl.spec import Checkpointing, StageSpec
 from forkwise.storage.files import flush
 from forkwise.tasks.synthesis.synthesize import Synthesis
@@ -41,11 +42,26 @@ def run_training(run: RunContext, name: str, start: Path) -> None:
     past = read_progress(checkpoints).metrics
     with progress_bar(name) as update, run.folder.output(run.model(name)).folder() as out:
         spec = StageSpec.of(
-            run.config, name, start, out, traces=traces, problems=problems, checkpointing=saving
+            run.config,
+            name,
+            start,
+            out,
+            traces=traces,
+            problems=problems,
+            validation=[own.validation for own in run.inputs.own[name].values()],
+            checkpointing=saving,
+            samples=SampleStore(run.folder.samples(name), 10**6 * run.config.run.samples_mb),
         )
         alarms, raised_alarms = Alarms(spec), list[str]()
+        rows: list[dict[str, float]] = []
 
         def log(step: int, metrics: dict[str, float]) -> None:
+            if "validation/accuracy" in metrics and (step > len(past) or not past):
+                console.print(_validation_line(name, step, metrics))
+            if step == 0:  # only the validation before the first step
+                run.tracker.log_step(name, step, metrics, {})
+                return
+            rows.append(metrics)
             new = dict(alarms.observe(metrics)) if isinstance(stage, GrpoStage) else {}
             run.tracker.log_step(name, step, metrics, new, again=step <= len(past))
             raised_alarms.extend(new)
@@ -58,9 +74,19 @@ def run_training(run: RunContext, name: str, start: Path) -> None:
         run.stop_sampling()
         sizes = train_on_ranks(spec, log, run.cluster)
     flush(run.folder.metrics)
-    details = {"traces": counts} if counts else {"alarms": raised_alarms}
+    details: dict[str, Any] = {"traces": counts} if counts else {"alarms": raised_alarms}
+    if stage.keep_best:
+        details["best_step"] = best_step(rows)
+        console.print(f"{name} keeps the model of step {details['best_step']}")
     run.record(name, stage.kind, began, sharding=asdict(sizes), data=digest, **details)
     run.inputs.tokens.remove(name)
+
+
+def _validation_line(name: str, step: int, metrics: dict[str, float]) -> str:
+    return (
+        f"{name}, step {step}: validation accuracy {metrics['validation/accuracy']:.1%}, "
+        f"critical path {metrics['validation/critical_path']:.1f}"
+    )
 
 
 def _written_traces(run: RunContext, name: str) -> tuple[Sequence[Trace], dict[str, Any]]:

@@ -48,7 +48,7 @@ class World:
     def share(self, traces: Sequence[Trace]) -> list[int]:
         """Pick this data-parallel group's share of a step's traces, as indices."""
         shares, loads = balance(traces, self.groups)
-        self._imbalance = 1 - sum(loads) / len(loads) / max(loads)
+        self._imbalance = 1 - sum(loads) / len(loads) / max(loads) if traces else 0.0
         return sorted(shares[self.group])
 
     def end_step(self) -> dict[str, float]:

@@ -6,11 +6,12 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
+from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Decoder
 from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.models.precision import compute_dtype
 from forkwise.rl.distributed.gather import InferenceModel
-from forkwise.rl.rollouts import RolloutWorker
+from forkwise.rl.spec import StageSpec
 
 
 class LocalRollouts:
@@ -21,18 +22,19 @@ class LocalRollouts:
     def __init__(
         self,
         model: InferenceModel,
-        worker: RolloutWorker,
+        spec: StageSpec,
+        vocabulary: ModelVocabulary,
         device: torch.device,
         new_decoder: Callable[..., Decoder],
     ) -> None:
-        self._model, self._worker, self._device = model, worker, device
-        self._new_decoder = new_decoder
+        self._model, self._spec, self._device = model, spec, device
+        self._vocabulary, self._new_decoder = vocabulary, new_decoder
         self._kept: tuple[nn.Module, Decoder] | None = None
         self._weights = ExitStack()
 
     @contextmanager
     def decoder(self) -> Iterator[Decoder]:
-        worker, engine = self._worker, self._worker.spec.engine
+        temperature, engine = self._spec.stage.temperature, self._spec.engine
         dtype = compute_dtype(engine)
         if self._kept:
             model, decoder = self._kept
@@ -42,7 +44,7 @@ class LocalRollouts:
             return
         with ExitStack() as weights:
             model = weights.enter_context(self._model.filled(dtype, self._device))
-            decoder = self._new_decoder(model, worker.vocabulary, worker.stage.temperature, engine)
+            decoder = self._new_decoder(model, self._vocabulary, temperature, engine)
             if isinstance(decoder, LocalDecoder) and decoder.uses_graphs:
                 self._kept, self._weights = (model, decoder), weights.pop_all()
             yield decoder

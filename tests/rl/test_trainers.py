@@ -9,7 +9,7 @@ from trl import GRPOTrainer, SFTTrainer
 
 from forkwise.bench.replay import ForcedDecoder, Script
 from forkwise.configs.load import load_config
-from forkwise.configs.schema import Sharding
+from forkwise.configs.schema import GrpoStage, Sharding
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
 from forkwise.data.response import build_response
@@ -25,7 +25,7 @@ from forkwise.models.scores import TokenScores
 from forkwise.rl.distributed.rank import RankInfo
 from forkwise.rl.distributed.world import World
 from forkwise.rl.distributed.zero import init_distributed
-from forkwise.rl.grpo import GrpoBatch, grpo_loss
+from forkwise.rl.grpo_loss import GrpoBatch, token_losses
 from forkwise.rl.rollouts import RolloutWorker
 from forkwise.rl.spec import StageSpec
 from forkwise.rl.train import build_trainer, train_stage
@@ -78,7 +78,7 @@ def gradient_of(loss, model):
 @pytest.mark.parametrize("micro_tokens", [4096, 60, 1])
 def test_the_sft_gradient_is_that_of_the_mean_over_sampled_tokens(start, micro_tokens):
     problems = [Problem("q", "3", text=text) for text in TEXTS]
-    trainer, *_ = build_trainer(
+    trainer = build_trainer(
         job(start, "sft", problems, steps=1, batch_size=4, micro_tokens=micro_tokens)
     )
 
@@ -100,7 +100,7 @@ def test_the_grpo_gradient_is_the_policy_gradient_plus_the_exact_kl(start, micro
         "kl": 0.3,
         "micro_tokens": micro_tokens,
     }
-    trainer, *_ = build_trainer(job(start, "grpo", [Problem("q", "3")], **settings), forcing(trees))
+    trainer = build_trainer(job(start, "grpo", [Problem("q", "3")], **settings), forcing(trees))
     model, reference = (AutoModelForCausalLM.from_pretrained(start) for _ in range(2))
     for moved in (model, trainer.model):  # away from the reference, so that the KL has a slope
         moved.model.norm.weight.data *= 1.3
@@ -141,8 +141,9 @@ def test_a_gap_to_the_sampler_weighs_each_token_up_to_the_cap():
     logprobs = torch.tensor([0.4, 0.4, 0.4, 0.4]).log().requires_grad_()
     sampler = torch.tensor([0.4, 0.8, 0.01, torch.nan]).log()
     batch = GrpoBatch(*[None] * 5, torch.tensor([1.0, 1.0, -1.0, 2.0]), sampler)
-    grpo_loss(batch, TokenScores(logprobs, torch.zeros(4), None), 4, 0.1, 3.0).backward()
-    assert (-4 * logprobs.grad).tolist() == pytest.approx([1, 0.5, -3, 2])
+    scores = TokenScores(logprobs, torch.zeros(4), None)
+    token_losses(batch, scores, logprobs.detach(), GrpoStage(), 3.0)[0].sum().backward()
+    assert (-logprobs.grad).tolist() == pytest.approx([1, 0.5, -3, 2])
 
 
 def test_a_rollout_with_no_sampled_token_trains_nothing_and_ends_nothing(start):
@@ -220,7 +221,7 @@ def test_one_process_keeps_its_batch_on_a_machine_of_several_gpus(start, stage, 
         TrainingArguments, "__post_init__", lambda self: (set_up(self), setattr(self, "_n_gpu", 8))
     )
     work = job(start, stage, [Problem("q", "3", text="3")])
-    assert build_trainer(work)[0].args.train_batch_size == work.stage.traces_per_step()
+    assert build_trainer(work).args.train_batch_size == work.stage.traces_per_step()
 
 
 def test_a_reasoner_answers_as_before_after_other_calls_and_an_interruption(start):
@@ -243,6 +244,8 @@ def test_a_reasoner_answers_as_before_after_other_calls_and_an_interruption(star
         (SFTTrainer.compute_loss, ["model", "inputs", "return_outputs", "num_items_in_batch"]),
         (GRPOTrainer.compute_loss, ["model", "inputs", "return_outputs", "num_items_in_batch"]),
         (GRPOTrainer._prepare_inputs, ["generation_batch"]),
+        (GRPOTrainer.training_step, ["model", "inputs", "num_items_in_batch"]),
+        (GRPOTrainer._clip_grad_norm, ["model"]),
     ],
 )
 def test_the_methods_that_we_override_have_not_moved(method, parameters):

@@ -132,12 +132,10 @@ def test_graphs_serve_later_grpo_steps_with_new_weights_and_a_new_cache(device, 
         request.getfixturevalue("recorded")
     model, calls = small_model().to(device), []
     model.register_forward_hook(lambda *_: calls.append(1))  # a copy of the model keeps it
-    worker = SimpleNamespace(
-        vocabulary=WORDS,
-        spec=SimpleNamespace(engine=Engine(dtype="float32")),
-        stage=SimpleNamespace(temperature=1),
+    spec = SimpleNamespace(engine=Engine(dtype="float32"), stage=SimpleNamespace(temperature=1))
+    rollouts = LocalRollouts(
+        InferenceModel(model, World()), spec, WORDS, model.device, LocalDecoder
     )
-    rollouts = LocalRollouts(InferenceModel(model, World()), worker, model.device, LocalDecoder)
     counts, samples = [], []
     for _ in range(2):
         calls.clear()
