@@ -9,7 +9,7 @@ from forkwise.cli.options import Overrides, Recipe
 from forkwise.launch.distributed.slurm import submit
 from forkwise.launch.run import run_recipe, write_slurm_job
 from forkwise.launch.run_folder.folder import RunFolder
-from forkwise.report.terminal.table import evaluation_table, retention_table
+from forkwise.launch.run_result import RunResult
 from forkwise.stdout import result_stream
 
 
@@ -29,9 +29,6 @@ def run(
 
 
 def _print_results(folder: RunFolder) -> None:
-    out, scores = result_stream(), folder.scores()
-    evaluations = {name: stage["eval"] for name, stage in folder.finished().items()}
-    rich.print(evaluation_table("stage", evaluations), file=out)
-    if len([*scores.values()][-1]) > 1:
-        rich.print(retention_table(scores), file=out)
+    out = result_stream()
+    rich.print(RunResult.load(folder.root), file=out)
     print(f"The final model is in {folder.model}, and the report is {folder.report}", file=out)

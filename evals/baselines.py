@@ -15,7 +15,7 @@ from forkwise.engine.episode import FixedFork
 from forkwise.errors import UserError
 from forkwise.tasks.task import Task, answer_of, same_answer
 
-_NO_FORKS = {"max_depth": 0}
+NO_FORKS = {"max_depth": 0}
 _FIXED = {"width": Tag.SPAWN, "race": Tag.RACE}
 _KINDS = ("sequential", "vote", *_FIXED)
 
@@ -30,7 +30,7 @@ class Baseline:
 
 def read_baseline(name: str) -> Baseline:
     if name == "sequential":
-        return Baseline(limits=_NO_FORKS)
+        return Baseline(limits=NO_FORKS)
     if not (match := re.fullmatch(r"(width|race|vote)(?:=(.*))?", name)):
         near = get_close_matches(name.partition("=")[0], _KINDS, cutoff=0.7)
         if near and "/" not in name and not Path(name).exists():
@@ -40,7 +40,7 @@ def read_baseline(name: str) -> Baseline:
     if not re.fullmatch(r"\d{1,3}", number) or not 2 <= (count := int(number)) <= MAX_WIDTH:
         raise UserError(f"--baseline {kind}=N takes an N from 2 to {MAX_WIDTH}")
     if kind == "vote":
-        return Baseline(limits=_NO_FORKS, votes=count)
+        return Baseline(limits=NO_FORKS, votes=count)
     limits = {"max_width": count, "max_depth": 1}
     return Baseline(limits=limits, fixed=FixedFork(_FIXED[kind], count))
 

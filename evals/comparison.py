@@ -1,151 +1,166 @@
 """The work of `eval`: a model and its baselines answer the same problems, and are compared."""
 
-import logging
-import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 
-from forkwise.configs.schema import Server
-from forkwise.console import progress_bar
+from forkwise.configs.sampling import EvalSampling
 from forkwise.data.response import Row
 from forkwise.data.rollout import Rollout
 from forkwise.engine.reasoner import Reasoner
 from forkwise.evals.answer_cache import AnswerCache, answer_cache, model_stamp
 from forkwise.evals.baselines import Baseline, vote
 from forkwise.evals.bootstrap import compare
-from forkwise.evals.evaluate import judge_responses, sample_responses, write_rollouts
+from forkwise.evals.evaluate import judge_responses, score
 from forkwise.evals.fairness import matched_settings
-from forkwise.evals.metrics import endings, summarize
+from forkwise.evals.metrics import endings, warn_if_incomplete
 from forkwise.models.precision import release_device
+from forkwise.storage.files import write_rows
 from forkwise.storage.ownership import Output
-from forkwise.tasks.held_out import ProblemSet, coverage
+from forkwise.tasks.held_out import BenchmarkSet
 
-_MAX_INCOMPLETE = 0.1  # a comparison warns if a larger share of a side's answers is incomplete
-
-_log = logging.getLogger(__name__)
+_OURS = ""  # the evaluated model's name among its baselines
 
 
 @dataclass(frozen=True)
 class _Side:
-    """The judged answers of the model, or of one baseline."""
+    """The judged answers of the model, or of one baseline, to one set of problems."""
 
     rollouts: list[Rollout]
     endings: Row  # over all samples before voting, as a truncated one sets its vote's path
+    sampling: EvalSampling
     seconds: float
     max_tokens: int
     server: str | None
 
 
 @dataclass(frozen=True)
+class Scored:
+    """An `eval` object, with the rollouts of the model and of each baseline."""
+
+    metrics: Row
+    rollouts: list[Rollout]
+    baselines: dict[str, list[Rollout]]
+
+
 class Comparison:
-    problems: ProblemSet
-    seed: int
-    temperature: float | None  # None means 0 for one sample, and 1 for several or for votes
-    samples: int
-    batch_size: int
+    """One evaluation on the labelled `sets`. Each model is loaded once, and each set is seeded."""
+
+    def __init__(
+        self,
+        sets: Mapping[str, BenchmarkSet],
+        baselines: Mapping[str, Baseline],
+        seed: int,
+        batch_size: int,
+        output: Output | None,
+    ) -> None:
+        self._sets, self._seed, self._batch_size, self._output = sets, seed, batch_size, output
+        self._baselines = baselines
+        self._sides: dict[tuple[str, str], _Side] = {}  # by set and by baseline, as they end
+        self._judged: dict[str, list[Rollout]] = {}  # the model's own, by set
 
     def run(
-        self,
-        model: str,
-        settings: Sequence[str],
-        server: Server,
-        baselines: Mapping[str, Baseline],
-        output: Output | None,
-    ) -> Row:
-        """Measure the model against its baselines, and return the `eval` object."""
-        others = {name: baseline.model for name, baseline in baselines.items() if baseline.model}
-        models = [model, *others.values()]
-        our_settings, *their_settings = matched_settings(models, settings, self.problems.test)
-        if output:
-            output.check()
-        reasoner = Reasoner(model, seed=self.seed, **vars(replace(our_settings, server=server)))
-        sides = {name: number for number, name in enumerate(baselines, 1)}  # the model is side 0
-        key = self._cache_key(reasoner, settings, models, baselines)
-        with answer_cache(key, reasoner.inference.threads) as cache:
-            ours = self._measure("eval", reasoner, Baseline(), cache, 0, output)
-            theirs = {
-                name: self._measure(name, reasoner, baseline, cache, sides[name])
-                for name, baseline in baselines.items()
-                if name not in others
-            }
-            for (name, other), matched in zip(others.items(), their_settings, strict=True):
+        self, model: str | Reasoner, settings: Sequence[str], server_url: str | None
+    ) -> dict[str, Scored]:
+        """Measure the model against its baselines, and return the result on each set."""
+        others = {name: other.model for name, other in self._baselines.items() if other.model}
+        own = {name: baseline for name, baseline in self._baselines.items() if name not in others}
+        problems = [problem for each in self._sets.values() for problem in each.problems.test]
+        ours, *theirs = matched_settings([model, *others.values()], settings, problems)
+        ours.server.url = server_url or ours.server.url
+        if self._output:
+            self._output.check()
+        if isinstance(model, Reasoner):  # no file tells whether its weights have changed
+            reasoner, key = model.using(**vars(ours)), None
+        else:
+            reasoner = Reasoner(model, **vars(ours))
+            key = self._cache_key(reasoner, settings, [model, *others.values()])
+        rules = ours.threads
+        with answer_cache(key, rules) if key else nullcontext(AnswerCache(rules)) as cache:
+            self._measure_all(reasoner, {_OURS: Baseline(), **own}, cache)
+            for (name, other), matched in zip(others.items(), theirs, strict=True):
                 del reasoner
                 release_device()
-                reasoner = Reasoner(other, seed=self.seed, **vars(matched))
-                theirs[name] = self._measure(name, reasoner, Baseline(), cache, sides[name])
-            return self._result(ours, {name: theirs[name] for name in baselines})
+                reasoner = Reasoner(other, **vars(matched))
+                self._measure_all(reasoner, {name: Baseline()}, cache)
+            return {label: self._result(label) for label in self._sets}
 
     def _cache_key(
-        self,
-        reasoner: Reasoner,
-        settings: Sequence[str],
-        models: Sequence[str],
-        baselines: Mapping[str, Baseline],
+        self, reasoner: Reasoner, settings: Sequence[str], models: Sequence[str]
     ) -> object:
         """Collect all that the answers depend on. Judging comes later, so golds are left out."""
         # A server's other settings say how it is reached, which a failure may call for changing.
         server = [reasoner.inference.server.url, reasoner.served_model]
         inference = asdict(reasoner.inference) | {"server": server}
         given = [setting for setting in settings if not setting.startswith("server")]
-        prompts = [problem.turns() for problem in self.problems.test]
-        sampling = [self.seed, self.temperature, self.samples, self.batch_size]
-        return [[*map(model_stamp, models)], [*baselines], inference, given, prompts, sampling]
+        sets = [
+            [[problem.turns() for problem in each.problems.test], asdict(each.sampling)]
+            for each in self._sets.values()
+        ]
+        sides = [[*map(model_stamp, models)], [*self._baselines]]
+        return [sides, inference, given, sets, self._seed, self._batch_size]
+
+    def _measure_all(
+        self, reasoner: Reasoner, baselines: Mapping[str, Baseline], cache: AnswerCache
+    ) -> None:
+        for label in self._sets:
+            seeded = reasoner.using(seed=self._seed)
+            for name, baseline in baselines.items():
+                self._sides[label, name] = self._measure(label, name, seeded, baseline, cache)
 
     def _measure(
-        self,
-        title: str,
-        reasoner: Reasoner,
-        baseline: Baseline,
-        cache: AnswerCache,
-        side: int,
-        output: Output | None = None,
+        self, label: str, name: str, reasoner: Reasoner, baseline: Baseline, cache: AnswerCache
     ) -> _Side:
         reasoner = reasoner.using(threads=replace(reasoner.inference.threads, **baseline.limits))
-        task, problems = self.problems.task, self.problems.test
-        samples = baseline.votes or self.samples
-        temperature = float(self.samples > 1) if self.temperature is None else self.temperature
-        answers, began = cache.answers[side], time.perf_counter() - cache.seconds[side]
+        task, problems = self._sets[label].problems.task, self._sets[label].problems.test
+        side, sampling = len(self._sides), self._sets[label].sampling
+        if votes := baseline.votes:
+            sampling = replace(sampling, samples=votes, temperature=sampling.temperature or 1.0)
+        decoding = {"batch_size": self._batch_size, "fixed": baseline.fixed}
         try:
-            with progress_bar(title) as update:
-                for index, response in sample_responses(
-                    reasoner,
-                    problems,
-                    batch_size=self.batch_size,
-                    temperature=(temperature or 1.0) if baseline.votes else temperature,
-                    samples=samples,
-                    fixed=baseline.fixed,
-                    skip=set(answers),
-                ):
-                    cache.add(side, index, response, time.perf_counter() - began)
-                    update(len(answers), samples * len(problems))
-        finally:
-            rollouts = judge_responses(task, problems, samples, answers)
-            if output and rollouts:
-                with output.file() as draft:
-                    write_rollouts(draft, rollouts)
+            cache.complete(side, self._title(label, name), reasoner, problems, sampling, **decoding)
+        except BaseException:
+            if self._output and name == _OURS and (answers := cache.answers[side]):
+                self._save(label, judge_responses(task, problems, sampling.samples, answers))
+            raise
+        rollouts = judge_responses(task, problems, sampling.samples, cache.answers[side])
+        if name == _OURS:
+            self._save(label, rollouts)
         ended, inference = endings(rollouts), reasoner.inference
-        if baseline.votes:
-            groups = (rollouts[i : i + samples] for i in range(0, len(rollouts), samples))
+        if votes:
+            groups = (rollouts[i : i + votes] for i in range(0, len(rollouts), votes))
             rollouts = [vote(group, task, inference.latency) for group in groups]
-        max_tokens = inference.threads.max_tokens
-        return _Side(rollouts, ended, cache.seconds[side], max_tokens, inference.server.url)
+            sampling = replace(sampling, samples=1)
+        limit, url = inference.threads.max_tokens, inference.server.url
+        return _Side(rollouts, ended, sampling, cache.seconds[side], limit, url)
 
-    def _result(self, ours: _Side, theirs: Mapping[str, _Side]) -> Row:
+    def _title(self, label: str, name: str) -> str:
+        return (name or "eval") + f" on {label}" * (len(self._sets) > 1)
+
+    def _save(self, label: str, rollouts: list[Rollout]) -> None:
+        """Write the model's answers so far. With several sets, each row names its own."""
+        self._judged[label] = rollouts
+        rows = (
+            ({"benchmark": each} if len(self._sets) > 1 else {}) | rollout.to_json()
+            for each, judged in self._judged.items()
+            for rollout in judged
+        )
+        if self._output:
+            with self._output.file() as draft:
+                write_rows(draft, rows)
+
+    def _result(self, label: str) -> Scored:
+        ours, problems = self._sides[label, _OURS], self._sets[label].problems
+        theirs = {name: self._sides[label, name] for name in self._baselines}
         all_rollouts = [rollout for side in (ours, *theirs.values()) for rollout in side.rollouts]
 
-        def metrics(title: str, side: _Side) -> Row:
-            if theirs and (share := 1 - side.endings["complete_rate"]) > _MAX_INCOMPLETE:
-                _log.warning(
-                    "%s: %.0f%% of the answers did not complete, so their lengths and any speed-up "
-                    "against them mean little.",
-                    *(title, 100 * share),
-                )
+        def metrics(name: str, side: _Side) -> Row:
+            if theirs:
+                warn_if_incomplete(self._title(label, name), side.endings)
             return {
-                **summarize(side.rollouts, all_rollouts),
+                **score(side.rollouts, [problems], side.sampling, side.max_tokens, all_rollouts),
                 **side.endings,
-                **coverage([self.problems]),
-                "max_tokens": side.max_tokens,
                 "seconds": fmean(rollout.response.seconds for rollout in side.rollouts),
                 "total_seconds": side.seconds,
             }
@@ -156,9 +171,10 @@ class Comparison:
                 gains["seconds"] = {"value": None, "interval": None}
             return gains
 
-        result = metrics("eval", ours)
+        result = metrics(_OURS, ours)
         compared = {
             name: metrics(name, side) | {"comparison": comparison(side)}
             for name, side in theirs.items()
         }
-        return result | ({"baselines": compared} if compared else {})
+        result |= {"baselines": compared} if compared else {}
+        return Scored(result, ours.rollouts, {name: side.rollouts for name, side in theirs.items()})

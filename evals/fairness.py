@@ -8,6 +8,7 @@ from forkwise.configs.load import override
 from forkwise.configs.schema import InferenceConfig, Server
 from forkwise.data.problems import Problem
 from forkwise.data.template_arguments import known_arguments
+from forkwise.engine.reasoner import Reasoner
 from forkwise.models.context import check_prompts, context_length
 from forkwise.models.load import load_model_config, load_vocabulary
 from forkwise.models.metadata import read_metadata
@@ -27,7 +28,7 @@ class _Fit:
 
 
 def matched_settings(
-    models: Sequence[str], settings: Sequence[str], problems: Sequence[Problem]
+    models: Sequence[str | Reasoner], settings: Sequence[str], problems: Sequence[Problem]
 ) -> list[InferenceConfig]:
     """Return each model's settings, adjusted so that all answer on the terms of the first.
 
@@ -55,8 +56,12 @@ def matched_settings(
     return [fit.inference for fit in fits]
 
 
-def _fit(model: str, settings: Sequence[str], problems: Sequence[Problem]) -> _Fit:
-    config, inference = load_model_config(model), override(read_metadata(model).inference, settings)
+def _fit(model: str | Reasoner, settings: Sequence[str], problems: Sequence[Problem]) -> _Fit:
+    if isinstance(model, Reasoner):
+        model, config, own = model.name, model.config, model.inference
+    else:
+        config, own = load_model_config(model), read_metadata(model).inference
+    inference = override(own, settings)
     vocabulary, context = load_vocabulary(model, config, inference.template), context_length(config)
     check_prompts(problems, config, vocabulary)
     return _Fit(

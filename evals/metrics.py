@@ -1,5 +1,6 @@
 """The metrics of an evaluation: accuracy, latency, use of threads, and how the answers ended."""
 
+import logging
 import math
 import re
 from bisect import bisect_left
@@ -15,7 +16,10 @@ from forkwise.evals.bootstrap import mean_interval
 
 _MAX_LEVELS = 10  # with more numeric difficulties than this, they are grouped into quartiles
 _BUDGETS = 10  # how many latency budgets accuracy is reported at
+_MAX_INCOMPLETE = 0.1  # a comparison warns if a larger share of a side's answers is incomplete
 _NUMBER = re.compile(r"(-?\d+(?:\.\d+)?)")
+
+_log = logging.getLogger(__name__)
 
 
 def summarize(rollouts: Sequence[Rollout], others: Sequence[Rollout] = ()) -> Row:
@@ -52,6 +56,16 @@ def endings(rollouts: Sequence[Rollout]) -> Row:
         "complete_rate": complete_share(counts),
         "truncation_rate": truncated_share(counts),
     }
+
+
+def warn_if_incomplete(title: str, metrics: Mapping[str, Any]) -> None:
+    """Warn of one side of a comparison, if many of its answers did not end by themselves."""
+    if (share := 1 - complete_share(metrics)) > _MAX_INCOMPLETE:
+        _log.warning(
+            "%s: %.0f%% of the answers did not complete, so their lengths and any speed-up "
+            "against them mean little.",
+            *(title, 100 * share),
+        )
 
 
 def with_verdicts(rollouts: Iterable[Rollout]) -> list[Rollout]:

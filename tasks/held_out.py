@@ -1,12 +1,13 @@
-"""Held-out sets. Test data is only reported, and validation data chooses merge steps."""
+"""Held-out sets. Test data is only reported, and validation data chooses."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from forkwise.configs.schema import Retention
+from forkwise.configs.sampling import EvalSampling
+from forkwise.configs.schema import Benchmark, Retention, Reward
 from forkwise.data.loaders.passages import read_passages
 from forkwise.data.loaders.problems import read_problems
 from forkwise.data.problems import Problem
@@ -53,14 +54,27 @@ class TextSet:
 HeldOut = ProblemSet | TextSet
 
 
+@dataclass(frozen=True)
+class BenchmarkSet:
+    """Problems that are only ever scored, and how their answers are sampled."""
+
+    problems: ProblemSet
+    sampling: EvalSampling
+
+
 def retention_set(
-    config: Retention, test: int, validation: int, seed: int, subset: str = "sample"
+    config: Retention,
+    test: int,
+    validation: int,
+    seed: int,
+    subset: str = "sample",
+    limits: Reward | None = None,
 ) -> HeldOut:
     """Load a retention set, with at most `test` and `validation` problems or passages."""
     if config.text:
         passages = list(dict.fromkeys(read_passages(config.text)))
         return TextSet(*_divide(passages, test, validation, seed, subset), len(passages))
-    task = load_task(config.task, config.options)
+    task = load_task(config.task, config.options, limits)
     if config.problems:
         rows = read_problems(config.problems, reader_of(task), config.columns, need_gold=True)
         distinct = list({problem.turns(): problem for problem in rows}.values())
@@ -74,6 +88,17 @@ def retention_set(
     return ProblemSet(task, tested, sample_problems(task, Split.VALIDATION, validation, seed))
 
 
+def benchmark_problems(config: Benchmark, generated: int, seed: int, limits: Reward) -> ProblemSet:
+    """Load all rows of a benchmark's file, or else `generated` test problems of its task."""
+    task = load_task(config.task, config.options, limits)
+    if config.problems:
+        rows = read_problems(config.problems, reader_of(task), config.columns, need_gold=True)
+        return ProblemSet(task, rows, [], len(rows))
+    if not isinstance(task, ProceduralTask):
+        raise UserError("name a file of problems, or a task that generates its own")
+    return ProblemSet(task, sample_problems(task, Split.TEST, generated, seed), [])
+
+
 def coverage(sets: Sequence[ProblemSet]) -> dict[str, int]:
     """The fields stored beside a score on these sets: `available` rows, and `trained_on`."""
     if all(each.available is None for each in sets):
@@ -82,10 +107,14 @@ def coverage(sets: Sequence[ProblemSet]) -> dict[str, int]:
     return available | ({"trained_on": True} if any(each.trained_on for each in sets) else {})
 
 
-def decontaminate_validation(sets: Mapping[str, HeldOut]) -> None:
-    """Remove from each set's validation data whatever any set is tested on."""
+def decontaminate_validation(
+    sets: Mapping[str, HeldOut], benchmarks: Collection[ProblemSet] = ()
+) -> None:
+    """Remove from each set's validation data whatever any set or benchmark is tested on."""
     for label, held_out in sets.items():
-        for other in sets.values():
+        if not held_out.validation:
+            continue
+        for other in (*sets.values(), *benchmarks):
             if isinstance(held_out, TextSet) and isinstance(other, TextSet):
                 tested = set(other.test)
                 held_out.validation[:] = [p for p in held_out.validation if p not in tested]
@@ -94,7 +123,7 @@ def decontaminate_validation(sets: Mapping[str, HeldOut]) -> None:
                     continue  # generated problems are already split as well as the task allows
                 held_out.validation[:], _ = HeldOutIndex(other.test).partition(held_out.validation)
         if not held_out.validation:
-            raise UserError(f"{label}: other sets are tested on all that could choose a merge step")
+            raise UserError(f"{label}: other sets are tested on all of its validation data")
 
 
 def digest_of(problems: Iterable[Problem]) -> str:

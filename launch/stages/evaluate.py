@@ -3,16 +3,18 @@
 import math
 import shutil
 from collections.abc import Collection, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from forkwise.configs.sampling import sampling_of
 from forkwise.console import progress_bar
 from forkwise.data.response import Row
 from forkwise.data.rollout import Rollout
-from forkwise.evals.evaluate import evaluate, write_rollouts
+from forkwise.evals.evaluate import evaluate, score, write_rollouts
 from forkwise.evals.likelihood import text_loss
-from forkwise.evals.metrics import accuracy, endings, summarize
+from forkwise.evals.metrics import accuracy, endings
 from forkwise.launch.stages.context import RunContext
 from forkwise.tasks.held_out import ProblemSet, coverage
 
@@ -50,7 +52,7 @@ def score_stage(run: RunContext, name: str, stage: str) -> None:
         own_rollouts = [rollout for label in own for rollout in rollouts[label]]
         with output.file() as draft:
             write_rollouts(draft, own_rollouts)
-        metrics = summarize(own_rollouts) | coverage([*own.values()]) | {"max_tokens": max_tokens}
+        metrics = score(own_rollouts, [*own.values()], sampling_of(run.config.eval), max_tokens)
         seconds = fmean(rollout.response.seconds for rollout in own_rollouts)
         fields = {"eval": metrics, "retention": scores, "answer_seconds": seconds}
     if "eval" in fields:
@@ -70,7 +72,10 @@ def _score(
     """Evaluate a model on the labelled sets. Returns scores, rollouts and its token limit."""
     run.begin()
     reasoner, scores, rollouts = run.reasoner(model), dict[str, Row](), {}
+    sampling = sampling_of(run.config.eval)
+    decoding = asdict(sampling) | {"batch_size": run.config.eval.batch_size}
     for label in labels:
+        reasoner = reasoner.using(seed=run.config.seed)  # so that no set's samples follow another's
         held_out = run.inputs.held_out[label]
         if not isinstance(held_out, ProblemSet):
             scores[label] = {
@@ -80,12 +85,13 @@ def _score(
             }
             continue
         with progress_bar(f"eval {name}" + f" on {label}" * (len(labels) > 1)) as update:
-            task, test, size = held_out.task, held_out.test, run.config.eval.batch_size
-            rollouts[label] = evaluate(reasoner, task, test, batch_size=size, progress=update)
+            task, test = held_out.task, held_out.test
+            rollouts[label] = evaluate(reasoner, task, test, progress=update, **decoding)
         scores[label] = {
             "accuracy": accuracy(rollouts[label]),
             "truncation_rate": endings(rollouts[label])["truncation_rate"],
             "problems": len(held_out.test),
             **coverage([held_out]),
+            **sampling.stored(),
         }
     return scores, rollouts, reasoner.inference.threads.max_tokens

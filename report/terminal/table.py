@@ -1,13 +1,16 @@
 """Evaluations and timings side by side, for a terminal."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
+from statistics import fmean
 from typing import Any, Literal
 
 from rich import box
-from rich.console import Group
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from forkwise.configs.sampling import describe_sampling
 from forkwise.console import printable
 from forkwise.evals.metrics import complete_share, malformed_share, truncated_share
 from forkwise.report.rendering import (
@@ -19,6 +22,7 @@ from forkwise.report.rendering import (
     with_interval,
 )
 
+_TEXT_WIDTH = 120
 _COLUMNS = {
     "accuracy": ("accuracy", ".1%"),
     "critical_path": ("critical path", ".1f"),
@@ -55,6 +59,12 @@ _GAINS = {
     "parallelism": ("  by parallelism", ".2f", 1),
     "seconds": ("on the clock", ".2f", 1),
 }
+_SCORES: list[tuple[str, Callable[[Mapping[str, Any]], float], str]] = [
+    ("avg@k", itemgetter("accuracy"), ".1%"),
+    ("critical\npath", itemgetter("critical_path"), ".1f"),
+    ("tokens\n/ path", lambda score: score["total_tokens"] / max(score["critical_path"], 1), ".2f"),
+    ("truncated", truncated_share, ".1%"),
+]
 
 Align = Literal["left", "right"]
 
@@ -66,9 +76,11 @@ def evaluation_table(heading: str, evaluations: Mapping[str, Mapping[str, Any]])
         [name, *(cell(result) for cell in _COVERAGE.values())]
         for name, result in evaluations.items()
     ]
+    notes = {_sampled(result): None for result in evaluations.values() if "sampling" in result}
     return Group(
         table([heading, *(title for title, _ in _COLUMNS.values())], metrics),
         table([heading, *_COVERAGE], coverage),
+        *(Text(f"Accuracy is {note}.") for note in notes),
     )
 
 
@@ -79,17 +91,22 @@ def evaluation_pages(name: str, result: Mapping[str, Any]) -> Iterator[Table]:
     rows = [
         [title, *(styled(model[key], style) for model in models.values())]
         for key, (title, style) in _DETAILS.items()
+        if key in result  # a run's scores have no times
     ]
     for k in [*result["pass_at"]][1:]:
         shares = (model["pass_at"].get(k) for model in models.values())
         rows.append([f"pass@{k}", *("" if share is None else f"{share:.1%}" for share in shares)])
     rows += [[title, *map(cell, models.values())] for title, cell in _COVERAGE.items()]
+    if any("sampling" in model for model in models.values()):
+        rows.append(["samples", *(str(model["samples"]) for model in models.values())])
+        rows.append(["sampling", *map(describe_sampling, models.values())])
     yield table(["", *models], rows)
     gains = {label: baseline["comparison"] for label, baseline in baselines.items()}
     if gains:
         rows = [
             [title, *(with_interval(gain[key], style, scale) for gain in gains.values())]
             for key, (title, style, scale) in _GAINS.items()
+            if key in next(iter(gains.values()))
         ]
         yield table(["against, with 95% intervals", *gains], rows)
     rows = [[level, *_cells(row, _BY_LEVEL)] for level, row in result["by_difficulty"].items()]
@@ -99,6 +116,39 @@ def evaluation_pages(name: str, result: Mapping[str, Any]) -> Iterator[Table]:
         for i, (budget, _) in enumerate(result["budgets"])
     ]
     yield table(["accuracy within a latency of", *models], rows)
+
+
+def score_table(scores: Mapping[str, Mapping[str, Any]]) -> Group:
+    """Tabulate one model's evaluations on several benchmarks, and say how they were sampled."""
+    by_sampling: dict[str, list[str]] = {}
+    for label, score in scores.items():
+        by_sampling.setdefault(describe_sampling(score), []).append(printable(label))
+    notes = [f"{', '.join(labels)}: {sampling}." for sampling, labels in by_sampling.items()]
+    if any(score.get("baselines") for score in scores.values()):
+        notes.append(
+            "A speed-up is that row's critical path over the model's, with its 95% interval."
+        )
+    return Group(table(*score_rows(scores)), *map(Text, notes))
+
+
+def score_rows(scores: Mapping[str, Mapping[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """Return the titles and cells of `score_table`. Each baseline has a row under its benchmark."""
+    rows = []
+    for label, score in scores.items():
+        rows.append([label, problem_count(score), *_score_cells(score)])
+        for name, baseline in score.get("baselines", {}).items():
+            speed_up = with_interval(baseline["comparison"]["speed_up"])
+            rows.append([f"  {name}", "", *_score_cells(baseline), speed_up])
+    if len(scores) > 1:
+        rows.append(["mean", "", *_mean_cells([*scores.values()])])
+        for name in next(iter(scores.values())).get("baselines", {}):
+            sides = [score.get("baselines", {}).get(name) for score in scores.values()]
+            if all(sides):
+                speed_up = fmean(side["comparison"]["speed_up"]["value"] for side in sides)
+                rows.append([f"  {name}", "", *_mean_cells(sides), f"{speed_up:.2f}"])
+    titles = ["benchmark", "problems", "k", *(title for title, _, _ in _SCORES), "speed-up"]
+    width = max(map(len, rows))
+    return titles[:width], [row + [""] * (width - len(row)) for row in rows]
 
 
 def retention_table(scores: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> Table:
@@ -135,6 +185,27 @@ def table(titles: Sequence[str], rows: Iterable[Sequence[str]], align: Align = "
     for row in rows:
         result.add_row(*(Text(printable(cell)) for cell in row))
     return result
+
+
+def as_text(tables: RenderableType) -> str:
+    """Draw tables as plain text, for the `str` of a result."""
+    console = Console(width=_TEXT_WIDTH, color_system=None, force_jupyter=False)
+    with console.capture() as captured:
+        console.print(tables)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines()).strip("\n")
+
+
+def _sampled(result: Mapping[str, Any]) -> str:
+    return f"avg@{result['samples']}, at {describe_sampling(result)}"
+
+
+def _score_cells(score: Mapping[str, Any]) -> list[str]:
+    return [str(score["samples"]), *(styled(value(score), style) for _, value, style in _SCORES)]
+
+
+def _mean_cells(scores: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The plain mean of each column over benchmarks, which all have gold answers."""
+    return ["", *(styled(fmean(map(value, scores)), style) for _, value, style in _SCORES)]
 
 
 def _cells(result: Mapping[str, Any], columns: Mapping[str, tuple[str, str]]) -> list[str]:
