@@ -1,17 +1,64 @@
 """The `report` command."""
 
-from forkwise.cli.options import RunDir
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from forkwise.errors import UserError
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.launch.run_folder.loading import load_run
 from forkwise.launch.run_folder.migrate import adopt_run
 from forkwise.stdout import result_stream
+from forkwise.storage.ownership import Output
+
+_DOCTYPE = b"<!doctype html>"
+
+Runs = Annotated[list[Path], Argument(help="A run's folder, or several to compare.")]
+Out = Annotated[
+    Path | None, Option(dir_okay=False, help="The HTML file to write, in place of RUN/report.html.")
+]
 
 
-def report(run: RunDir) -> None:
-    """Write a run's report.html, as far as the run has come, and print its path."""
-    record = load_run(folder := RunFolder(run))
-    from forkwise.report.html.page import report_page
+def report(runs: Runs, out: Out = None) -> None:
+    """Write a run's report as far as the run has come, or compare runs, and print the path."""
+    folders = {run.resolve(): RunFolder(run) for run in runs}
+    if len(folders) < len(runs):
+        raise UserError("a run is named twice. Name each run once.")
+    chosen = _chosen_output([*folders.values()], out)
+    records = {path: load_run(folder) for path, folder in folders.items()}
+    if len(runs) > 1:
+        from forkwise.report.comparison import label_runs, pair_runs
+        from forkwise.report.html.comparison_page import comparison_page
 
-    adopt_run(folder)
-    folder.output(folder.report).write_text(report_page(record))
-    print(folder.report, file=result_stream())
+        compared = label_runs(records)
+        page = comparison_page(compared, pair_runs(compared))
+    else:
+        from forkwise.report.html.page import report_page
+
+        page = report_page(*records.values())
+    if chosen is None:
+        adopt_run(folder := RunFolder(runs[0]))
+        chosen = folder.output(folder.report)
+    try:
+        chosen.write_text(page)
+    except OSError as error:
+        raise UserError(
+            f"cannot write {chosen.path}: {error.strerror}. Give --out a file somewhere else."
+        ) from error
+    print(chosen.path, file=result_stream())
+
+
+def _chosen_output(folders: Sequence[RunFolder], out: Path | None) -> Output | None:
+    """Check `--out` before any work. Returns None where it stands for the run's own report."""
+    if out is None or out.resolve() in [folder.report.resolve() for folder in folders]:
+        if len(folders) > 1:
+            raise UserError("a comparison needs --out FILE, which may not be a run's report.html.")
+        return None
+    (output := Output(out)).check()
+    if out.exists():  # forkwise wrote it, but it may be a file of rollouts
+        with out.open("rb") as file:
+            if file.read(len(_DOCTYPE)) != _DOCTYPE:
+                raise UserError(f"{out} is not a report, and would be replaced. Name another file.")
+    return output

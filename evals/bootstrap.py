@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from operator import attrgetter, sub
 from statistics import fmean
 from typing import Any, cast
 
@@ -36,7 +36,7 @@ def compare(ours: Sequence[Rollout], theirs: Sequence[Rollout]) -> dict[str, Row
         return _estimate(lambda a, b: b / a, *both(key))
 
     return {
-        "accuracy": _estimate(lambda a, b: a - b, *both("correct")),
+        "accuracy": _estimate(sub, *both("correct")),
         "speed_up": ratio("response.critical_path"),
         "shortening": ratio("response.total_tokens"),
         "parallelism": _estimate(
@@ -47,6 +47,16 @@ def compare(ours: Sequence[Rollout], theirs: Sequence[Rollout]) -> dict[str, Row
         "latency": ratio("response.latency"),
         **({"seconds": ratio("response.seconds")} if ours[0].response.seconds else {}),
     }
+
+
+def differences(ours: Sequence[Rollout], theirs: Sequence[Rollout]) -> dict[str, Row]:
+    """Estimate by how much the means of `ours` exceed those of `theirs`, paired by question."""
+    keys = {
+        "accuracy": "correct",
+        "critical_path": "response.critical_path",
+        "total_tokens": "response.total_tokens",
+    }
+    return {name: _estimate(sub, (ours, key), (theirs, key)) for name, key in keys.items()}
 
 
 def _estimate(metric: Callable[..., Any], *columns: _Column) -> Row:

@@ -9,10 +9,9 @@ from huggingface_hub import EvalResult, ModelCardData
 from forkwise.configs.hub_ids import DatasetId, parse_dataset_id
 from forkwise.configs.schema import Export, TaskConfig
 from forkwise.data.response import Response
-from forkwise.data.rollout import Rollout
 from forkwise.evals.bootstrap import compare
 from forkwise.evals.metrics import truncated_share
-from forkwise.report.record import RunRecord
+from forkwise.report.record import RunRecord, StageRecord
 from forkwise.report.rendering import problem_count, render_template
 from forkwise.tasks.registry import BUILT_IN
 
@@ -36,7 +35,7 @@ def model_card(
     first, last = run.comparable()[0], run.stages[-1]
     tasks = run.config.tasks_of([*run.config.stages][-1]).values()
     data = ", ".join(dict.fromkeys(_data_name(task, public) for task in tasks))
-    example = _example(last.rollouts) if all(map(_is_generated, tasks)) else None
+    example = _example(last) if all(map(_is_generated, tasks)) else None
     base = metadata.get("base_model", "model").rpartition("/")[2]
     name = export.repo.partition("/")[2] if export.repo else f"forkwise-{base}"
     metrics = last.summary["eval"]
@@ -78,7 +77,7 @@ def model_card(
         question=example.question if example else _QUESTION,
         ends=sorted(ends),
         first=first,
-        gain=compare(last.rollouts, first.rollouts),
+        gain=compare(last.outlines, first.outlines),
         gguf=export.gguf,
         version=version("forkwise"),
     )
@@ -95,9 +94,10 @@ def _data_name(task: TaskConfig, public: Collection[str]) -> str:
     return source if (source := task.test or task.train or "") in public else _PRIVATE
 
 
-def _example(rollouts: list[Rollout]) -> Response:
+def _example(stage: StageRecord) -> Response:
     """Pick the first response that forks, is correct and is complete, or the nearest to that."""
-    return max(
-        rollouts,
-        key=lambda r: (bool(r.response.widths), bool(r.correct), r.response.status == "complete"),
-    ).response
+    ranks = [
+        (bool(r.response.widths), bool(r.correct), r.response.status == "complete")
+        for r in stage.outlines
+    ]
+    return stage.rollouts[ranks.index(max(ranks))].response

@@ -1,7 +1,9 @@
-"""The records of a run and its stages that the report and the model card are made from."""
+"""The records of a run and its stages that the reports and the model card are made from."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 
 from forkwise.configs.schema import Config
 from forkwise.data.problems import Turn
@@ -11,17 +13,41 @@ from forkwise.data.rollout import Rollout
 
 @dataclass(frozen=True)
 class StageRecord:
+    """A stage or a merge that has been evaluated."""
+
     summary: Row  # its entry in summary.json
-    rollouts: list[Rollout]
+    rollouts: Sequence[Rollout]  # each is read from the disk when it is asked for
     metrics: list[Row]
     conflicts: list[Row]
+    outlines: Sequence[Rollout] = ()  # the same rollouts in memory, with no text or tokens
 
     @property
     def name(self) -> str:
         return str(self.summary["name"])
 
     def questions(self) -> list[tuple[Turn, ...]]:
-        return [rollout.problem.turns() for rollout in self.rollouts]
+        return [rollout.problem.turns() for rollout in self.outlines]
+
+
+@dataclass(frozen=True)
+class TrainingRecord:
+    """What a stage has logged and sampled so far."""
+
+    name: str
+    metrics: list[Row]  # by step, from the validation at step 0 if there is one
+    best_step: int | None
+    train_files: dict[int, Path]  # by step. A stage that is training may remove any of them.
+    validation_files: dict[int, Path]
+
+    @property
+    def step(self) -> int:
+        return max((int(row["step"]) for row in self.metrics), default=0)
+
+    def alarms(self) -> list[str]:
+        """List the alarms that the stage has raised, each with its first step."""
+        steps = {key: row["step"] for row in reversed(self.metrics) for key in row}
+        raised = sorted((step, key) for key, step in steps.items() if key.startswith("alarm/"))
+        return [f"{key.removeprefix('alarm/')} (step {step:,})" for step, key in raised]
 
 
 @dataclass(frozen=True)
@@ -30,9 +56,18 @@ class RunRecord:
     config: Config
     stages: list[StageRecord]  # those that have been evaluated, merges included
     scores: dict[str, dict[str, Row]]  # by model and retention set
+    training: dict[str, TrainingRecord] = field(default_factory=dict)  # the stages that have begun
 
     def is_finished(self) -> bool:
         return len(self.stages) == 2 * len(self.config.stages)
+
+    def progress(self) -> str:
+        """Say how far an unfinished run has come, in a sentence."""
+        if not self.training:
+            return "No step has been logged yet."
+        latest = [*self.training.values()][-1]
+        steps = self.config.stages[latest.name].steps
+        return f"Stage {latest.name} is at step {latest.step:,} of {steps:,}."
 
     def comparable(self) -> list[StageRecord]:
         """List the stages that were evaluated on the same problems as the last one."""

@@ -51,6 +51,21 @@ def with_interval(estimate: Row, style: str = ".2f", scale: float = 1) -> str:
     return f"{value} ({' to '.join(bounds)})" if bounds else value
 
 
+def shorten(text: str, limit: int) -> str:
+    """Keep about `limit` characters of a text: its start, and its end, where the answer is."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]} [… {len(text) - 2 * half:,} characters left out …] {text[-half:]}"
+
+
+def sampling_text(metrics: Mapping[str, Any]) -> str:
+    """Say how an evaluation answered, as in "8 answers each (temperature 0.6)"."""
+    count = f"{samples} answers" if (samples := metrics.get("samples", 1)) > 1 else "one answer"
+    how = ", ".join(f"{k} {v:g}" for k, v in metrics.get("sampling", {}).items()) or "greedy"
+    return f"{count} each ({how})"
+
+
 def render_template(name: str, /, **values: object) -> str:
     return _environment().get_template(name).render(values)
 
@@ -75,6 +90,8 @@ def _environment() -> Environment:
         "score_kind": score_kind,
         "score_text": score_text,
         "with_interval": with_interval,
+        "shorten": shorten,
+        "sampling": sampling_text,
         "literal": repr,
         "markdown": lambda text: re.sub(r"[^\w\s.,:-]", r"\\\g<0>", " ".join(str(text).split())),
         "fenced": fenced,

@@ -16,7 +16,6 @@ from forkwise.data.problems import Problem, trace_row
 from forkwise.errors import UserError
 from forkwise.launch.run_folder.metrics_file import MetricsFile
 from forkwise.models.files import model_files
-from forkwise.report.record import RunRecord, StageRecord
 from forkwise.rl.checkpoint import latest_checkpoint, read_progress
 from forkwise.storage.files import FORMAT_VERSION, read_versioned, write_rows
 from forkwise.storage.manifest import digest
@@ -140,16 +139,6 @@ class RunFolder:
         """Return every model's score on every task and retention set."""
         models = {"initial": self.initial(), **self.finished()}.items()
         return {name: model["retention"] for name, model in models if model.get("retention")}
-
-    def as_record(self) -> RunRecord:
-        from forkwise.launch.run_folder.loading import load_run
-
-        return load_run(self)
-
-    def evaluated(self, *, skip_missing: bool = False) -> list[StageRecord]:
-        from forkwise.launch.run_folder.loading import evaluated_stages
-
-        return evaluated_stages(self, skip_missing=skip_missing)
 
     def record(self, name: str, **fields: Any) -> None:
         initial, stages = self._read()

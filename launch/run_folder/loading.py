@@ -1,52 +1,86 @@
 """Loading a run's results for a report or a model card. It takes no lock, and writes nothing."""
 
 import json
+import re
+from pathlib import Path
 
 from forkwise.data.response import Row
-from forkwise.data.rollout import Rollout
 from forkwise.errors import UserError
-from forkwise.launch.run_folder.folder import RunFolder, read_rows, reading
-from forkwise.report.record import RunRecord, StageRecord
+from forkwise.launch.run_folder.folder import RunFolder, reading
+from forkwise.report.record import RunRecord, StageRecord, TrainingRecord
+from forkwise.report.stored import StoredRollout, StoredRollouts, scan
 
 
 def load_run(folder: RunFolder) -> RunRecord:
-    """Load a run as far as it has come."""
+    """Load a run as far as it has come, which may be the middle of its first stage."""
     if not folder.config.is_file():
         hint = " Name the folder above it." * (folder.root / ".." / "config.yaml").exists()
         raise UserError(f"{folder.root} is not a run folder: it has no config.yaml.{hint}")
-    if not (stages := evaluated_stages(folder)):
-        cause = f"{folder.summary.name} is missing, so " * (not folder.summary.exists())
-        raise UserError(
-            f"{folder.root}: {cause}no stage has been evaluated yet. "
-            "Its `run` command goes on, or says what is wrong."
-        )
-    return RunRecord(folder.root.resolve().name, folder.stored_config(), stages, folder.scores())
+    if folder.model.is_dir() and not folder.summary.exists():
+        raise UserError(f"{folder.summary} is missing. Put it back from a copy.")
+    config, finished = folder.stored_config(), folder.finished()
+    metrics = _metrics(folder, finished)
+    training = {
+        name: _training(folder, name, metrics.get(name, []), finished.get(name))
+        for name in config.stages
+        if name in metrics or name in finished
+    }
+    stages = [_stage(folder, stage, metrics) for stage in finished.values() if stage["eval"]]
+    return RunRecord(folder.root.resolve().name, config, stages, folder.scores(), training)
 
 
 def evaluated_stages(folder: RunFolder, *, skip_missing: bool = False) -> list[StageRecord]:
     """Load the stages that have been evaluated. An error names any unreadable file."""
-    finished = folder.finished()
-    metrics = folder.metrics_file().rows(complete=[*finished] == folder.planned())
+    metrics = _metrics(folder, finished := folder.finished())
     return [
-        StageRecord(
-            stage,
-            _rollouts(folder, name, stage["eval"]),
-            [row for row in metrics if row["stage"] == name and row["step"]],
-            _conflicts(folder, name),
-        )
+        _stage(folder, stage, metrics)
         for name, stage in finished.items()
         if stage["eval"] and (folder.rollouts(name).exists() or not skip_missing)
     ]
 
 
-def _rollouts(folder: RunFolder, stage: str, result: Row) -> list[Rollout]:
+def _metrics(folder: RunFolder, finished: dict[str, Row]) -> dict[str, list[Row]]:
+    stages: dict[str, list[Row]] = {}
+    for row in folder.metrics_file().rows(complete=[*finished] == folder.planned()):
+        stages.setdefault(row["stage"], []).append(row)
+    return stages
+
+
+def _stage(folder: RunFolder, summary: Row, metrics: dict[str, list[Row]]) -> StageRecord:
+    rows = _rollouts(folder, name := summary["name"], summary["eval"])
+    steps = [row for row in metrics.get(name, []) if row["step"]]
+    outlines = [row.outline for row in rows]
+    return StageRecord(summary, StoredRollouts(rows), steps, _conflicts(folder, name), outlines)
+
+
+def _training(
+    folder: RunFolder, name: str, metrics: list[Row], summary: Row | None
+) -> TrainingRecord:
+    best_so_far = max(_by_step(folder.checkpoints(name), "best-", ""), default=None)
+    return TrainingRecord(
+        name,
+        metrics,
+        summary.get("best_step") if summary else best_so_far,
+        _by_step(folder.samples(name), "train-", ".jsonl"),
+        _by_step(folder.samples(name), "validation-", ".jsonl"),
+    )
+
+
+def _by_step(parent: Path, prefix: str, suffix: str) -> dict[int, Path]:
+    """Find the paths that are named after a step, in order."""
+    found = (re.fullmatch(f"{prefix}([0-9]+){suffix}", path.name) for path in parent.glob("*"))
+    return dict(sorted((int(name[1]), parent / name[0]) for name in found if name))
+
+
+def _rollouts(folder: RunFolder, stage: str, result: Row) -> list[StoredRollout]:
     advice = "Without that file, the `run` command evaluates its stage again."
-    rows, rules = read_rows(path := folder.rollouts(stage), advice), folder.stored_config().threads
+    path, rules = folder.rollouts(stage), folder.stored_config().threads
+    with reading(path, advice):
+        rows = list(scan(path, rules))
     if len(rows) != (count := result["problems"] * result.get("samples", 1)):
         cause = "rows are missing" if len(rows) < count else "it has too many rows"
         raise UserError(f"{path} is damaged: {cause}. {advice}")
-    with reading(path, advice):
-        return [Rollout.from_json(row, rules) for row in rows]
+    return rows
 
 
 def _conflicts(folder: RunFolder, stage: str) -> list[Row]:

@@ -1,16 +1,28 @@
-"""The coordinates of line and bar charts, which the report's template draws."""
+"""The coordinates of line and bar charts, which the reports' templates draw."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-WIDTH, HEIGHT = 440, 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 46, WIDTH - 22, 10, HEIGHT - 40
+_WIDTH, _HEIGHT = 440, 250
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, _WIDTH - 22, 14, _HEIGHT - 40
 _MAX_POINTS = 75
+_TAG_HEIGHT = 13
+_LEAST_RANGE = 0.04  # of an axis, as a share of its values, so that noise does not fill a chart
 
 Point = tuple[float, float]
 Tick = tuple[float, str]
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    points: Sequence[Point]
+    style: str  # its CSS classes
+    dots: bool = False  # at each point
+    tag: str = ""  # written at its end
+    tag_y: float = 0  # in pixels, once the line is placed
 
 
 @dataclass(frozen=True)
@@ -19,8 +31,12 @@ class Chart:
     x_title: str
     x_ticks: list[Tick]
     y_ticks: list[Tick]
-    lines: dict[str, list[Point]] = field(default_factory=dict)
+    lines: list[Line] = field(default_factory=list)
     bars: dict[str, list[tuple[float, float, float, str]]] = field(default_factory=dict)
+    marks: list[Point] = field(default_factory=list)  # the points that are ringed as the best
+    note: str = ""
+    width: int = _WIDTH
+    height: int = _HEIGHT
     left: int = _LEFT
     right: int = _RIGHT
     bottom: int = _BOTTOM
@@ -28,43 +44,75 @@ class Chart:
 
 @dataclass(frozen=True)
 class _Axis:
-    """An axis from 0 to a round number, between the pixels `first` and `last`."""
+    """An axis between two multiples of a round step, from the pixel `first` to `last`."""
 
     step: float
-    count: int
+    low: int  # in steps
+    high: int
     first: int
     last: int
 
     @classmethod
-    def to(cls, largest: float, first: int, last: int, finest: float = 1e-6) -> "_Axis":
-        rough = max((largest or 1) / 5, finest)
-        unit = 10 ** math.floor(math.log10(rough))
-        step = next(unit * n for n in (1, 2, 5, 10) if unit * n >= rough - 1e-12)
-        return cls(step, max(math.ceil(largest / step - 1e-9), 1), first, last)
+    def over(cls, values: Sequence[float], first: int, last: int, finest: float = 0) -> "_Axis":
+        least, most = min(values), max(values)
+        extent = max(most - least, _LEAST_RANGE * max(most, -least))
+        rough = max((extent if extent > 1e-12 else 1) / 5, finest)
+        unit = 10.0 ** math.floor(math.log10(rough))
+        step = next(unit * n for n in (1, 2, 5, 10) if unit * n >= rough * (1 - 1e-9))
+        low, high = math.floor(least / step + 1e-9), math.ceil(most / step - 1e-9)
+        if low == high:  # a flat line lies between two ticks, but for one at zero
+            low, high = low - bool(low), high + 1
+        return cls(step, low, high, first, last)
 
     def at(self, value: float) -> float:
-        return round(self.first + value / (self.step * self.count) * (self.last - self.first), 1)
+        share = (value / self.step - self.low) / (self.high - self.low)
+        return round(self.first + share * (self.last - self.first), 1)
 
     def ticks(self, style: str) -> list[Tick]:
-        values = (self.step * n for n in range(self.count + 1))
+        values = (self.step * n for n in range(self.low, self.high + 1))
         return [(self.at(value), format(value, style)) for value in values]
 
 
 def line_chart(
-    title: str, x_title: str, series: Mapping[str, Sequence[Point]], *, share: bool = False
+    title: str,
+    x_title: str,
+    lines: Sequence[Line],
+    *,
+    share: bool = False,
+    marks: Sequence[Point] = (),
 ) -> Chart:
-    points = [point for line in series.values() for point in line]
-    x = _Axis.to(max(x for x, _ in points), _LEFT, _RIGHT, finest=1)
-    y = _Axis.to(1 if share else max(y for _, y in points), _BOTTOM, _TOP)
-    lines = {name: [(x.at(a), y.at(b)) for a, b in line] for name, line in series.items()}
-    return Chart(title, x_title, x.ticks(",.0f"), y.ticks(".0%" if share else "g"), lines=lines)
+    """Lay out lines of finite points, on a vertical axis that fits them."""
+    points = [*(point for line in lines for point in line.points), *marks]
+    xs, ys = zip(*points or [(0, 0)], strict=True)
+    x = _Axis.over([0, *xs], _LEFT, _RIGHT, finest=1)
+    y = _Axis.over(ys, _BOTTOM, _TOP, finest=0.01 * share)
+    if share:  # no tick above 100%
+        y = replace(y, high=min(y.high, round(1 / y.step)))
+    placed = [replace(line, points=[(x.at(a), y.at(b)) for a, b in line.points]) for line in lines]
+    return Chart(
+        title,
+        x_title,
+        x.ticks(",.0f"),
+        y.ticks(".0%" if share else ",.6g"),
+        lines=_with_tags_apart(placed),
+        marks=[(x.at(a), y.at(b)) for a, b in marks],
+    )
+
+
+def _with_tags_apart(lines: Sequence[Line]) -> list[Line]:
+    """Put each tag at the height of its line's end, or just below the tag above it."""
+    heights, floor = {}, -math.inf
+    for y, at in sorted((line.points[-1][1], at) for at, line in enumerate(lines)):
+        heights[at] = floor = max(y, floor + _TAG_HEIGHT)
+    excess = max(floor - _BOTTOM, 0)
+    return [replace(line, tag_y=heights[at] - excess) for at, line in enumerate(lines)]
 
 
 def bar_chart(
     title: str, x_title: str, labels: Sequence[str], series: Mapping[str, Sequence[float]]
 ) -> Chart:
     """Lay out grouped bars, each as its left edge, its top, its width and its label."""
-    y = _Axis.to(1.1 * max(max(values) for values in series.values()), _BOTTOM, _TOP)
+    y = _Axis.over([0, 1.1 * max(max(values) for values in series.values())], _BOTTOM, _TOP)
     slot = (_RIGHT - _LEFT) / len(labels)
     width = 0.76 * slot / len(series)
     bars = {
@@ -80,6 +128,6 @@ def bar_chart(
 
 def downsample(points: Sequence[Point]) -> list[Point]:
     """Average neighbouring points, so that a long curve stays small and legible."""
-    size = math.ceil(len(points) / _MAX_POINTS)
+    size = math.ceil(len(points) / _MAX_POINTS) or 1
     chunks = (points[i : i + size] for i in range(0, len(points), size))
     return [(fmean(x for x, _ in chunk), fmean(y for _, y in chunk)) for chunk in chunks]

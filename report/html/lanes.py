@@ -1,9 +1,13 @@
 """A stored tree on a time axis: a lane for each thread, with the critical path marked."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from forkwise.data.response import Row, children_of
 from forkwise.data.trace import End
+from forkwise.report.rendering import shorten
+
+_MAX_LANES = 48
+_MAX_CHARACTERS = 16_000  # of all the threads of one tree
 
 
 @dataclass
@@ -21,12 +25,38 @@ class Lane:
     bars: list[Bar] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Drawing:
+    lanes: list[tuple[Lane, str]]  # each with its text
+    left_out: int  # threads
+    end: int  # the time of its last token
+
+
 def lanes(tree: list[Row]) -> list[Lane]:
     """Lay out a lane for each thread of a tree, in reading order."""
     found: list[Lane] = []
     for bar in _lay_out(tree, Lane((), None), 0, found)[1]:
         bar.critical = True
     return found
+
+
+def drawing(tree: list[Row]) -> Drawing:
+    """Lay out as much of a tree as a page has room for, however large the tree is."""
+    found = lanes(tree)
+    shown = [replace(lane, bars=lane.bars[:_MAX_LANES]) for lane in found[:_MAX_LANES]]
+    texts = ["\n".join(bar.text.strip() for bar in lane.bars) for lane in found[:_MAX_LANES]]
+    # The longest texts share the room that the shorter ones leave.
+    room, lengths = _MAX_CHARACTERS, sorted(map(len, texts), reverse=True)
+    while len(lengths) > 1 and lengths[-1] * len(lengths) <= room:
+        room -= lengths.pop()
+    return Drawing(
+        [
+            (lane, shorten(text, room // len(lengths)))
+            for lane, text in zip(shown, texts, strict=True)
+        ],
+        len(found) - len(shown),
+        max((bar.start + bar.length for lane in found for bar in lane.bars), default=1),
+    )
 
 
 def _lay_out(tree: list[Row], lane: Lane, now: int, found: list[Lane]) -> tuple[int, list[Bar]]:

@@ -1,55 +1,56 @@
 """`report.html`: one self-contained page that shows a run."""
 
-import base64
-import hashlib
 from collections.abc import Sequence
 from statistics import fmean
 
-from forkwise.configs.load import to_yaml
 from forkwise.data.problems import Turn
 from forkwise.data.rollout import Rollout
 from forkwise.evals.bootstrap import compare
 from forkwise.evals.metrics import accuracy_within, by_difficulty, slowest_correct, with_verdicts
 from forkwise.report.html import charts
+from forkwise.report.html.curves import stage_curves
+from forkwise.report.html.document import render_page
 from forkwise.report.html.heatmap import heat_map
-from forkwise.report.html.lanes import lanes
+from forkwise.report.html.lanes import drawing
 from forkwise.report.record import RunRecord, StageRecord
-from forkwise.report.rendering import render_template
+from forkwise.report.samples import recent_groups, tree_history
+from forkwise.report.settings import public_yaml
 
 _TRACES = 16
 _BUDGETS = 200
 _LEVELS = 12  # how many levels of difficulty a chart has room for
-_CURVES = {
-    "sft": {"loss": "Loss"},
-    "grpo": {"accuracy": "Accuracy", "critical_path": "Critical path", "spawn_rate": "Spawn rate"},
-}
 
 
 def report_page(run: RunRecord) -> str:
-    (first, *later), last, pair = run.comparable(), run.stages[-1], run.before_and_after()
-    earliest = {} if first in pair.values() else {first.name: first}
-    budgets = [_budget_chart(earliest | pair)] if with_verdicts(last.rollouts) else []
-    merges = [stage for stage in run.stages if stage.conflicts]
-    script = render_template("viewer.js")
-    return render_template(
+    rules, training = run.config.threads, run.training.items()
+    return render_page(
         "report.html",
         run=run,
-        first=first,
-        last=last,
-        gains={stage.name: compare(stage.rollouts, first.rollouts) for stage in later},
-        curves=[chart for stage in run.stages for chart in _curves(stage)],
-        comparisons=[*budgets, _width_chart(pair)],
-        heat_maps={stage.name: heat_map(stage.conflicts) for stage in merges},
-        traces=[
-            {title: stage.rollouts[index] for title, stage in reversed(pair.items())}
-            for index in pick_varied(last.rollouts, _TRACES)
-        ],
-        lanes=lanes,
-        settings=to_yaml(run.config),
-        size=(charts.WIDTH, charts.HEIGHT),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        curves={name: stage_curves(stage) for name, stage in training},
+        histories={name: tree_history(stage, rules) for name, stage in training},
+        groups={name: recent_groups(stage, rules) for name, stage in training},
+        heat_maps={each.name: heat_map(each.conflicts) for each in run.stages if each.conflicts},
+        draw=drawing,
+        settings=public_yaml(run.config),
+        **(_evaluations(run) if run.stages else {}),
     )
+
+
+def _evaluations(run: RunRecord) -> dict[str, object]:
+    """Compute what the page shows of the test problems."""
+    (first, *later), last, pair = run.comparable(), run.stages[-1], run.before_and_after()
+    earliest = {} if any(first is stage for stage in pair.values()) else {first.name: first}
+    budgets = [_budget_chart(earliest | pair)] if with_verdicts(last.outlines) else []
+    return {
+        "first": first,
+        "last": last,
+        "gains": {stage.name: compare(stage.outlines, first.outlines) for stage in later},
+        "comparisons": [*budgets, _width_chart(pair)],
+        "traces": [
+            {title: stage.rollouts[index] for title, stage in reversed(pair.items())}
+            for index in pick_varied(last.outlines, _TRACES)
+        ],
+    }
 
 
 def pick_varied(rollouts: Sequence[Rollout], count: int) -> list[int]:
@@ -66,32 +67,19 @@ def _widest(rollout: Rollout) -> int:
     return max(rollout.response.widths, default=0)
 
 
-def _curves(stage: StageRecord) -> list[charts.Chart]:
-    return [
-        charts.line_chart(
-            f"{stage.name}: {title.lower()}",
-            "step",
-            {title: charts.downsample([(row["step"], row[key]) for row in stage.metrics])},
-            share=key in ("accuracy", "spawn_rate"),
-        )
-        for key, title in _CURVES.get(stage.summary["kind"], {}).items()
-        if stage.metrics
-    ]
-
-
 def _budget_chart(stages: dict[str, StageRecord]) -> charts.Chart:
-    slowest = slowest_correct(rollout for stage in stages.values() for rollout in stage.rollouts)
+    slowest = slowest_correct(rollout for stage in stages.values() for rollout in stage.outlines)
     budgets = [slowest * n / _BUDGETS for n in range(_BUDGETS + 1)]
-    series = {
-        title: [(budget, accuracy_within(stage.rollouts, budget)) for budget in budgets]
-        for title, stage in stages.items()
-    }
+    lines = [
+        charts.Line(title, [(b, accuracy_within(stage.outlines, b)) for b in budgets], f"s{n} d{n}")
+        for n, (title, stage) in zip(reversed(range(len(stages))), stages.items(), strict=True)
+    ]
     title = "Accuracy within a latency budget"
-    return charts.line_chart(title, "budget, in decoding steps", series, share=True)
+    return charts.line_chart(title, "budget, in decoding steps", lines, share=True)
 
 
 def _width_chart(stages: dict[str, StageRecord]) -> charts.Chart:
-    groups = {title: by_difficulty(stage.rollouts) for title, stage in stages.items()}
+    groups = {title: by_difficulty(stage.outlines) for title, stage in stages.items()}
     all_levels = [*next(iter(groups.values()))]
     levels, axis = all_levels[:_LEVELS], "difficulty"
     if all_levels != levels:

@@ -1,5 +1,6 @@
-const chooser = document.getElementById("problem");
-const problems = document.querySelectorAll(".problem");
-const show = () => problems.forEach((problem, at) => (problem.hidden = at !== chooser.selectedIndex));
-chooser.addEventListener("change", show);
-show();
+for (const chooser of document.querySelectorAll("select")) {
+  const problems = chooser.closest("section").querySelectorAll(".problem");
+  const show = () => problems.forEach((problem, at) => (problem.hidden = at !== chooser.selectedIndex));
+  chooser.addEventListener("change", show);
+  show();
+}
