@@ -19,7 +19,7 @@ from forkwise.launch.inputs.sources import Source
 from forkwise.tasks.held_out import HeldOut, digest_of
 from forkwise.tasks.registry import load_task
 from forkwise.tasks.synthesis.synthesize import Synthesis, synthesize, thin_sequential
-from forkwise.tasks.synthesis.teacher import rewrite
+from forkwise.tasks.synthesis.teacher.rewriting import rewrite
 from forkwise.tasks.task import Task
 
 
@@ -100,7 +100,7 @@ def _synthesize(
     stage = config.stages[name]
     assert isinstance(stage, SftStage)
     settings = config.tasks_of(name)[label]
-    load = partial(load_task, settings.name, settings.options)
+    load = partial(load_task, settings.name, settings.options, config.reward)
     if stage.traces == "task":
         made = synthesize(task, pool, stage.spawn_share, config.threads, rng, load)
     else:

@@ -11,7 +11,7 @@ from forkwise.data.problems import Problem
 from forkwise.tasks.builtin.maths import Maths
 from forkwise.tasks.splits import ProblemSource, Split, split_of
 from forkwise.tasks.synthesis.synthesize import synthesize
-from forkwise.tasks.synthesis.teacher import _assignment
+from forkwise.tasks.synthesis.teacher.rewriting import _assignment
 
 POEM = "The rain is on the roof tonight, and all is still."
 

@@ -20,8 +20,14 @@ from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
 from forkwise.errors import UserError
 from forkwise.tasks.synthesis.synthesize import read_trace
-from forkwise.tasks.synthesis.teacher import Dropped, edit_share, instructions, rewrite, verify
-from forkwise.tasks.synthesis.teacher_cache import TeacherReply
+from forkwise.tasks.synthesis.teacher.cache import TeacherReply
+from forkwise.tasks.synthesis.teacher.rewriting import (
+    Dropped,
+    edit_share,
+    instructions,
+    rewrite,
+    verify,
+)
 from tests.tasks.synthesis.mock_teacher import (
     Response,
     TeacherServer,

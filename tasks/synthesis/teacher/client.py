@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from forkwise.configs.schema import Teacher
 from forkwise.engine.remote.client import EXAMPLE, Connection
 from forkwise.errors import UserError
-from forkwise.tasks.synthesis.teacher_cache import ReplyCache, TeacherReply
+from forkwise.tasks.synthesis.teacher.cache import ReplyCache, TeacherReply
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI, RetryEvent

@@ -16,7 +16,7 @@ from forkwise.data.trace import Fork, Tag, Thread, depth, forks, widths
 from forkwise.data.vocabulary import CHARACTERS
 from forkwise.errors import UserError
 from forkwise.tasks.synthesis.synthesize import Synthesis, is_solved, read_trace
-from forkwise.tasks.synthesis.teacher_client import Outcome, Refusal, TeacherClient, TeacherRequest
+from forkwise.tasks.synthesis.teacher.client import Outcome, Refusal, TeacherClient, TeacherRequest
 from forkwise.tasks.task import Task
 
 NO_THREADS = "NO_THREADS"
