@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from copy import copy, deepcopy
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from random import Random
 from typing import Any, Self
@@ -10,15 +10,16 @@ from typing import Any, Self
 from transformers import PreTrainedModel
 
 from forkwise.configs.schema import InferenceConfig
+from forkwise.configs.validate import check_values
 from forkwise.data.problems import Problem
 from forkwise.data.response import Prompt, Response, build_response, turns_of
 from forkwise.data.trace import Ids, Thread, Trace
 from forkwise.engine.decoder import Decoder, RequestError
-from forkwise.engine.episode import Episode, FixedFork, Sampling, sampling_temperature
+from forkwise.engine.episode import FixedFork, Sampling, sampling_temperature
 from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.engine.remote.decoder import RemoteDecoder
 from forkwise.engine.scheduler import Scheduler
-from forkwise.errors import UserError
+from forkwise.errors import UserError, suggest
 from forkwise.models.context import check_prompts, context_length
 from forkwise.models.load import load_model, load_model_config, load_vocabulary
 from forkwise.models.metadata import read_metadata
@@ -145,16 +146,14 @@ class Reasoner:
         self, questions: Questions, batch_size: int | None, watch: Watch | None
     ) -> Iterator[Answer]:
         scheduler = self.scheduler(decoder := self._take_decoder())
-        waiting = {index: scheduler.prepare(*question) for index, question in questions.items()}
-        episodes = list(waiting.values())
+        indices = {scheduler.prepare(*question): index for index, question in questions.items()}
+        first = next(iter(indices), None)
         try:
-            for done in scheduler.steps(episodes, batch_size):
-                if watch:
-                    watch(lambda: scheduler.so_far(episodes[0].root))
-                if done > len(episodes) - len(waiting):
-                    for index in [index for index, episode in waiting.items() if episode.status]:
-                        episode = waiting.pop(index)
-                        yield index, episode.trace(), episode.seconds
+            for ended in scheduler.steps(indices, batch_size):
+                if watch and first:
+                    watch(lambda: scheduler.so_far(first.root))
+                for episode in ended:
+                    yield indices.pop(episode), episode.trace(), episode.seconds
         except RequestError:
             scheduler.cancel_all()
             raise
@@ -166,10 +165,6 @@ class Reasoner:
             raise UserError("threads.join=cache joins KV caches, which a server cannot do")
         decoder = decoder or self._take_decoder()
         return Scheduler(decoder, self.vocabulary, rules, workers=workers, mask_limits=True)
-
-    def response(self, question: Prompt, episode: Episode) -> Response:
-        hardware = self.inference.latency
-        return build_response(question, episode.trace(), self.vocabulary, hardware, episode.seconds)
 
     def _load(self) -> None:
         dtype = compute_dtype(self.inference.engine)
@@ -212,4 +207,11 @@ def _overridden(
         from forkwise.configs.load import override  # the engine itself runs without OmegaConf
 
         inference = override(inference, settings)
+    for name, section in sections.items():
+        if name not in vars(inference):
+            raise UserError(f"'{name}' is no section of settings. {suggest(name, vars(inference))}")
+        if not isinstance(section, kind := type(getattr(inference, name))):
+            raise UserError(f"{name} must be a {kind.__name__}, not {section!r}")
+        if is_dataclass(section):
+            check_values(section, f"{name}.")
     return replace(inference, **sections)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -59,22 +59,25 @@ class Scheduler:
         root = ThreadState(ThreadBuilder(self._vocabulary, self._rules), sampling.seed, budget)
         return Episode(next(self._numbers), prompt, sampling, root)
 
-    def steps(self, episodes: Sequence[Episode], at_once: int | None = None) -> Iterator[int]:
-        """Run episodes, yielding after each step how many have ended. Equal prompts share KV.
+    def steps(
+        self, episodes: Iterable[Episode], at_once: int | None = None
+    ) -> Iterator[list[Episode]]:
+        """Run episodes, yielding after each step those that it ended. Equal prompts share KV.
 
         At most `at_once` episodes are under way, and the next starts as soon as one has ended.
         """
-        last_use = {episode.prompt: episode for episode in episodes}
         queue, live = deque(episodes), set[Episode]()
+        last_use = {episode.prompt: episode.number for episode in queue}
         while queue or live:
+            ended: set[Episode] = set()
             while queue and len(live) != at_once:
                 episode = queue.popleft()
-                self.start(episode, keep_prompt=last_use[episode.prompt] is not episode)
-                if episode.status is None:
-                    live.add(episode)
+                self.start(episode, keep_prompt=last_use[episode.prompt] != episode.number)
+                (ended if episode.status else live).add(episode)
             if live:
-                live -= self.advance()
-            yield len(episodes) - len(queue) - len(live)
+                ended |= self.advance()
+                live -= ended
+            yield sorted(ended, key=lambda episode: episode.number)
 
     def start(self, episode: Episode, *, keep_prompt: bool = False) -> None:
         prompt, root = episode.prompt, episode.root
@@ -133,6 +136,10 @@ class Scheduler:
             parts = (*parts[:-1], replace(fork, children=tuple(map(self.so_far, thread.children))))
         elif thread.context is not None:
             pending = thread.paid_for(self._decoder.peek(thread.context))
+            if pending.ids and (inserted := thread.builder.inserted):
+                parts = (*parts, Span(inserted, sampled=False))
+            elif parts and isinstance(last := parts[-1], Span):  # a character may lie across both
+                parts, pending = parts[:-1], Span(last.ids + pending.ids, sampled=True)
             parts = (*parts, pending) if pending.ids else parts
         return Thread(parts, written.end)
 

@@ -3,11 +3,14 @@
 import re
 
 # Both ends of a think block, as model families and public trace sets spell them.
-_THINK_TAG = re.compile(
-    r"(?P<opens><(?:seed:)?think(?:ing)?>|\[THINK\]|<\|(?:begin_of_thought|START_THINKING)\|>)"
-    r"|</(?:seed:)?think(?:ing)?>|\[/THINK\]|<\|(?:end_of_thought|END_THINKING)\|>",
-    re.IGNORECASE,
+THINK_MARKS = (
+    *((f"<{name}>", f"</{name}>") for name in ("think", "thinking", "seed:think", "seed:thinking")),
+    ("[THINK]", "[/THINK]"),
+    ("<|begin_of_thought|>", "<|end_of_thought|>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
 )
+_OPENS, _CLOSES = ("|".join(map(re.escape, marks)) for marks in zip(*THINK_MARKS, strict=True))
+_THINK_TAG = re.compile(f"(?P<opens>{_OPENS})|{_CLOSES}", re.IGNORECASE)
 _CHANNEL = "<|channel|>"
 _FINAL_HEADER = re.compile(r"\s*final\b.{0,40}?<\|message\|>")
 _MESSAGE_END = re.compile(r"<\|(?:end|return|call|start)\|>")

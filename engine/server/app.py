@@ -12,11 +12,11 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException as AnyHttpError
 from starlette.requests import ClientDisconnect
 
-from forkwise.data.response import Response, Row
+from forkwise.data.response import Row
 from forkwise.engine.decoder import RequestError
 from forkwise.engine.server import connections
 from forkwise.engine.server.protocol import ChatRequest, ChatResponse, error_body
-from forkwise.engine.server.service import Event, PendingRequest, QueueFull, Service
+from forkwise.engine.server.service import Choice, Event, PendingRequest, QueueFull, Service
 from forkwise.errors import UserError
 
 _CLIENT_CLOSED = 499  # an HTTP status that no client is left to read
@@ -55,20 +55,24 @@ def chat_app(service: Service, name: str, key: str | None, max_bytes: int) -> Fa
             with suppress(RuntimeError):  # the server has shut down
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        pending = PendingRequest(chat.turns(), chat.sampling(), notify, bool(chat.stream))
+        samplings = chat.samplings()
+        pending = PendingRequest(chat.turns(), samplings, chat.stops(), notify, bool(chat.stream))
         try:
             service.submit(pending)
         except QueueFull:
             raise HTTPException(429, "the queue is full", {"Retry-After": "1"}) from None
+        except UserError as error:
+            raise _http_error(error) from None
         watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, pending)))
         watcher.add_done_callback(watchers.discard)
-        first = await events.get()
-        if not isinstance(first, str | Response):
-            raise _http_error(first)
-        if isinstance(first, Response) and not chat.stream:
-            return JSONResponse(ChatResponse(name).completion(first))
+        reply = ChatResponse(name, len(samplings))
+        if not chat.stream:
+            while not reply.is_complete():
+                reply.add(await _next_choice(events))
+            return JSONResponse(reply.completion())
+        first = await _next_choice(events)  # until then, a fault can still set the HTTP status
         include_usage = bool(chat.stream_options and chat.stream_options.include_usage)
-        lines = _server_sent_events(_chunks(ChatResponse(name), first, events, include_usage))
+        lines = _server_sent_events(_chunks(reply, first, events, include_usage))
         return StreamingResponse(lines, media_type="text/event-stream")
 
     return app
@@ -104,6 +108,12 @@ async def _cancel_when_gone(request: Request, pending: PendingRequest) -> None:
     pending.cancelled = True
 
 
+async def _next_choice(events: asyncio.Queue[Event]) -> Choice:
+    if not isinstance(event := await events.get(), Choice):
+        raise _http_error(event)
+    return event
+
+
 def _http_error(event: Exception | None) -> HTTPException:
     if event is None:
         return HTTPException(_CLIENT_CLOSED, "the client has left")
@@ -114,17 +124,12 @@ def _http_error(event: Exception | None) -> HTTPException:
 async def _chunks(
     reply: ChatResponse, event: Event, events: asyncio.Queue[Event], include_usage: bool
 ) -> AsyncIterator[Row]:
-    yield reply.chunk({"role": "assistant", "content": ""})
-    sent = 0
-    while isinstance(event, str | Response):
-        text = event if isinstance(event, str) else event.text
-        if len(text) > sent:
-            yield reply.chunk({"content": text[sent:]})
-            sent = len(text)
-        if isinstance(event, Response):
-            yield reply.chunk({}, event)
+    while isinstance(event, Choice):
+        for chunk in reply.add(event):
+            yield chunk
+        if reply.is_complete():
             if include_usage:
-                yield reply.usage_chunk(event)
+                yield reply.usage_chunk()
             return
         event = await events.get()
     error = _http_error(event)

@@ -1,7 +1,6 @@
 """What each rank does while a run samples on vLLM outside GRPO: answer its share of each job."""
 
 import time
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -12,7 +11,6 @@ from typing import Any
 import torch.distributed as dist
 
 from forkwise.configs.schema import InferenceConfig
-from forkwise.engine.episode import Episode
 from forkwise.engine.reasoner import Answer, Questions
 from forkwise.engine.remote.decoder import Backend, RemoteDecoder
 from forkwise.engine.scheduler import Scheduler
@@ -71,16 +69,9 @@ def _answers(job: SamplingJob, backend: Backend, context: int) -> Iterator[list[
     never_sampled = vocabulary.never_sampled(config.get_text_config().vocab_size)
     decoder, workers = RemoteDecoder(backend, context, never_sampled), inference.latency.workers
     scheduler = Scheduler(decoder, vocabulary, inference.threads, workers=workers, mask_limits=True)
-    queue, live = deque(job.questions.items()), dict[Episode, int]()
-    while queue or live:
-        if queue and len(live) != job.at_once:
-            index, question = queue.popleft()
-            live[episode := scheduler.prepare(*question)] = index
-            scheduler.start(episode)
-            ended = {episode} if episode.status else set()
-        else:
-            ended = scheduler.advance()
-        yield [(live.pop(episode), episode.trace(), episode.seconds) for episode in ended]
+    indices = {scheduler.prepare(*question): index for index, question in job.questions.items()}
+    for ended in scheduler.steps(indices, job.at_once):
+        yield [(indices.pop(episode), episode.trace(), episode.seconds) for episode in ended]
 
 
 def _report(steps: Iterator[list[Answer]], pipe: Connection, world: World, group: Any) -> None:

@@ -157,6 +157,77 @@ def test_a_full_queue_refuses_at_once(smoke, rows, steps):
         ]
 
 
+def test_each_of_n_answers_takes_a_place_in_the_queue(smoke, rows, steps):
+    question = rows[0]["question"]
+    with (
+        serving(smoke / "model", at_once=2, queue=2) as (client, service),
+        ThreadPoolExecutor() as pool,
+    ):
+        with pytest.raises(openai.BadRequestError, match="takes 4 answers at most"):
+            ask(client, question, n=5)
+        with ask(client, question, n=4, stream=True):
+            assert service.load() == {"active": 2, "waiting": 2, "threads": 2}
+        until(lambda: service.load() == {"active": 0, "waiting": 0, "threads": 0})
+        cache = service._scheduler._decoder.cache
+        assert cache.room() == cache.capacity
+        taken = pool.submit(ask, client, question, n=3, temperature=0)
+        until(lambda: service.load() == {"active": 2, "waiting": 1, "threads": 2})
+        with pytest.raises(openai.RateLimitError):
+            ask(client, question, n=2)
+        steps.release(10**6)
+        assert [c.message.content for c in taken.result().choices] == [rows[0]["text"]] * 3
+
+
+def test_n_answers_differ_follow_the_seed_and_add_up_whole_or_streamed(client, rows):
+    def answers(**options):
+        return ask(client, rows[0]["question"], temperature=2, **options)
+
+    whole = answers(n=4, seed=7)
+    texts = [choice.message.content for choice in whole.choices]
+    assert [choice.index for choice in whole.choices] == [0, 1, 2, 3]
+    assert len({*texts, *(choice.message.content for choice in answers(n=4, seed=8).choices)}) == 8
+    alone = answers(seed=7)
+    assert (alone.choices[0], alone.forkwise) == (whole.choices[0], whole.forkwise)
+    assert whole.usage.prompt_tokens == alone.usage.prompt_tokens
+    assert whole.usage.completion_tokens == sum(c.forkwise["total_tokens"] for c in whole.choices)
+
+    *chunks, last = answers(n=4, seed=7, stream=True, stream_options={"include_usage": True})
+    assert last.usage == whole.usage
+    for choice in whole.choices:
+        own = [chunk for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert streamed(own) == choice.message.content
+        assert own[0].choices[0].delta.role == "assistant"
+        reasons = [chunk.choices[0].finish_reason for chunk in own]
+        assert reasons == [None] * (len(own) - 1) + [choice.finish_reason]
+        assert own[-1].forkwise == choice.forkwise
+
+
+@pytest.mark.parametrize(
+    ("given", "used"),
+    [
+        ({}, (0, 1, 0)),
+        ({"top_p": 1, "top_k": -1, "n": 1, "stop": ""}, (0, 1, 0)),
+        ({"top_p": None, "top_k": 0, "n": None, "stop": None, "min_p": 0.1}, (0, 1, 0)),
+        ({"top_p": 0.95, "top_k": 20, "temperature": 0.6}, (0.6, 0.95, 20)),
+        ({"top_p": 0, "temperature": 0}, (0, 1e-6, 0)),
+        ({"top_p": 0.95}, (1, 0.95, 0)),
+        ({"top_k": 20}, (1, 1, 20)),
+        ({"n": 2}, (1, 1, 0)),
+    ],
+    ids=range(8),
+)
+def test_every_thread_is_sampled_as_the_request_says(client, rows, monkeypatch, given, used):
+    seen, submit = set(), LocalDecoder.submit
+
+    def noting(decoder, context, request):
+        seen.add((request.temperature, request.top_p, request.top_k))
+        submit(decoder, context, request)
+
+    monkeypatch.setattr(LocalDecoder, "submit", noting)
+    ask(client, rows[0]["question"], seed=0, extra_body=given)
+    assert seen == {used}
+
+
 def test_a_failed_step_is_an_error_and_the_server_goes_on(client, rows, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(LocalDecoder, "advance", lambda self: 1 / 0)
@@ -173,13 +244,18 @@ def test_a_failed_step_is_an_error_and_the_server_goes_on(client, rows, monkeypa
         ("? " * 200, {"stream": True}, 400, "the context has 128"),
         ("? " * 2000, {}, 400, "far too long"),
         (" ", {}, 400, "not empty"),
-        ("q", {"top_p": 0.5, "temperature": 1}, 400, "top_p is not supported"),
-        ("q", {"n": 2}, 400, "n is not supported"),
-        ("q", {"stop": ["x"]}, 400, "stop is not supported"),
+        ("q", {"extra_body": {"min_p": 0.1}, "top_p": 0.9}, 400, "min_p is not supported"),
+        ("q", {"top_p": 1.5}, 400, "top_p: "),
+        ("q", {"extra_body": {"top_k": -2}}, 400, "top_k: "),
+        ("q", {"n": 0}, 400, "n: "),
+        ("q", {"n": 10**9}, 400, "n: .* 128"),
+        ("q", {"stop": [1]}, 400, "stop.0: "),
+        ("q", {"stop": "x" * 257}, 400, "stop.0: .* 256"),
+        ("q", {"stop": ["x"] * 33}, 400, "stop: .* 32"),
         ("q", {"temperature": -1}, 400, "temperature"),
         (None, {}, 400, "messages.0.content"),
     ],
-    ids=range(10),
+    ids=range(15),
 )
 def test_a_bad_request_is_named(client, question, options, status, cause):
     with pytest.raises(openai.APIStatusError, match=cause) as refused:

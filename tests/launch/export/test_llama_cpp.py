@@ -15,6 +15,7 @@ from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.models.gguf import check_gguf, write_gguf
 from forkwise.models.init import add_tag_tokens
 from tests.commands import needs_llama, read_rows
+from tests.engine.local.test_filters import warped
 from tests.engine.server import test_serve
 from tests.support import GROUPED, plain_model, vocabulary
 
@@ -44,6 +45,25 @@ def test_an_export_spawns_there_and_gives_the_local_answers(run, tmp_path, forkw
         with test_serve.serving(model, f"server.url={server.url}", remote[-1]) as (client, _):
             chunks = test_serve.ask(client, local[1]["question"], stream=True)
             assert test_serve.streamed(chunks) == local[1]["text"]
+
+
+@needs_llama
+def test_top_p_cuts_the_distribution_after_the_temperature_there(tmp_path, monkeypatch):
+    model, words = plain_model("llama"), vocabulary()
+    model.config.save_pretrained(tmp_path)
+    words.tokenizer.save_pretrained(tmp_path)
+    write_gguf(model, words, tmp_path / "model.gguf")
+    logits = model(torch.tensor([words.prompt("q")])).logits[0, -1].detach()
+    logits[words.never_sampled(len(logits))] = -torch.inf
+    with serving(tmp_path / "model.gguf", *EXACT) as server:
+        monkeypatch.setenv("KEY", server.key)
+        settings = f"server.url={server.url}", "server.key_variable=KEY", "threads.max_tokens=1"
+        reasoner = Reasoner(tmp_path, *settings)
+        for temperature, top_k, top_p in [(0.5, 0, 0.7), (2.0, 6, 0.6)]:
+            sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+            responses = reasoner.generate_batch(["q"] * 100, **sampling)
+            drawn = {response.trace.root.parts[0].ids[0] for response in responses}
+            assert drawn == {*warped(logits, temperature, top_k, top_p).nonzero()[:, 0].tolist()}
 
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0}
