@@ -24,6 +24,7 @@ class Problem:
     fault: str = ""  # why the row's trace could not be imported, if it could not
     # The row's cells as JSON values, by lower-case name, but for those that `text` was made of.
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    is_chat: bool = field(default=False, compare=False, repr=False)  # its row held messages
 
     def turns(self) -> tuple[Turn, ...]:
         """The whole conversation that the model is to continue."""

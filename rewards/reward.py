@@ -1,9 +1,10 @@
 """The reward, which weighs correctness against latency within a group of rollouts.
 
-A user's `reward.function` gets this reward and may replace it, in `rl/rollouts.py`.
+A user's `reward.function` gets this reward and may replace it, in `rewards/own.py`.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean, mean
 
 from forkwise.configs.schema import Reward
@@ -37,3 +38,10 @@ def group_advantages(rewards: Sequence[float]) -> list[float]:
     """
     centre = mean(rewards)  # exact, so that equal rewards give exact zeros
     return [reward - centre for reward in rewards]
+
+
+def with_advantages(group: Sequence[Rollout]) -> list[Rollout]:
+    """Give the rollouts of one prompt their advantages. Those with no score are left out."""
+    rewards = [rollout.reward for rollout in group if not rollout.unscored]
+    advantages = iter(group_advantages(rewards) if rewards else ())
+    return [replace(r, advantage=0.0 if r.unscored else next(advantages)) for r in group]

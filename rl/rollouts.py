@@ -1,10 +1,11 @@
 """The rollouts of one GRPO step: sampled on each rank, and rewarded across all ranks."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from random import Random
 from statistics import fmean, stdev
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from forkwise.configs.schema import GrpoStage
 from forkwise.data.checks import has_duplicate_threads, has_empty_thread
@@ -15,12 +16,14 @@ from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Decoder
 from forkwise.engine.scheduler import Scheduler
 from forkwise.rewards.own import OwnReward
-from forkwise.rewards.reward import group_advantages, group_rewards
+from forkwise.rewards.reward import group_rewards, with_advantages
 from forkwise.rl.distributed.world import World
 from forkwise.rl.spec import StageSpec
-from forkwise.tasks.task import Task, judge_response
+from forkwise.tasks.task import Task, check_judged, judge_all
 
 Item = TypeVar("Item")
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class RolloutWorker:
     vocabulary: ModelVocabulary
     world: World
     own_reward: OwnReward | None = None
+
+    def __post_init__(self) -> None:
+        if self.own_reward:
+            self.own_reward.prepare(self.spec.problems)
 
     @property
     def stage(self) -> GrpoStage:
@@ -52,33 +59,47 @@ class RolloutWorker:
         workers = spec.latency.workers
         scheduler = Scheduler(decoder, vocabulary, spec.threads, workers=workers, mask_limits=False)
         traces = scheduler.run([prompts[problem.turns()] for problem in problems], seeds=seeds)
-        return [
-            judge_response(self.task, p, build_response(p.turns(), trace, vocabulary, spec.latency))
-            for p, trace in zip(problems, traces, strict=True)
+        responses = [
+            build_response(problem.turns(), trace, vocabulary, spec.latency)
+            for problem, trace in zip(problems, traces, strict=True)
         ]
+        return judge_all(self.task, problems, responses, strict=False)
 
-    def reward(self, own: Sequence[Rollout]) -> list[Rollout]:
-        """Gather every rank's rollouts, and give each its reward and advantage."""
+    def reward(self, own: Sequence[Rollout], trainer_state: Any = None) -> list[Rollout]:
+        """Gather every rank's rollouts, and give each its reward and advantage.
+
+        One that is `unscored` has no advantage, and no part in its group's mean.
+        """
         self.world.wait()
-        rollouts = self._gather(own)
+        rollouts, size = self._gather(own), self.stage.rollouts
+        if any(rollout.unscored for rollout in rollouts):
+            check_judged(rollouts)
         rewards = [r for g in self._groups(rollouts) for r in group_rewards(g, self.spec.reward)]
+        rollouts = [replace(r, sample=n % size, reward=rewards[n]) for n, r in enumerate(rollouts)]
         if self.own_reward:
-            pairs = zip(own, self._own_share(rewards), strict=True)
-            rewards = self._gather([self.own_reward(r.response, r.problem, x) for r, x in pairs])
-        advantages = [a for group in self._groups(rewards) for a in group_advantages(group)]
-        return [
-            replace(r, sample=n % self.stage.rollouts, reward=rewards[n], advantage=advantages[n])
-            for n, r in enumerate(rollouts)
-        ]
+            rollouts = self.own_reward(rollouts, size, self.world, trainer_state)
+        if (unscored := [r.unscored for r in rollouts if r.unscored]) and self.world.rank == 0:
+            message = "%s. %d of the step's %d rollouts have no score, and are not trained on."
+            _log.warning(message, unscored[0], len(unscored), len(rollouts))
+        return [rollout for group in self._groups(rollouts) for rollout in with_advantages(group)]
 
     def metrics(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
         """Compute the metrics that a step logs of its rewarded rollouts. This is a collective."""
         rows = self._gather([_metrics(r, self.vocabulary) for r in self._own_share(rollouts)])
         groups = self._groups([rollout.advantage for rollout in rollouts])
+        scored = [rollout for rollout in rollouts if not rollout.unscored]
+        rewards = [rollout.reward for rollout in scored]
+        parts = sorted({name for rollout in scored for name in rollout.reward_parts})
         return {
+            **(self.own_reward.logged if self.own_reward else {}),
+            "reward": fmean(rewards or [0]),
+            "accuracy": fmean([r.correct for r in rollouts if r.correct is not None] or [0]),
             **{name: fmean(row[name] for row in rows) for name in rows[0]},
-            "reward_std": stdev(rollout.reward for rollout in rollouts),
+            "reward_std": stdev(rewards) if len(rewards) > 1 else 0.0,
             "frac_reward_zero_std": fmean(not any(advantages) for advantages in groups),
+            "unscored_rate": 1 - len(scored) / len(rollouts),
+            # A missing part counts as 0, so that the means add up as the parts do.
+            **{f"reward/{n}": fmean(r.reward_parts.get(n, 0) for r in scored) for n in parts},
         }
 
     def _own_share(self, items: Sequence[Item]) -> Sequence[Item]:
@@ -97,8 +118,6 @@ def _metrics(rollout: Rollout, vocabulary: ModelVocabulary) -> dict[str, float]:
     response = rollout.response
     found = forks(response.trace.root)
     return {
-        "reward": rollout.reward,
-        "accuracy": bool(rollout.correct),
         "latency": response.latency,
         "critical_path": response.critical_path,
         "total_tokens": response.total_tokens,

@@ -3,26 +3,26 @@
 import importlib
 import importlib.util
 import inspect
-import math
+import json
 import sys
-import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from random import Random
 from types import ModuleType
-from typing import Any, SupportsFloat
+from typing import Any
 
 from forkwise.configs.schema import Reward, Threads
 from forkwise.data.answers.reply import reply_of
 from forkwise.data.problems import Problem, Turn
-from forkwise.data.response import Response
 from forkwise.errors import UserError
-from forkwise.rewards.own import OwnReward
+from forkwise.rewards.calls import Call, Caller, Failure, check_failures, describe, one_for_each
+from forkwise.rewards.own import OwnReward, RewardFunction
 from forkwise.tasks.task import ProceduralTask, Task, judge_reply, reader_of
 
-_METHODS = ("draw", "trace", "is_correct", "final_answer", "read")
+_METHODS = ("draw", "trace", "final_answer", "read")
 _NOT_ASYNC = "must not be async; make it a plain function that calls asyncio.run"
 
 
@@ -39,20 +39,7 @@ def import_named(name: str) -> Any:
 def load_reward(name: str, limits: Reward | None = None) -> OwnReward:
     if ":" not in name:
         raise UserError(f"reward.function is named file.py:function, not '{name}'")
-    function = import_named(name)
-    if inspect.iscoroutinefunction(function):
-        raise UserError(f"the reward '{name}' {_NOT_ASYNC}")
-    with blamed(name, "taking (response, problem, default)"):
-        inspect.signature(function).bind(None, None, None)
-
-    def guarded(response: Response, problem: Problem, default: float) -> float:
-        with blamed(name, f"rewarding {problem.place()}"):
-            reward = _plain(function(response, problem, default))
-            if isinstance(reward, SupportsFloat) and math.isfinite(reward):
-                return float(reward)
-            raise TypeError(f"it must return a finite number, not {reward!r:.60}")
-
-    return guarded
+    return OwnReward([RewardFunction(name, import_named(name), limits or Reward())])
 
 
 def guard_task(name: str, task: object, limits: Reward | None = None) -> Task:
@@ -62,7 +49,8 @@ def guard_task(name: str, task: object, limits: Reward | None = None) -> Task:
     for method in _METHODS:
         if inspect.iscoroutinefunction(getattr(task, method, None)):
             raise UserError(f"the method {method} of the task '{name}' {_NOT_ASYNC}")
-    return (_GuardedProcedural if isinstance(task, ProceduralTask) else _Guarded)(name, task)
+    guarded = _GuardedProcedural if isinstance(task, ProceduralTask) else _Guarded
+    return guarded(name, task, limits or Reward())
 
 
 @contextmanager
@@ -73,19 +61,16 @@ def blamed(name: str, action: str) -> Iterator[None]:
     except (UserError, KeyboardInterrupt):
         raise
     except BaseException as error:  # sys.exit(0) would end an unfinished run as a success
-        *_, frame = (  # W&B puts a function of its own in place of sys.exit
-            frame for frame in traceback.extract_tb(error.__traceback__) if frame.name != "exit"
-        )
-        ours = frame.filename == __file__ or frame.filename.startswith("<")
-        place = "" if ours else f" ({frame.filename}, line {frame.lineno})"
-        cause = f"{type(error).__name__}: {error}{place}"
-        raise UserError(f"'{name}' failed in {action}: {cause}") from error
+        raise UserError(describe(name, action, error)) from error
 
 
 class _Guarded:
-    def __init__(self, name: str, task: Any) -> None:
+    def __init__(self, name: str, task: Any, limits: Reward) -> None:
         self._name = name
         self._task = task
+        self._checker = Caller(name, task.is_correct, limits)
+        parameters = inspect.signature(task.is_correct).parameters
+        self._takes_batch = parameters.keys() >= {"responses", "problems"}
         if hasattr(task, "final_answer"):
             self.final_answer = self._final_answer
 
@@ -94,12 +79,43 @@ class _Guarded:
             return _text(self._task.trace(problem, rng, limits))
 
     def is_correct(self, response: str, problem: Problem) -> bool:
-        with blamed(self._name, f"is_correct, on the response {response[-60:]!r}"):
-            verdict = _plain(judge_reply(self._task, problem, response))
-            # bool() would take a score of 0.05, NaN or (False, "why") for a right answer.
-            if isinstance(verdict, int | float) and verdict in (0, 1):
-                return bool(verdict)
-            raise TypeError(f"it must return True or False, not {verdict!r:.60}")
+        return judge_reply(self, problem, response)
+
+    @property
+    def judges_side_by_side(self) -> bool:
+        return self._takes_batch or self._checker.width > 1
+
+    def judge_together(
+        self, replies: Sequence[tuple[str, Problem]], *, strict: bool
+    ) -> list[bool | Failure]:
+        """Judge replies side by side, or in batches of `reward.concurrency`."""
+        caller, verdicts = self._checker, list[bool | Failure]()
+        size = caller.limits.concurrency if self._takes_batch else max(len(replies), 1)
+        for start in range(0, len(replies), size):
+            piece = replies[start : start + size]
+            if self._takes_batch:
+                call_for = partial(self._call_on_batch, piece)
+                verdicts += caller.run_batch(call_for, len(piece), 1, strict=strict)
+            else:
+                verdicts += caller.run([self._call_on_one(*pair) for pair in piece], strict=strict)
+            if strict:
+                failures = [each.message for each in verdicts[start:] if isinstance(each, Failure)]
+                check_failures(failures, len(verdicts), strict=True)
+        return verdicts
+
+    def _call_on_one(self, reply: str, problem: Problem) -> Call[bool]:
+        invoke = partial(self._checker.function, reply, problem)
+        return Call(f"is_correct, on the response {reply[-60:]!r}", invoke, _verdict)
+
+    def _call_on_batch(
+        self, replies: Sequence[tuple[str, Problem]], part: range
+    ) -> Call[list[bool]]:
+        texts, problems = zip(*replies[part.start : part.stop], strict=True)
+        return Call(
+            f"is_correct, on a batch that starts with {texts[0][-60:]!r}",
+            partial(self._checker.function, responses=[*texts], problems=[*problems]),
+            lambda result: [*map(_verdict, one_for_each(result, len(part)))],
+        )
 
     def _final_answer(self, response: str) -> str:
         with blamed(self._name, "final_answer"):
@@ -126,6 +142,13 @@ def _plain(result: Any) -> Any:
     return result.item() if hasattr(result, "item") else result
 
 
+def _verdict(result: Any) -> bool:
+    # bool() would take a score of 0.05, NaN or (False, "why") for a right answer.
+    if isinstance(verdict := _plain(result), int | float) and verdict in (0, 1):
+        return bool(verdict)
+    raise TypeError(f"it must return True or False, not {verdict!r:.60}")
+
+
 def _text(result: object) -> str | None:
     if (text := _plain(result)) is None or isinstance(text, str):
         return text
@@ -143,6 +166,8 @@ def _checked(problem: object) -> Problem:
     match problem := _plain(problem):
         case Problem(question=str(), answer=str(), solution=str(), text=str()):
             history = tuple(map(_turn, problem.history))
+            if type(problem) is Problem and problem.columns:  # a run's cache holds it as JSON
+                problem = replace(problem, columns=json.loads(json.dumps(dict(problem.columns))))
             return replace(problem, history=history, difficulty=str(problem.difficulty))
     raise TypeError("it must return a Problem whose question, answer and solution are text")
 

@@ -26,7 +26,10 @@ BUILT_IN: dict[str, type[Task]] = {
 
 
 def load_task(name: str, options: Mapping[str, Any], limits: Reward | None = None) -> Task:
-    """Construct a task, named as a built-in, `file.py:Class` or `module:Class`, from options."""
+    """Construct a task, named as a built-in, `file.py:Class` or `module:Class`, from options.
+
+    A checker that waits keeps to the time-out and the concurrency of `limits`.
+    """
     if name not in BUILT_IN and ":" not in name:
         hint = suggest(name, BUILT_IN)
         raise UserError(f"unknown task '{name}'. {hint} Your own is named file.py:Class.")
@@ -38,6 +41,9 @@ def load_task(name: str, options: Mapping[str, Any], limits: Reward | None = Non
         takes = ", ".join(signature.parameters) or "none: set task.options={}"
         raise UserError(f"task.options: {error}; the task '{name}' takes {takes}") from None
     if name in BUILT_IN:
-        return factory(**options)
+        task = factory(**options)
+        if isinstance(task, Code) and limits:
+            task.concurrency = limits.concurrency
+        return task
     with blamed(name, "its constructor"):
         return guard_task(name, factory(**options), limits)

@@ -9,6 +9,7 @@ from forkwise.configs.schema import Columns
 from forkwise.data.left_out import MAX_LISTED, list_places
 from forkwise.data.loaders.cells import Row, column_name, find, list_columns
 from forkwise.data.loaders.columns import answer_key, difficulty, known_names, read_problem, renamed
+from forkwise.data.loaders.kept_columns import with_columns
 from forkwise.data.loaders.rows import Source, read_rows
 from forkwise.data.problems import Problem, RowReader
 from forkwise.errors import UserError
@@ -28,17 +29,19 @@ def read_problems(
     A row with a response but no gold is kept, for SFT, unless the caller has to score it.
     """
     columns = columns or Columns()
-    rows = _renamed_rows(source, columns)
+    rows = deque(read_rows(source, known_names(columns)))
+    _check_columns([(place, row) for place, row in rows if isinstance(row, dict)], columns)
     count = len(rows)
-    key = answer_key(row for _, row in rows if not isinstance(row, UserError))
+    key = answer_key(renamed(row, columns) for _, row in rows if isinstance(row, dict))
     problems: list[Problem] = []
     noted: dict[str, list[str]] = defaultdict(list)  # the places of each remark
     left_out: dict[str, list[str]] = defaultdict(list)
     while rows:
-        place, row = rows.popleft()  # a problem may hold a copy of its row's text
-        if isinstance(row, UserError):
-            left_out[str(row)].append(place)
+        place, cells = rows.popleft()  # a problem may hold a copy of its row's text
+        if isinstance(cells, UserError):
+            left_out[str(cells)].append(place)
             continue
+        row = renamed(cells, columns)
         notes: list[str] = []
         try:
             from_task = reader(row) if reader else None
@@ -49,7 +52,9 @@ def read_problems(
             left_out[str(error)].append(place)
             continue
         label = problem.difficulty or difficulty(row)
-        problems.append(replace(problem, source=place, difficulty=label))
+        problems.append(
+            replace(with_columns(problem, cells, columns), source=place, difficulty=label)
+        )
         for note in dict.fromkeys(notes):
             noted[note].append(place)
     if not problems:
@@ -59,12 +64,6 @@ def read_problems(
     if dropped := count - len(problems):
         _log.warning("%s: %d of %d rows are left out.", source, dropped, count)
     return problems
-
-
-def _renamed_rows(source: Source, columns: Columns) -> deque[tuple[str, Row | UserError]]:
-    raw = list(read_rows(source, known_names(columns)))
-    _check_columns([(place, row) for place, row in raw if isinstance(row, dict)], columns)
-    return deque((at, renamed(row, columns) if isinstance(row, dict) else row) for at, row in raw)
 
 
 def _check_columns(rows: Sequence[tuple[str, Row]], columns: Columns) -> None:

@@ -86,8 +86,10 @@ class Snapshot:
 
         def fill(folder: Path) -> None:
             for name, problems in plain.items():
+                # Traces are checked by now, so nothing will read their rows' other columns.
+                bare = (replace(problem, columns={}) for problem in problems)
                 with (folder / f"{name}.arrow").open("wb") as file:
-                    write_problems(file, problems)
+                    write_problems(file, bare if name in collected.syntheses else problems)
             if self._files is not None:
                 (folder / _INDEX).write_text(json.dumps(self._index(collected)), encoding="utf-8")
 

@@ -30,9 +30,10 @@ def sample_own_traces(
         return sample_traces(
             run.reasoner(start),
             problem_set.task,
-            run.inputs.train[name],
+            run.inputs.tokens.prompts(name)[0],  # the others were named when the run began
             stage,
             range(block * BLOCK, (block + 1) * BLOCK),
             batch_size=run.config.eval.batch_size,
             progress=progress,
+            concurrency=run.config.reward.concurrency,
         )

@@ -13,7 +13,10 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
@@ -36,7 +39,8 @@ _CHILD = Path(__file__).with_name("execution_child.py")
 class ExecutionResult(StrEnum):
     PASSED = "passed"
     FAILED = "failed"  # also at the limits on memory and file size, which raise in the program
-    TOO_SLOW = "too_slow"
+    TOO_SLOW = "too_slow"  # in CPU time
+    STALLED = "stalled"  # in wall-clock time
     TOO_MUCH_OUTPUT = "too_much_output"
 
 
@@ -50,8 +54,34 @@ def check_tests(tests: str) -> None:
         raise UserError(f"the unit tests are not valid Python: {error}") from None
 
 
-def run_tests(program: str, tests: str, *, seconds: float, megabytes: int) -> ExecutionResult:
-    """Run `program`, and then `tests` with the names that it defined."""
+def run_side_by_side(
+    jobs: Sequence[tuple[str, str]], concurrency: int, *, seconds: float, megabytes: int
+) -> list[ExecutionResult]:
+    """Run each program against its tests, on this rank's share of the machine's cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    width = min(concurrency, len(jobs), (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    stop = threading.Event()
+
+    def run(job: tuple[str, str]) -> ExecutionResult:
+        return run_tests(*job, seconds=seconds, megabytes=megabytes, stop=stop)
+
+    if width <= 1:
+        return [*map(run, jobs)]
+    with ThreadPoolExecutor(width) as pool:
+        try:
+            results = [*pool.map(run, jobs)]
+        finally:
+            stop.set()  # after Ctrl-C, this ends the programs that the pool would wait for
+    stop.clear()
+    # Under a container's CPU quota the others may have starved a right program, so it runs alone.
+    pairs = zip(jobs, results, strict=True)
+    return [run(job) if result is ExecutionResult.STALLED else result for job, result in pairs]
+
+
+def run_tests(
+    program: str, tests: str, *, seconds: float, megabytes: int, stop: threading.Event | None = None
+) -> ExecutionResult:
+    """Run `program`, and then `tests` with the names that it defined, unless `stop` is set."""
     # An exit code or a fixed word could come from the program. It does not know these.
     started, passed = (secrets.token_hex(16).encode() for _ in range(2))
     wall = seconds * WALL_FACTOR
@@ -73,7 +103,7 @@ def run_tests(program: str, tests: str, *, seconds: float, megabytes: int) -> Ex
             start_new_session=True,
         ) as child:
             try:
-                return _watch(child, started, passed, wall)
+                return _watch(child, started, passed, wall, stop or threading.Event())
             finally:
                 # The child is not yet reaped, so its id cannot have gone to another process.
                 with suppress(ProcessLookupError):
@@ -90,7 +120,11 @@ def _environment(folder: str) -> dict[str, str]:
 
 
 def _watch(
-    child: subprocess.Popen[bytes], started: bytes, passed: bytes, wall: float
+    child: subprocess.Popen[bytes],
+    started: bytes,
+    passed: bytes,
+    wall: float,
+    stop: threading.Event,
 ) -> ExecutionResult:
     assert child.stdout is not None
     pipe = child.stdout.fileno()
@@ -103,7 +137,7 @@ def _watch(
         # Checked before the pipe is read, so that the child's last output is not missed. The end of
         # the pipe is no sign to wait for: a grandchild may hold it open.
         ended = os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        late = time.monotonic() > deadline
+        late = time.monotonic() > deadline or stop.is_set()
         ready = poller.poll(0 if ended or late else _TICK_MILLISECONDS)
         chunk = os.read(pipe, MAX_OUTPUT) if ready else b""
         output += chunk
@@ -120,7 +154,7 @@ def _watch(
     if not running:
         reason = output.decode(errors="replace")[-2000:]
         raise RuntimeError(f"The process that runs unit tests did not start. {reason}".strip())
-    signalled = ended and ended.si_code != os.CLD_EXITED
-    if not ended or (signalled and ended.si_status in (signal.SIGXCPU, signal.SIGALRM)):
-        return ExecutionResult.TOO_SLOW
-    return ExecutionResult.FAILED
+    ended_by = ended.si_status if ended and ended.si_code != os.CLD_EXITED else None
+    if not ended or ended_by == signal.SIGALRM:
+        return ExecutionResult.STALLED
+    return ExecutionResult.TOO_SLOW if ended_by == signal.SIGXCPU else ExecutionResult.FAILED

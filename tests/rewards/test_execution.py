@@ -93,7 +93,7 @@ def test_a_busy_loop_meets_the_cpu_limit(monkeypatch):
 
 def test_a_sleeper_meets_the_wall_limit_even_with_its_output_closed():
     program = "import os, time\nos.closerange(0, 64)\ntime.sleep(600)"
-    assert run(program, seconds=0.05) is ExecutionResult.TOO_SLOW
+    assert run(program, seconds=0.05) is ExecutionResult.STALLED
 
 
 def test_memory_is_limited():
@@ -160,3 +160,15 @@ def test_a_child_that_cannot_start_is_no_wrong_answer(monkeypatch, tmp_path):
 def test_useless_tests_are_refused(tests, reason):
     with pytest.raises(UserError, match=reason):
         check_tests(tests)
+
+
+def test_programs_run_side_by_side_and_one_that_stalled_runs_again_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(execution.os, "sched_getaffinity", lambda _: range(2), raising=False)
+    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
+    start = f"import os, signal, time\nos.chdir({str(tmp_path)!r})\n"
+    meets = start + "os.mkdir({!r})\nwhile not os.path.exists({!r}): time.sleep(0.01)\n"
+    stalls_once = start + "if not os.path.exists('c'): os.mkdir('c'); signal.raise_signal(14)\n"
+    programs = meets.format(*"ab") + RIGHT, meets.format(*"ba") + RIGHT, WRONG, stalls_once + RIGHT
+    jobs = [(program, TESTS) for program in programs]
+    results = execution.run_side_by_side(jobs, 64, seconds=10, megabytes=256)
+    assert results == ["passed", "passed", "failed", "passed"]

@@ -194,7 +194,8 @@ def test_a_group_split_over_two_zero3_ranks_trains_as_on_one(start):
 def test_the_sampler_follows_the_weights_as_they_change(start, monkeypatch):
     # A random model is never right, and with no reward its weights would stay as they are.
     monkeypatch.setattr(
-        "forkwise.rl.rollouts.judge_response", lambda _, p, response: Rollout(p, response, True)
+        "forkwise.rl.rollouts.judge_all",
+        lambda _, ps, rs, **__: [Rollout(p, r, True) for p, r in zip(ps, rs, strict=True)],
     )
     rows = []
     settings = {"steps": 3, "learning_rate": 1e-2, "temperature": 0.7}

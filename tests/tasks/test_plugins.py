@@ -8,6 +8,7 @@ from forkwise.errors import UserError
 from forkwise.tasks.plugins import load_reward
 from forkwise.tasks.registry import load_task
 from forkwise.tasks.synthesis.synthesize import synthesize
+from tests.rewards.judges import rewards_of
 
 TASK = """
 from forkwise import Branch, Problem, spawn
@@ -62,4 +63,4 @@ def test_a_fault_in_it_is_a_short_message(tmp_path, change, message):
 def test_a_fault_in_a_reward_is_a_short_message(tmp_path, source, message):
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(UserError, match=message):
-        load_reward(f"{tmp_path / 'mine.py'}:reward")(None, Problem("Why?", "4"), 1.0)
+        rewards_of(load_reward(f"{tmp_path / 'mine.py'}:reward"), [Problem("Why?", "4")] * 2)

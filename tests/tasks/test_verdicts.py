@@ -9,7 +9,8 @@ from forkwise.data.problems import Problem
 from forkwise.errors import UserError
 from forkwise.tasks.plugins import load_reward
 from forkwise.tasks.registry import load_task
-from forkwise.tasks.task import answer_of, judge_response
+from forkwise.tasks.task import answer_of, judge_all
+from tests.rewards.judges import rewards_of
 from tests.rollouts import response
 
 PROBLEM = Problem("Why?", "4")
@@ -38,7 +39,7 @@ def own_task(folder, change="pass"):
 
 def own_reward(folder, source):
     (folder / "mine.py").write_text(f"import asyncio, sys, numpy\n{source}\n")
-    return load_reward(f"{folder / 'mine.py'}:reward")(None, PROBLEM, 1.0)
+    return rewards_of(load_reward(f"{folder / 'mine.py'}:reward"), [PROBLEM] * 2)[0].reward
 
 
 @pytest.mark.parametrize(
@@ -69,9 +70,8 @@ def test_an_answer_in_the_thinking_earns_nothing(tmp_path, name, options, proble
         f"<|channel|>final<|message|>{right}<|return|>": True,
     }
     assert {text: task.is_correct(text, problem) for text in verdicts} == verdicts
-    assert {
-        t: judge_response(task, problem, response(conclusion=t)).correct for t in verdicts
-    } == verdicts
+    judged = judge_all(task, [problem] * len(verdicts), [response(conclusion=t) for t in verdicts])
+    assert {rollout.response.conclusion: rollout.correct for rollout in judged} == verdicts
 
 
 def test_a_tasks_history_is_pairs_or_messages_and_nothing_else(tmp_path):
@@ -92,7 +92,7 @@ def test_a_vote_counts_the_reply():
 
 def test_a_lenient_checker_is_not_asked_about_unfinished_thinking(tmp_path):
     task = own_task(tmp_path, "def is_correct(self, response, problem): return True")
-    assert not judge_response(task, PROBLEM, response(conclusion="<think>So")).correct
+    assert not judge_all(task, [PROBLEM], [response(conclusion="<think>So")])[0].correct
 
 
 @pytest.mark.parametrize(
@@ -125,6 +125,8 @@ def test_other_spellings_of_true_and_false(tmp_path, verdict, correct):
     ],
 )
 def test_a_faulty_method_is_refused_by_name(tmp_path, method, definition, message):
+    if method == "is_correct" and message == "async":  # it alone may be, but must give a verdict
+        definition, message = definition.replace("True", "None"), "must return"
     with pytest.raises(UserError, match=rf"\b{method}\b.*{message}"):
         CALLS[method](own_task(tmp_path, definition.format(method)))
 
@@ -149,7 +151,10 @@ def test_ctrl_c_is_not_blamed_on_the_task(tmp_path):
     [
         ("def reward(*_): sys.exit(0)", "SystemExit"),
         ("sys.exit(0)", "its import: SystemExit"),
-        ("async def reward(*_): return 1.0", "must not be async"),
+        ("async def reward(*_): sys.exit(0)", "SystemExit"),
+        ("def reward(*_): return {1: 1.0}", "names of its parts must be text"),
+        ("def reward(*_): return {'a': 'b'}", "finite number, not 'b'"),
+        ("def reward(completions): return [1.0]", "a list of 2 results"),
         ("def reward(*_): return '0.5'", "finite number, not '0.5'"),
         ("def reward(*_): return None", "finite number, not None"),
         ("def reward(*_): return numpy.float32('inf')", "finite number, not inf"),

@@ -5,16 +5,16 @@ one with the bug.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
-from typing import Any
+from typing import Any, ClassVar
 
-from forkwise.configs.schema import Threads
+from forkwise.configs.schema import Reward, Threads
 from forkwise.data.answers.reply import reply_of
 from forkwise.data.markup import Branch, escape, race, spawn
 from forkwise.data.problems import Problem
 from forkwise.errors import UserError
-from forkwise.rewards.code.execution import ExecutionResult, check_tests, run_tests
+from forkwise.rewards.code.execution import ExecutionResult, check_tests, run_side_by_side
 from forkwise.tasks.builtin.code import puzzles
 from forkwise.tasks.builtin.code.blocks import as_response, fenced, last_program
 from forkwise.tasks.builtin.code.files import read_row
@@ -24,13 +24,15 @@ from forkwise.tasks.builtin.common import check_range, check_share, random_cuts,
 _MAX_HELPERS = 8
 
 
-@dataclass(frozen=True)
+@dataclass
 class Code:
     execute: bool = False
     seconds: float = 3  # of CPU time, for a program and all its tests
     megabytes: int = 512
     helpers: Sequence[int] = (2, 4)  # an inclusive range
     repair_share: float = 0.5
+    concurrency: int = field(default=Reward.concurrency, init=False)  # a setting, and no option
+    judges_side_by_side: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         # Exact types throughout: the text "false" is truthy, and a bool is an int.
@@ -62,6 +64,19 @@ class Code:
         return work + escape(f"The whole program:\n{fenced(puzzles.program(puzzle.helpers))}")
 
     def is_correct(self, response: str, problem: Problem) -> bool:
+        return self.judge_together([(response, problem)])[0]
+
+    def judge_together(self, replies: Sequence[tuple[str, Problem]], **_: object) -> list[bool]:
+        """Run the replies' programs side by side."""
+        programs = {index: self._program(*pair) for index, pair in enumerate(replies)}
+        jobs = {i: (code, replies[i][1].answer) for i, code in programs.items() if code is not None}
+        results = run_side_by_side(
+            [*jobs.values()], self.concurrency, seconds=self.seconds, megabytes=self.megabytes
+        )
+        outcomes = dict(zip(jobs, results, strict=True))
+        return [outcomes.get(index) is ExecutionResult.PASSED for index in programs]
+
+    def _program(self, response: str, problem: Problem) -> str | None:
         if self.execute is not True:
             raise UserError(
                 "the task 'code' checks an answer by running it, which is turned off. The code"
@@ -72,10 +87,7 @@ class Code:
             check_tests(problem.answer)
         except UserError as error:
             raise UserError(f"{problem.place()}: {error}") from None
-        if (code := last_program(reply_of(response))) is None:
-            return False
-        outcome = run_tests(code, problem.answer, seconds=self.seconds, megabytes=self.megabytes)
-        return outcome is ExecutionResult.PASSED
+        return last_program(reply_of(response))
 
     def final_answer(self, response: str) -> str:
         return last_program(reply_of(response)) or ""

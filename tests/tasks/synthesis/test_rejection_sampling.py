@@ -4,6 +4,7 @@ from forkwise.data.problems import Problem
 from forkwise.data.trace import Status
 from forkwise.tasks.builtin.powers import Powers
 from forkwise.tasks.synthesis.rejection_sampling import latency_to_beat, reasons_to_drop
+from forkwise.tasks.task import judge_all
 
 
 def sample(latency, answer="4", status=Status.COMPLETE):
@@ -12,7 +13,8 @@ def sample(latency, answer="4", status=Status.COMPLETE):
 
 def reasons(samples, sequential):
     task, problem = Powers(), Problem("q", "4")
-    return reasons_to_drop(task, problem, samples, latency_to_beat(task, problem, sequential))
+    first, *rest = judge_all(task, [problem] * (len(samples) + 1), [sequential, *samples])
+    return reasons_to_drop(rest, latency_to_beat(first))
 
 
 def test_a_sample_is_kept_when_it_is_correct_well_formed_and_no_slower():
