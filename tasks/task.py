@@ -115,10 +115,6 @@ def judge_reply(task: Task, problem: Problem, conclusion: str) -> bool:
     return judge_replies(task, [problem], [conclusion])[0]
 
 
-def judge_response(task: Task, problem: Problem, response: Response, sample: int = 0) -> Rollout:
-    return replace(judge_all(task, [problem], [response])[0], sample=sample)
-
-
 def _needs_verdict(rollout: Rollout) -> bool:
     return rollout.problem.has_gold() and rollout.response.status is Status.COMPLETE
 
