@@ -142,6 +142,7 @@ def _is_repeatable(config: Config) -> bool:
     """Whether the problems follow from nothing but the settings, the files and forkwise's code."""
     names = [task.name for task in config.all_tasks().values()]
     names += [retention.task for retention in config.retention.values() if not retention.text]
+    names += [benchmark.task for benchmark in config.benchmarks.values()]
     stages = config.stages.values()
     has_teacher = any(isinstance(stage, SftStage) and stage.traces == "teacher" for stage in stages)
     return BUILT_IN.keys() >= set(names) and not has_teacher
