@@ -1,14 +1,15 @@
 """The `report` command."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from forkwise.console import console, printable
 from forkwise.errors import UserError
 from forkwise.launch.run_folder.folder import RunFolder
-from forkwise.launch.run_folder.loading import load_run
+from forkwise.launch.run_folder.loading import load_run, with_benchmarks
 from forkwise.launch.run_folder.migrate import adopt_run
 from forkwise.stdout import result_stream
 from forkwise.storage.ownership import Output
@@ -27,17 +28,12 @@ def report(runs: Runs, out: Out = None) -> None:
     if len(folders) < len(runs):
         raise UserError("a run is named twice. Name each run once.")
     chosen = _chosen_output([*folders.values()], out)
-    records = {path: load_run(folder) for path, folder in folders.items()}
     if len(runs) > 1:
-        from forkwise.report.comparison import label_runs, pair_runs
-        from forkwise.report.html.comparison_page import comparison_page
-
-        compared = label_runs(records)
-        page = comparison_page(compared, pair_runs(compared))
+        page = _compare(folders)
     else:
         from forkwise.report.html.page import report_page
 
-        page = report_page(*records.values())
+        page = report_page(load_run(RunFolder(runs[0])))
     if chosen is None:
         adopt_run(folder := RunFolder(runs[0]))
         chosen = folder.output(folder.report)
@@ -48,6 +44,19 @@ def report(runs: Runs, out: Out = None) -> None:
             f"cannot write {chosen.path}: {error.strerror}. Give --out a file somewhere else."
         ) from error
     print(chosen.path, file=result_stream())
+
+
+def _compare(folders: Mapping[Path, RunFolder]) -> str:
+    """Show the paired differences on standard error, and return the comparison's page."""
+    from forkwise.report.comparison import label_runs, pair_runs
+    from forkwise.report.html.comparison_page import comparison_page
+    from forkwise.report.terminal.comparison import differences_table
+
+    runs = label_runs({path: with_benchmarks(f, load_run(f)) for path, f in folders.items()})
+    if pairs := pair_runs(runs):
+        console.print(printable("\n".join(f"{run.tag}: {run.name}" for run in runs)))
+        console.print(differences_table(pairs), soft_wrap=False)
+    return comparison_page(runs, pairs)
 
 
 def _chosen_output(folders: Sequence[RunFolder], out: Path | None) -> Output | None:

@@ -12,6 +12,7 @@ from forkwise.data.problems import Turn
 from forkwise.data.response import Row
 from forkwise.evals.bootstrap import differences
 from forkwise.report.record import RunRecord, StageRecord
+from forkwise.report.rendering import with_interval
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,13 @@ class Pair:
     differences: dict[str, Row] | None  # None unless the problems are the same
     caveats: list[str]
 
+    def cells(self) -> dict[str, str]:
+        """Format each difference with its interval. That of accuracy is in points."""
+        return {
+            key: with_interval(estimate, "+,.1f", 100 if key == "accuracy" else 1)
+            for key, estimate in (self.differences or {}).items()
+        }
+
 
 def label_runs(records: Mapping[Path, RunRecord]) -> list[ComparedRun]:
     """Give each run a letter, and as much of its absolute path as tells it from the others."""
@@ -59,14 +67,23 @@ def pair_runs(runs: Sequence[ComparedRun]) -> list[Pair]:
     """Pair each run with the first one before it that was tested on the same problems.
 
     If there is none, the first evaluated run takes its place, and the pair has no differences.
+    Each benchmark is paired in the same way.
     """
     evaluated, pairs = [run for run in runs if run.record.stages], []
     for at, run in enumerate(evaluated[1:], 1):
-        problems = _problems(run.record.stages[-1])
-        same = (other for other in evaluated[:at] if _problems(other.record.stages[-1]) == problems)
-        other = next(same, evaluated[0])
+        latest = [(each, each.record.stages[-1]) for each in evaluated[:at]]
+        other = _partner(run.record.stages[-1], latest)
         pairs += [_pair(run, ours, other, theirs) for ours, theirs in _counterparts(run, other)]
+        for label, ours in run.record.benchmarks.items():
+            if scored := [each for each in evaluated[:at] if label in each.record.benchmarks]:
+                other = _partner(ours, [(each, each.record.benchmarks[label]) for each in scored])
+                pairs.append(_pair(run, ours, other, other.record.benchmarks[label]))
     return pairs
+
+
+def _partner(ours: StageRecord, others: Sequence[tuple[ComparedRun, StageRecord]]) -> ComparedRun:
+    problems = _problems(ours)
+    return next((run for run, theirs in others if _problems(theirs) == problems), others[0][0])
 
 
 def _counterparts(run: ComparedRun, other: ComparedRun) -> Iterator[tuple[StageRecord, ...]]:

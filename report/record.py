@@ -13,7 +13,7 @@ from forkwise.data.rollout import Rollout
 
 @dataclass(frozen=True)
 class StageRecord:
-    """A stage or a merge that has been evaluated."""
+    """A stage or a merge that has been evaluated, or the final model on one benchmark."""
 
     summary: Row  # its entry in summary.json
     rollouts: Sequence[Rollout]  # each is read from the disk when it is asked for
@@ -57,9 +57,14 @@ class RunRecord:
     stages: list[StageRecord]  # those that have been evaluated, merges included
     scores: dict[str, dict[str, Row]]  # by model and retention set
     training: dict[str, TrainingRecord] = field(default_factory=dict)  # the stages that have begun
+    benchmarks: dict[str, StageRecord] = field(default_factory=dict)  # if they were asked for
 
     def is_finished(self) -> bool:
         return len(self.stages) == 2 * len(self.config.stages)
+
+    def benchmark_scores(self) -> dict[str, Row]:
+        """Return the latest model's `eval` object on each benchmark that it has been scored on."""
+        return dict(self.stages[-1].summary.get("benchmarks", {})) if self.stages else {}
 
     def progress(self) -> str:
         """Say how far an unfinished run has come, in a sentence."""

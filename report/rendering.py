@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
+from forkwise.configs.sampling import describe_sampling
 from forkwise.data.response import Row
 from forkwise.evals.metrics import complete_share, malformed_share, truncated_share
 from forkwise.tasks.builtin.code.blocks import fenced
@@ -62,8 +63,7 @@ def shorten(text: str, limit: int) -> str:
 def sampling_text(metrics: Mapping[str, Any]) -> str:
     """Say how an evaluation answered, as in "8 answers each (temperature 0.6)"."""
     count = f"{samples} answers" if (samples := metrics.get("samples", 1)) > 1 else "one answer"
-    how = ", ".join(f"{k} {v:g}" for k, v in metrics.get("sampling", {}).items()) or "greedy"
-    return f"{count} each ({how})"
+    return f"{count} each ({describe_sampling(metrics)})"
 
 
 def render_template(name: str, /, **values: object) -> str:

@@ -45,7 +45,7 @@ def scan(path: Path, rules: Threads) -> Iterator[StoredRollout]:
             offset += len(line)
 
 
-class StoredRollouts(Sequence[Rollout]):
+class RolloutsOnDisk(Sequence[Rollout]):
     """A sequence of whole rollouts, each of which is read when it is asked for."""
 
     def __init__(self, rows: Sequence[StoredRollout]) -> None:
@@ -60,5 +60,5 @@ class StoredRollouts(Sequence[Rollout]):
     def __getitem__(self, index: slice) -> Sequence[Rollout]: ...
     def __getitem__(self, index: int | slice) -> Rollout | Sequence[Rollout]:
         if isinstance(index, slice):
-            return StoredRollouts(self._rows[index])
+            return RolloutsOnDisk(self._rows[index])
         return self._rows[index].whole()

@@ -2,13 +2,17 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from forkwise.data.response import Row
 from forkwise.errors import UserError
 from forkwise.launch.run_folder.folder import RunFolder, reading
 from forkwise.report.record import RunRecord, StageRecord, TrainingRecord
-from forkwise.report.stored import StoredRollout, StoredRollouts, scan
+from forkwise.report.stored import RolloutsOnDisk, StoredRollout, scan
+
+_EVALUATE_AGAIN = "Without that file, the `run` command evaluates its stage again."
+_ANSWER_AGAIN = "Without that file, the `run` command samples its answers again."
 
 
 def load_run(folder: RunFolder) -> RunRecord:
@@ -29,6 +33,16 @@ def load_run(folder: RunFolder) -> RunRecord:
     return RunRecord(folder.root.resolve().name, config, stages, folder.scores(), training)
 
 
+def with_benchmarks(folder: RunFolder, run: RunRecord) -> RunRecord:
+    """Add the final model's answers to each benchmark, which only a comparison needs."""
+    records = {}
+    for label, score in run.benchmark_scores().items():
+        rows = _rollouts(folder, folder.root / score["rollouts"], score, _ANSWER_AGAIN)
+        summary, outlines = {"name": f"on {label}", "eval": score}, [row.outline for row in rows]
+        records[label] = StageRecord(summary, RolloutsOnDisk(rows), [], [], outlines)
+    return replace(run, benchmarks=records)
+
+
 def evaluated_stages(folder: RunFolder, *, skip_missing: bool = False) -> list[StageRecord]:
     """Load the stages that have been evaluated. An error names any unreadable file."""
     metrics = _metrics(folder, finished := folder.finished())
@@ -47,10 +61,11 @@ def _metrics(folder: RunFolder, finished: dict[str, Row]) -> dict[str, list[Row]
 
 
 def _stage(folder: RunFolder, summary: Row, metrics: dict[str, list[Row]]) -> StageRecord:
-    rows = _rollouts(folder, name := summary["name"], summary["eval"])
+    name = summary["name"]
+    rows = _rollouts(folder, folder.rollouts(name), summary["eval"], _EVALUATE_AGAIN)
     steps = [row for row in metrics.get(name, []) if row["step"]]
     outlines = [row.outline for row in rows]
-    return StageRecord(summary, StoredRollouts(rows), steps, _conflicts(folder, name), outlines)
+    return StageRecord(summary, RolloutsOnDisk(rows), steps, _conflicts(folder, name), outlines)
 
 
 def _training(
@@ -72,9 +87,8 @@ def _by_step(parent: Path, prefix: str, suffix: str) -> dict[int, Path]:
     return dict(sorted((int(name[1]), parent / name[0]) for name in found if name))
 
 
-def _rollouts(folder: RunFolder, stage: str, result: Row) -> list[StoredRollout]:
-    advice = "Without that file, the `run` command evaluates its stage again."
-    path, rules = folder.rollouts(stage), folder.stored_config().threads
+def _rollouts(folder: RunFolder, path: Path, result: Row, advice: str) -> list[StoredRollout]:
+    rules = folder.stored_config().threads
     with reading(path, advice):
         rows = list(scan(path, rules))
     if len(rows) != (count := result["problems"] * result.get("samples", 1)):

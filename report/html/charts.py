@@ -3,12 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from statistics import fmean
 
 _WIDTH, _HEIGHT = 440, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, _WIDTH - 22, 14, _HEIGHT - 40
-_MAX_POINTS = 75
-_TAG_HEIGHT = 13
+_MAX_POINTS = 51
+_TAG_SIZE = 13
 _LEAST_RANGE = 0.04  # of an axis, as a share of its values, so that noise does not fill a chart
 
 Point = tuple[float, float]
@@ -101,11 +102,13 @@ def line_chart(
 
 def _with_tags_apart(lines: Sequence[Line]) -> list[Line]:
     """Put each tag at the height of its line's end, or just below the tag above it."""
-    heights, floor = {}, -math.inf
-    for y, at in sorted((line.points[-1][1], at) for at, line in enumerate(lines)):
-        heights[at] = floor = max(y, floor + _TAG_HEIGHT)
-    excess = max(floor - _BOTTOM, 0)
-    return [replace(line, tag_y=heights[at] - excess) for at, line in enumerate(lines)]
+    placed: dict[int, Point] = {}
+    for at in sorted(range(len(lines)), key=lambda at: lines[at].points[-1][1]):
+        x, y = lines[at].points[-1]
+        above = [b + _TAG_SIZE for a, b in placed.values() if abs(a - x) < _TAG_SIZE]
+        placed[at] = x, max([y, *above])
+    excess = max([0, *(y - _BOTTOM for _, y in placed.values())])
+    return [replace(line, tag_y=placed[at][1] - excess) for at, line in enumerate(lines)]
 
 
 def bar_chart(
@@ -128,6 +131,6 @@ def bar_chart(
 
 def downsample(points: Sequence[Point]) -> list[Point]:
     """Average neighbouring points, so that a long curve stays small and legible."""
-    size = math.ceil(len(points) / _MAX_POINTS) or 1
-    chunks = (points[i : i + size] for i in range(0, len(points), size))
+    count = min(len(points), _MAX_POINTS)
+    chunks = (points[a:b] for a, b in pairwise(len(points) * n // count for n in range(count + 1)))
     return [(fmean(x for x, _ in chunk), fmean(y for _, y in chunk)) for chunk in chunks]

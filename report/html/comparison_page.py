@@ -7,6 +7,7 @@ from forkwise.report.html.charts import Line
 from forkwise.report.html.curves import STYLES, compared_curves
 from forkwise.report.html.document import render_page
 from forkwise.report.settings import differing_settings
+from forkwise.report.terminal.table import score_rows
 
 
 def comparison_page(runs: Sequence[ComparedRun], pairs: Sequence[Pair]) -> str:
@@ -25,6 +26,9 @@ def comparison_page(runs: Sequence[ComparedRun], pairs: Sequence[Pair]) -> str:
         runs=runs,
         lines=lines,
         pairs=pairs,
+        benchmarks={
+            run.tag: score_rows(scores) for run in runs if (scores := run.record.benchmark_scores())
+        },
         curves=curves,
         settings=differing_settings([run.record.config for run in runs]),
     )

@@ -41,12 +41,12 @@ def stage_curves(stage: TrainingRecord) -> list[Chart]:
 
 def compared_curves(stages: Mapping[Line, TrainingRecord]) -> list[Chart]:
     """Chart each metric of several runs' stages, each in the style of its empty line."""
-    charts = []
+    scores, curves = [], []
     for key, title in _titles([*stages.values()]).items():
-        charts += _chart(title, key, [(line, stage, key) for line, stage in stages.items()])
-        scores = [(replace(line, dots=True), s, _VALIDATION + key) for line, s in stages.items()]
-        charts += _chart(f"Validation: {title.lower()}", key, scores)
-    return charts
+        dotted = [(replace(line, dots=True), s, _VALIDATION + key) for line, s in stages.items()]
+        scores += _chart(f"{title} (validation)", key, dotted)
+        curves += _chart(title, key, [(line, stage, key) for line, stage in stages.items()])
+    return scores + curves
 
 
 def _titles(stages: Sequence[TrainingRecord]) -> dict[str, str]:
@@ -58,7 +58,7 @@ def _titles(stages: Sequence[TrainingRecord]) -> dict[str, str]:
     titles |= {key: f"Reward part: {key.removeprefix(_PART)}" for key in parts[:_MAX_PARTS]}
     titles |= _TITLES
     twins = [(f"{split}latency", f"{split}critical_path") for split in ("", _VALIDATION)]
-    if all(_points(rows, latency) == _points(rows, path) for latency, path in twins):
+    if all(row[key] == row.get(twin) for key, twin in twins for row in rows if key in row):
         del titles["latency"]
     return titles
 

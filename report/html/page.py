@@ -15,6 +15,7 @@ from forkwise.report.html.lanes import drawing
 from forkwise.report.record import RunRecord, StageRecord
 from forkwise.report.samples import recent_groups, tree_history
 from forkwise.report.settings import public_yaml
+from forkwise.report.terminal.table import score_rows
 
 _TRACES = 16
 _BUDGETS = 200
@@ -46,6 +47,7 @@ def _evaluations(run: RunRecord) -> dict[str, object]:
         "last": last,
         "gains": {stage.name: compare(stage.outlines, first.outlines) for stage in later},
         "comparisons": [*budgets, _width_chart(pair)],
+        "benchmarks": score_rows(scores) if (scores := run.benchmark_scores()) else None,
         "traces": [
             {title: stage.rollouts[index] for title, stage in reversed(pair.items())}
             for index in pick_varied(last.outlines, _TRACES)

@@ -1,16 +1,20 @@
 """`forkwise report RUN_A RUN_B --out FILE`."""
 
 import random
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from forkwise.configs.load import read_config
+from forkwise.configs.sampling import EvalSampling
 from forkwise.evals.bootstrap import differences
+from forkwise.evals.metrics import summarize
 from forkwise.launch.run_folder.loading import load_run
 from forkwise.report.comparison import label_runs, pair_runs
 from forkwise.report.settings import differing_settings, public_yaml
+from forkwise.storage.files import write_rows
 from forkwise.storage.ownership import Output
 from tests.launch.folders import RELEASED, copy, edit, state
 from tests.report.runs import MARKUP, answer, assert_inert, finish, log, new_run, texts, visible
@@ -102,6 +106,23 @@ def test_a_run_is_paired_with_the_first_that_has_its_problems_however_far_it_is(
     ]
 
 
+def test_benchmarks_are_shown_and_paired(tmp_path, forkwise):
+    runs = [finished(tmp_path / name, answers(name)) for name in "ab"]
+    for folder, right in zip(runs, ("x", "xyz"), strict=True):
+        rollouts = [replace(one, sample=n) for one in answers("wxyz", right) for n in (0, 1)]
+        write_rows(folder.root / "benchmarks/aime/final.jsonl", [r.to_json() for r in rollouts])
+        score = summarize(rollouts) | EvalSampling(2, 0.6, top_p=0.95).stored()
+        score["rollouts"] = "benchmarks/aime/final.jsonl"
+        folder.record("grpo-merged", benchmarks={"aime": score})
+    result = forkwise("report", *(folder.root for folder in runs), "--out", tmp_path / "both.html")
+    assert re.search(r"B on aime - A on aime +\+50.0 ", result.err), result.err
+    assert re.search(r"B grpo - A grpo +the problems differ", result.err)
+    assert forkwise("report", runs[1].root).code == 0
+    for page in (tmp_path / "both.html", runs[1].report):
+        assert "<td>aime<td>4<td>2<td>75.0%" in page.read_text()
+        assert "2 answers each (temperature 0.6, top-p 0.95)" in page.read_text()
+
+
 def test_only_the_settings_that_differ_are_listed():
     one = read_config("smoke", ["run.dir=a"])
     other = read_config("smoke", ["stages.grpo.kl=0", "stages.more={kind: sft}", "template.x=''"])
@@ -172,7 +193,7 @@ def test_the_page_tells_runs_apart_and_their_text_stays_text(browser, tmp_path, 
     assert [tag.text for tag in visible(reward, ".tag")] == ["A", "B", "C"]
     lines = reward.find_elements("tag name", "polyline")
     assert len({line.value_of_css_property("stroke-dasharray") for line in lines}) == 3
-    assert "Validation: accuracy" in titles
+    assert "Accuracy (validation)" in titles
 
 
 def test_out_replaces_only_an_unchanged_report(tmp_path, forkwise):

@@ -46,7 +46,8 @@ def test_a_run_writes_a_page_that_stands_alone(browser, smoke, tmp_path):
         (question,) = visible(browser, "#traces .question")
         row, trace = rows[question.text.splitlines()[0]], visible(browser, "#traces .trace")[0]
         assert len(visible(trace, ".lane")) == 1 + sum(row["widths"])
-        assert sum(int(bar.text) for bar in visible(trace, ".critical")) == row["critical_path"]
+        lengths = [bar.get_attribute("title").split()[0] for bar in visible(trace, ".critical")]
+        assert sum(map(int, lengths)) == row["critical_path"]
         shown.add(row["question"])
     assert len(shown) == 3
 
