@@ -1,15 +1,16 @@
 """Collecting each stage's problems: reading or generating them, and synthesizing their traces."""
 
+import logging
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from random import Random
 
 from forkwise.configs.schema import Config, GrpoStage, SftStage
-from forkwise.console import console, progress_bar
+from forkwise.console import console
 from forkwise.data.left_out import LeftOut
 from forkwise.data.loaders.problems import read_problems
 from forkwise.data.problems import Problem
@@ -18,9 +19,11 @@ from forkwise.launch.inputs.fit import fit_forks, mark_misfits
 from forkwise.launch.inputs.sources import Source
 from forkwise.tasks.held_out import HeldOut, digest_of
 from forkwise.tasks.registry import load_task
-from forkwise.tasks.synthesis.synthesize import Synthesis, synthesize, thin_sequential
-from forkwise.tasks.synthesis.teacher.rewriting import rewrite
+from forkwise.tasks.synthesis.synthesize import Synthesis, synthesize, thin_sequential, write_drafts
+from forkwise.tasks.synthesis.teacher.teaching import teach
 from forkwise.tasks.task import Task
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,9 @@ def collect_problems(
 ) -> Collected:
     """Collect what each stage trains on, and fit the `unset` join, width and depth to that."""
     train: dict[str, Sequence[Problem]] = dict.fromkeys(config.stages, ())
-    pools: dict[str, dict[str, list[Problem]]] = {}  # by stage, if it needs traces, and by label
     for name, stage in config.stages.items():
         seed = f"{config.seed}/{name}"
-        used = {label: sources[label].problems for label in config.tasks_of(name)}
-        first = next(iter(used.values()))
+        first = sources[next(iter(config.tasks_of(name)))].problems
         if isinstance(stage, GrpoStage):
             train[name] = _with_gold(name, first.train(stage.steps * stage.prompts, seed))
             continue
@@ -54,12 +55,8 @@ def collect_problems(
             train[name] = Random(seed).sample(pool, min(stage.prompts, len(pool)))
         elif stage.traces == "teacher" and name in begun:  # a second request might differ
             train[name] = read_problems(begun[name])
-        else:
-            count = -(-stage.steps * stage.batch_size // len(used))
-            pools[name] = {label: source.train(count, seed) for label, source in used.items()}
-    fit_forks(config.threads, [pool for parts in pools.values() for pool in parts.values()], unset)
     syntheses, digests = {}, {}
-    for name, parts in pools.items():
+    for name, parts in pools_to_trace(config, sources, begun, unset).items():
         rng, syntheses[name] = Random(f"{config.seed}/{name}"), Synthesis([], 0, Counter())
         for label, pool in parts.items():
             marked = mark_misfits(name, pool, config.threads, begun=name in begun)
@@ -70,6 +67,22 @@ def collect_problems(
         tests = [sources[label].held_out.test for label in config.tasks_of(name)]
         digests[name] = digest_of(chain(train[name], *tests))
     return Collected(held_out, train, syntheses, digests)
+
+
+def pools_to_trace(
+    config: Config, sources: Mapping[str, Source], begun: Collection[str], unset: Collection[str]
+) -> dict[str, dict[str, list[Problem]]]:
+    """Return the problems that need traces, by stage and label, and fit the `unset` limits."""
+    pools = {}
+    for name, stage in config.stages.items():
+        if not isinstance(stage, SftStage) or stage.traces == "self":
+            continue
+        if stage.traces == "task" or name not in begun:
+            labels, seed = config.tasks_of(name), f"{config.seed}/{name}"
+            count = -(-stage.steps * stage.batch_size // len(labels))
+            pools[name] = {label: sources[label].problems.train(count, seed) for label in labels}
+    fit_forks(config.threads, [pool for parts in pools.values() for pool in parts.values()], unset)
+    return pools
 
 
 def _with_gold(stage: str, problems: list[Problem]) -> list[Problem]:
@@ -104,8 +117,11 @@ def _synthesize(
     if stage.traces == "task":
         made = synthesize(task, pool, stage.spawn_share, config.threads, rng, load)
     else:
-        sequential = synthesize(task, pool, 0, config.threads, rng, load)
-        with progress_bar(f"{name} teacher") as update:
-            made = rewrite(task, sequential.traces, config.teacher, config.threads, update)
-        made = replace(made, dropped=sequential.dropped + made.dropped)
+        drafts = write_drafts(task, pool, 0, config.threads, rng)
+        teaching = teach(task, drafts, config.teacher, config.threads, name, load)
+        made = teaching.synthesis()
+        for line in teaching.summary():
+            console.print(f"{name} teacher: {line}")
+        if made.traces and not made.forked:
+            _log.warning("stages.%s: no trace has a fork, so it cannot teach forking.", name)
     return thin_sequential(made, stage.keep_sequential, rng)

@@ -1,5 +1,6 @@
 """Traces for SFT: written by the task, and checked before anything trains on them."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,9 +15,16 @@ from forkwise.data.problems import Problem
 from forkwise.data.text import ANY_SHAPE, conclusion, parse
 from forkwise.data.tokenization import split_thinking
 from forkwise.data.trace import Tag, Thread, forks
-from forkwise.data.vocabulary import CHARACTERS, Stretches, Vocabulary
+from forkwise.data.vocabulary import CHARACTERS, Stretches
 from forkwise.errors import UserError
-from forkwise.tasks.task import Task, judge_reply
+from forkwise.tasks.task import Task, checker_waits, judge_replies, judge_reply, try_judging
+
+UNJUDGED = "that the checker failed on"
+
+_FIRST_BATCH = 64  # drafts, which show whether the checker waits
+_FEW_ERRORS = 3  # so many of the checker's never stop the work, however few the traces are
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,11 +53,21 @@ def read_trace(problem: Problem, rules: Threads = ANY_SHAPE) -> Thread:
         raise UserError(f"{problem.place()}: {error}") from None
 
 
-def is_solved(
-    task: Task, root: Thread, problem: Problem, vocabulary: Vocabulary = CHARACTERS
-) -> bool:
+def is_solved(task: Task, root: Thread, problem: Problem) -> bool:
     """Whether a tree from `read_trace` ends in the problem's answer, if that is known."""
-    return not problem.has_gold() or judge_reply(task, problem, conclusion(root, vocabulary))
+    return not problem.has_gold() or judge_reply(task, problem, conclusion(root, CHARACTERS))
+
+
+class Draft(NamedTuple):
+    problem: Problem
+    text: str  # the problem's own trace, or the one that the task wrote
+    may_fork: bool
+
+
+class Verdict(NamedTuple):
+    reason: str  # to drop the draft, if there is one
+    has_fork: bool = False
+    error: str = ""  # what the checker raised, if that is the reason
 
 
 def synthesize(
@@ -60,32 +78,63 @@ def synthesize(
     rng: Random,
     load_task: Callable[[], Task] | None = None,
 ) -> Synthesis:
-    """Have the task write a trace for each problem that has none, and drop the unusable ones.
+    """Have the task write a trace for each problem that has none, and drop the unusable ones."""
+    drafts = write_drafts(task, problems, spawn_share, rules, rng)
+    traces, forked, left_out = [], 0, LeftOut()
+    for draft, verdict in zip(drafts, check_drafts(task, drafts, rules, load_task), strict=True):
+        if verdict.reason:
+            left_out.add(draft.problem, verdict.reason)
+        else:
+            traces.append(replace(draft.problem, text=draft.text))
+            forked += verdict.has_fork
+    return Synthesis(traces, forked, left_out.report())
 
-    The traces are written in order, from the one `rng`. Given `load_task`, which must pickle and
-    make the task anew, they are checked on all cores.
-    """
+
+def write_drafts(
+    task: Task, problems: Sequence[Problem], spawn_share: float, rules: Threads, rng: Random
+) -> list[Draft]:
+    """Take each problem's own trace or have the task write one, in order, from the one `rng`."""
     drafts, sequential = [], replace(rules, max_width=1)
     for problem in problems:
         limits = rules if rng.random() < spawn_share and rules.max_depth > 0 else sequential
         text = "" if problem.fault else problem.text or task.trace(problem, rng, limits)
-        drafts.append(_Draft(problem, text or escape(problem.bare_reply), limits.max_width > 1))
-    check = _Checker(task, rules, load_task)
-    verdicts = parallel_map(check, drafts, "checking traces") if load_task else map(check, drafts)
-    traces, forked, left_out = [], 0, LeftOut()
-    for draft, (reason, has_fork) in zip(drafts, verdicts, strict=True):
-        if reason:
-            left_out.add(draft.problem, reason)
-        else:
-            traces.append(replace(draft.problem, text=draft.text))
-            forked += has_fork
-    return Synthesis(traces, forked, left_out.report())
+        drafts.append(Draft(problem, text or escape(problem.bare_reply), limits.max_width > 1))
+    return drafts
 
 
-class _Draft(NamedTuple):
-    problem: Problem
-    text: str  # the problem's own trace, or the one that the task wrote
-    may_fork: bool
+def check_drafts(
+    task: Task,
+    drafts: Sequence[Draft],
+    rules: Threads,
+    load_task: Callable[[], Task] | None = None,
+    *,
+    strict: bool = True,
+) -> list[Verdict]:
+    """Parse and judge each draft. Unless `strict`, the checker may fail on a few.
+
+    Given `load_task`, which must pickle and make the task anew, this may use all cores.
+    """
+    check = _Checker(task, rules, load_task, strict)
+    verdicts, rest = check.together(drafts[:_FIRST_BATCH]), drafts[_FIRST_BATCH:]
+    _stop_if_most_failed([each.error for each in verdicts if each.error], len(verdicts))
+    if load_task and not checker_waits(task):
+        verdicts += parallel_map(check, rest, "checking traces")
+    else:
+        verdicts += check.together(rest)
+    report_checker_errors([each.error for each in verdicts if each.error], len(verdicts))
+    return verdicts
+
+
+def report_checker_errors(errors: Sequence[str], traces: int) -> None:
+    """Warn of the first error that the checker raised, or stop if it failed on most `traces`."""
+    _stop_if_most_failed(errors, traces)
+    if errors:
+        _log.warning("%s", errors[0])
+
+
+def _stop_if_most_failed(errors: Sequence[str], traces: int) -> None:
+    if len(errors) > max(traces / 2, _FEW_ERRORS):
+        raise UserError(f"{errors[0]}. The checker failed on {len(errors)} of {traces} traces")
 
 
 @dataclass(frozen=True)
@@ -95,30 +144,49 @@ class _Checker:
     task: Task
     rules: Threads
     load_task: Callable[[], Task] | None
+    strict: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_checker, (self.load_task, self.rules)
+        return _load_checker, (self.load_task, self.rules, self.strict)
 
-    def __call__(self, draft: _Draft) -> tuple[str, bool]:
-        """Return the reason to drop a draft, if there is one, and whether it forks."""
+    def __call__(self, draft: Draft) -> Verdict:
+        return self.together([draft])[0]
+
+    def together(self, drafts: Sequence[Draft]) -> list[Verdict]:
+        """Check drafts in one batch, in which the calls of a checker that waits can overlap."""
+        read = [self._read(draft) for draft in drafts]
+        verdicts = [verdict for verdict, _ in read]
+        asked = [i for i, d in enumerate(drafts) if d.problem.has_gold() and not verdicts[i].reason]
+        if not asked:
+            return verdicts
+        judge = judge_replies if self.strict else try_judging
+        judged = judge(self.task, [drafts[i].problem for i in asked], [read[i][1] for i in asked])
+        for index, correct in zip(asked, judged, strict=True):
+            if isinstance(correct, str):
+                verdicts[index] = Verdict(UNJUDGED, error=correct)
+            elif not correct:
+                verdicts[index] = Verdict("with a wrong answer")
+        return verdicts
+
+    def _read(self, draft: Draft) -> tuple[Verdict, str]:
+        """Return the verdict on a draft's form, and the conclusion that is left to judge."""
         problem, vocabulary = draft.problem, Stretches()
         if problem.fault or not draft.text:
-            return problem.fault or "with no worked solution", False
+            return Verdict(problem.fault or "with no worked solution"), ""
         try:
             root = parse(draft.text, vocabulary, self.rules)
             split_thinking(draft.text)
         except UserError as error:
             if not (problem.source and problem.text):  # the task's own code is at fault
                 raise UserError(f"{problem.place()}: {error}") from None
-            return f"that cannot be read ({error})", False
+            return Verdict(f"that cannot be read ({error})"), ""
         if (has_fork := bool(forks(root))) and not (draft.may_fork or problem.text):
             raise UserError(f"{problem.place()}: the task forked when asked for a sequential trace")
-        solved = is_solved(self.task, root, problem, vocabulary)
-        return "" if solved else "with a wrong answer", has_fork
+        return Verdict("", has_fork), conclusion(root, vocabulary)
 
 
-def _load_checker(load_task: Callable[[], Task], rules: Threads) -> _Checker:
-    return _Checker(load_task(), rules, load_task)
+def _load_checker(load_task: Callable[[], Task], rules: Threads, strict: bool) -> _Checker:
+    return _Checker(load_task(), rules, load_task, strict)
 
 
 def thin_sequential(synthesis: Synthesis, keep_sequential: float, rng: Random) -> Synthesis:

@@ -11,7 +11,8 @@ from forkwise.data.problems import Problem
 from forkwise.tasks.builtin.maths import Maths
 from forkwise.tasks.splits import ProblemSource, Split, split_of
 from forkwise.tasks.synthesis.synthesize import synthesize
-from forkwise.tasks.synthesis.teacher.rewriting import _assignment
+from forkwise.tasks.synthesis.teacher.pieces import Piece
+from forkwise.tasks.synthesis.teacher.prompts import rewriting_request
 
 POEM = "The rain is on the roof tonight, and all is still."
 
@@ -49,5 +50,6 @@ def test_a_stray_gold_gives_a_free_form_file_no_accuracy(tmp_path):
 
 def test_the_teacher_is_shown_the_earlier_turns():
     history = (("system", "Pens cost 4."), ("user", "Two pens?"), ("assistant", "That is 8."))
-    assignment = _assignment(Problem("Double it.", "16", text="It is 16.", history=history))
+    problem = Problem("Double it.", "16", text="It is 16.", history=history)
+    _, (_, assignment) = rewriting_request(problem, Piece.whole(problem.text), "").turns
     assert all(text in assignment for _, text in history)

@@ -6,28 +6,13 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import count, filterfalse, takewhile
 from pathlib import Path
 from uuid import uuid4
 
 from forkwise.errors import UserError
 from forkwise.storage.files import FORMAT_VERSION, versioned_json
-
-_UNFINISHED = ("length", "max_tokens", "content_filter", "abort", "error")
-
-
-@dataclass(frozen=True)
-class TeacherReply:
-    text: str
-    finish_reason: str
-
-    def is_cut_off(self) -> bool:
-        return self.finish_reason in _UNFINISHED
-
-    def is_whole(self) -> bool:
-        """Whether the teacher finished, and wrote something besides its thinking."""
-        return not self.is_cut_off() and bool(self.text.rpartition("</think>")[2].strip())
+from forkwise.tasks.synthesis.teacher.replies import TeacherReply
 
 
 class ReplyCache:
@@ -37,9 +22,9 @@ class ReplyCache:
         self.folder = Path(os.path.expanduser(folder))  # noqa: PTH111 (Path's can raise)
 
     def load(self, key: object) -> TeacherReply | None:
-        """Look up a reply, a whole one if there is any. A damaged entry counts as missing."""
+        """Look up a reply, the best if there are several. A damaged entry counts as missing."""
         entries = takewhile(os.path.lexists, self._entries(key))
-        return max(filter(None, map(_read, entries)), key=TeacherReply.is_whole, default=None)
+        return max(filter(None, map(_read, entries)), key=TeacherReply.rank, default=None)
 
     def prepare(self) -> None:
         """Check that the cache is writable, before any reply is paid for."""
@@ -68,8 +53,8 @@ class ReplyCache:
 
 
 def _read(path: Path) -> TeacherReply | None:
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, TypeError):
         match json.loads(path.read_bytes()):
-            case {"format_version": version, "text": str(text), "finish_reason": str(finish)}:
-                return TeacherReply(text, finish) if version == FORMAT_VERSION else None
+            case {"format_version": version, **fields} if version == FORMAT_VERSION:
+                return TeacherReply(**fields)
     return None

@@ -1,197 +1,169 @@
-"""Asking the teacher: concurrent chat completions, with every reply kept on disk.
-
-The `openai` client does the back-off. It takes over a second to import, so only a request that
-the cache cannot answer loads it.
-"""
+"""Asking the teacher many things at once: from the cache where it can, and past any bad row."""
 
 from __future__ import annotations
 
 import asyncio
-import json
 import logging
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import count
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from forkwise.configs.schema import Teacher
-from forkwise.engine.remote.client import EXAMPLE, Connection
+from forkwise.console import progress_bar
 from forkwise.errors import UserError
-from forkwise.tasks.synthesis.teacher.cache import ReplyCache, TeacherReply
+from forkwise.rewards.waiting import on_loop
+from forkwise.tasks.synthesis.teacher.cache import ReplyCache
+from forkwise.tasks.synthesis.teacher.prompts import TeacherRequest
+from forkwise.tasks.synthesis.teacher.replies import Fault, TeacherReply
+from forkwise.tasks.synthesis.teacher.service import MORE_ROOM, TeacherService, Usage
 
 if TYPE_CHECKING:
-    from openai import AsyncOpenAI, RetryEvent
-    from openai.types.chat import ChatCompletionMessageParam
+    from openai import AsyncOpenAI
 
-logger = logging.getLogger(__name__)
+PROBE = "Reply with the word OK."
 
-_SHORTEST_SECRET = 12  # a shorter key is a placeholder, which a solution may hold by chance
-_REFUSALS = (400, 413, 422)
-_FAULTS_OF_ONE_REQUEST = (408, 500, 504, 524)  # all but 500 are a server's or a proxy's time-out
-_SPARE_SHARE = 0.05  # of the requests, which may stay unanswered
+# Past both, the teacher is not working well enough for a stage to train on what is left.
+_MOST_UNANSWERED = 10
+_MOST_UNANSWERED_SHARE = 0.1
 
+_log = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
-class TeacherRequest:
-    system: str
-    user: str
-    place: str = field(default="", compare=False)  # names the problem in error messages
-
-    def messages(self) -> list[ChatCompletionMessageParam]:
-        return [{"role": "system", "content": self.system}, {"role": "user", "content": self.user}]
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """The server turned down one request. This is not cached: a server may be reconfigured."""
-
-    reason: str
-
-
-Outcome = TeacherReply | Refusal
-
-
-class _Unanswered(UserError):
-    """A request has used up its retries, in a way that its own content may explain."""
+_Record = Callable[[TeacherRequest, TeacherReply], None]
 
 
 class TeacherClient:
     def __init__(self, teacher: Teacher) -> None:
-        """Check the teacher's settings, without sending anything."""
-        self._concurrency = teacher.concurrency
-        if not teacher.url:
-            raise UserError(
-                f"traces=teacher needs teacher.url: an OpenAI-compatible server, {EXAMPLE}"
-            )
-        self._connection = Connection(teacher, "teacher")
-        self._url = self._connection.url
-        if not teacher.model or not teacher.model.strip():
-            raise UserError("traces=teacher needs teacher.model: the model's name on the server")
-        self._model = teacher.model
+        self._teacher, self._service = teacher, TeacherService(teacher)
         self._cache = ReplyCache(teacher.cache)
-        self._warned = False
+        self.sent, self.saved = self._service.usage, Usage()  # the second is of cached replies
+        self._counted: set[int] = set()  # the hashes of the requests that are in either
+        self._absence: UserError | None = None  # why the command goes on without the teacher
+
+    def cached(self, request: TeacherRequest) -> TeacherReply | None:
+        """Look up what came of a request before, whether that is a whole reply or not."""
+        reply = self._cache.load(self._service.identity(request))
+        if reply and not reply.fault() and hash(request) not in self._counted:
+            self._counted.add(hash(request))
+            self.saved.add(reply)
+        return reply
 
     def ask(
-        self, requests: Sequence[TeacherRequest], progress: Callable[[int, int], None] | None = None
-    ) -> dict[TeacherRequest, Outcome]:
-        """Send each distinct request that has no whole reply in the cache, and return all outcomes.
+        self, requests: Iterable[TeacherRequest], title: str
+    ) -> dict[TeacherRequest, TeacherReply]:
+        """Send each distinct request that the cache does not settle, and return all replies.
 
-        A few requests that the server keeps failing on may be left out of the result.
+        A request that fails has a reply that says so. Only a fault of the service is raised.
         """
-        cached = {request: self._cache.load(self._cache_key(request)) for request in requests}
-        outcomes: dict[TeacherRequest, Outcome] = {r: reply for r, reply in cached.items() if reply}
-        again = [request for request, reply in cached.items() if reply and not reply.is_whole()]
-        missing = [*(request for request in cached if request not in outcomes), *again]
-        report = progress or (lambda done, total: None)
-        done = count(len(cached) - len(missing))
-
-        def record(request: TeacherRequest, outcome: Outcome) -> None:
-            if isinstance(outcome, TeacherReply) and (outcome.is_whole() or not cached[request]):
-                self._cache.store(self._cache_key(request), outcome)
-            outcomes[request] = outcome
-            report(next(done), len(cached))
-
-        report(next(done), len(cached))
-        spare = math.ceil(_SPARE_SHARE * (len(cached) - 1))  # never the only request
+        earlier = {request: self.cached(request) for request in requests}
+        replies = {request: reply for request, reply in earlier.items() if reply}
+        new = [request for request in earlier if request not in replies]
+        again = [request for request, reply in replies.items() if not self._is_settled(reply)]
         try:
-            if missing:
-                self._connection.read_key()
-                self._cache.prepare()
-                asyncio.run(self._send_all(missing, record, spare))
+            if new or again:
+                self._fetch([*new, *again], replies, title)
         except UserError as error:
-            # A cut-off reply still counts, so that a cache from `synth` serves without the server.
-            if len(cached) - len(outcomes) > (spare if isinstance(error, _Unanswered) else 0):
+            # What `synth` has cached serves a job that has neither the server nor the key.
+            if self.sent.replies or not all(request.is_follow_up for request in new):
                 raise
-            logger.warning("going on with the replies that there are, since %s", error)
-        self._report_refusals(outcomes)
-        return outcomes
+            if not self._absence:
+                _log.warning("going on with the replies that there are, since %s", error)
+            self._absence = error
+            return dict.fromkeys(new, TeacherReply.failed(str(error))) | replies
+        for fault in (Fault.REFUSED, Fault.UNANSWERED):
+            if errors := [r.error for r in replies.values() if r.error and r.fault() is fault]:
+                _log.warning("%d of the requests failed. The teacher %s", len(errors), errors[0])
+        return replies
 
-    def _report_refusals(self, outcomes: Mapping[TeacherRequest, Outcome]) -> None:
-        if refusals := [(r, o) for r, o in outcomes.items() if isinstance(o, Refusal)]:
-            request, refusal = refusals[0]
-            first = f"The first was for {request.place}: {refusal.reason}"
-            if len(refusals) == len(outcomes):
-                raise UserError(f"the teacher at {self._url} refused every request. {first}")
-            logger.warning("the teacher refused %d of the requests. %s", len(refusals), first)
+    def _is_settled(self, reply: TeacherReply) -> bool:
+        """Whether a reply is whole, or has used all the room that `teacher.max_tokens` gives."""
+        if reply.fault() is Fault.CUT_OFF and self._teacher.max_tokens:
+            return reply.completion_tokens >= MORE_ROOM * self._teacher.max_tokens
+        return not reply.fault()
 
-    async def _send_all(
+    def _fetch(
         self,
         requests: Sequence[TeacherRequest],
-        record: Callable[[TeacherRequest, Outcome], None],
-        spare: int,
+        replies: dict[TeacherRequest, TeacherReply],
+        title: str,
     ) -> None:
-        """Send the requests, passing over up to `spare` failures, and then raise the first."""
-        queue = iter(requests)
-        client = self._connection.client(on_retry=self._warn_of_waiting)
-        failures: list[_Unanswered] = []
-        in_a_row = 0
+        """Send the requests, and put each reply into the cache and into `replies` as it comes."""
+        if self._absence:
+            raise self._absence
+        self._service.connection.read_key()
+        self._cache.prepare()
+        total = len({*requests, *replies})
+        done, unfinished, first_tries, unanswered = total - len(requests), 0, 0, 0
+
+        def record(request: TeacherRequest, reply: TeacherReply) -> None:
+            nonlocal done, unfinished, first_tries, unanswered
+            earlier, replies[request] = replies.get(request), reply
+            if not earlier or reply.rank() > earlier.rank():
+                self._cache.store(self._service.identity(request), reply)
+            self._counted.add(hash(request))
+            done, unfinished = done + 1, unfinished + bool(reply.fault())
+            update(done, total, f"{self.sent}, {unfinished} failed")
+            if not earlier:  # so that the same command gets further each time
+                first_tries += 1
+                unanswered += reply.fault() is Fault.UNANSWERED
+            if unanswered > max(_MOST_UNANSWERED, _MOST_UNANSWERED_SHARE * first_tries):
+                last = f"Last, it {reply.error or 'broke off its reply.'}"
+                raise self._stop(f"left {unanswered} of {first_tries} requests unanswered. {last}")
+
+        with progress_bar(title) as update:
+            update(done, total)
+            sending = on_loop(lambda: self._send_all(requests, record))  # a notebook has a loop
+            try:
+                sending.result()
+            finally:
+                sending.cancel()
+
+    async def _send_all(self, requests: Sequence[TeacherRequest], record: _Record) -> None:
+        """Send the requests. A failure is recorded once it is known to be that request's own.
+
+        A later reply shows that. Where none comes, a request that no row can spoil decides.
+        """
+        queue, client, probing = iter(requests), self._service.client(), asyncio.Lock()
+        failures: list[tuple[TeacherRequest, TeacherReply]] = []  # since the last reply
+        # A template that takes no system turn fails every rewrite, and so must fail the probe.
+        roles = ["system"] * all(request.turns[0][0] == "system" for request in requests)
+
+        def record_failures() -> None:
+            while failures:
+                record(*failures.pop(0))
 
         async def work() -> None:
-            nonlocal in_a_row
             for request in queue:
-                try:
-                    record(request, await self._send(client, request))
-                    in_a_row = 0
-                except _Unanswered as failure:
-                    failures.append(failure)
-                    in_a_row += 1
-                    # More in a row than were in flight together: the server itself is at fault.
-                    if len(failures) > spare or in_a_row > self._concurrency:
-                        raise failures[0] from None
+                if not (reply := await self._service.answer(client, request)).error:
+                    record(request, reply)
+                    record_failures()
+                    continue
+                failures.append((request, reply))
+                async with probing:
+                    if len(failures) >= self._teacher.concurrency:
+                        await self._probe(client, roles)
+                        record_failures()
 
-        try:
-            async with client, asyncio.TaskGroup() as workers:
-                for _ in range(self._concurrency):
-                    workers.create_task(work())
-        except BaseExceptionGroup as faults:
-            raise faults.exceptions[0] from None
-        if failures:
-            raise failures[0]
+        async with client:
+            try:
+                async with asyncio.TaskGroup() as workers:
+                    for _ in range(self._teacher.concurrency):
+                        workers.create_task(work())
+            except BaseExceptionGroup as faults:
+                raise faults.exceptions[0] from None
+            if failures:
+                await self._probe(client, roles)
+                record_failures()
 
-    async def _send(self, client: AsyncOpenAI, request: TeacherRequest) -> Outcome:
-        import openai
+    async def _probe(self, client: AsyncOpenAI, roles: Sequence[str]) -> None:
+        """Stop the work unless the teacher answers a trivial request with the same settings."""
+        turns = tuple((role, PROBE) for role in (*roles, "user"))
+        request = TeacherRequest(turns, place="even a one-line request")
+        impatient = client.with_options(max_retries=min(self._teacher.retries, 2))
+        if error := (await self._service.send(impatient, request, self._teacher.max_tokens)).error:
+            raise self._stop(error)
 
-        kind = UserError
-        try:
-            # Raw, because the client turns any body at all into a completion without checking it.
-            response = await client.chat.completions.with_raw_response.create(
-                model=self._model,
-                messages=request.messages(),
-                extra_headers=self._connection.headers(client),
-            )
-        except openai.APIError as error:
-            if (status := getattr(error, "status_code", None)) in _REFUSALS:
-                return Refusal(self._connection.reason(error))
-            if status in _FAULTS_OF_ONE_REQUEST or isinstance(error, openai.APITimeoutError):
-                kind = _Unanswered
-            fault = self._connection.fault(error, request.place)
-        else:
-            if reply := self._read_completion(response.content):
-                return reply
-            said = self._connection.quote(response.text)
-            fault = f"sent no chat completion {said}. Check teacher.url."
-        raise kind(
-            f"the teacher at {self._url} {fault}\n"
+    def _stop(self, fault: str) -> UserError:
+        return UserError(
+            f"the teacher at {self._service.connection.url} {fault}\n"
             f"Its replies so far are in {self._cache.folder}: "
             "the same command goes on from that cache."
         )
-
-    def _warn_of_waiting(self, event: RetryEvent) -> None:
-        if not self._warned:
-            self._warned = True
-            cause = f"answered HTTP {event.status_code}" if event.status_code else "did not answer"
-            logger.warning("the teacher %s; backing off and trying again", cause)
-
-    def _read_completion(self, body: bytes) -> TeacherReply | None:
-        try:
-            choice = json.loads(body)["choices"][0]
-            text, finish = choice["message"].get("content") or "", choice.get("finish_reason") or ""
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return None
-        if not isinstance(text, str) or not isinstance(finish, str):
-            return None
-        return TeacherReply(self._connection.hide_key(text, _SHORTEST_SECRET), finish)
-
-    def _cache_key(self, request: TeacherRequest) -> object:
-        return [self._url, self._model, request.messages()]
