@@ -104,7 +104,8 @@ class TeacherService:
             return TeacherReply.failed(self.connection.fault(error, request.place), refused=refused)
         if not (reply := read_completion(response.content)):
             # Of a stream, the last event tells what went wrong.
-            said = self.connection.quote(response.text.strip().rpartition("\ndata:")[2])
+            events = response.text.replace("data: [DONE]", "")
+            said = self.connection.quote(events.rpartition("\ndata:")[2])
             return TeacherReply.failed(
                 f"sent no chat completion {said} for {request.place}. Check teacher.url."
             )

@@ -104,7 +104,7 @@ def test_it_backs_off_and_honours_retry_after(server, run, caplog):
 
 
 def test_a_reply_may_take_longer_than_the_timeout_while_it_streams(server, run):
-    server.script = lambda call: streamed(GOOD, drip=0.08 if call.body["stream"] else NEVER)
+    server.script = lambda call: streamed(GOOD, drip=0.08)
     start = time.monotonic()
     assert run([SHOP], timeout=1, retries=0).forked == 1
     assert time.monotonic() - start > 1
@@ -118,7 +118,7 @@ NO_COMPLETIONS = [
     '{"choices": []}',
     '{"choices": [{"message": {"content": 7}}]}',
     "null",
-    WHOLE[: WHOLE.index("pads cost")],
+    WHOLE[: WHOLE.index("<spawn>")],
     "".join(WHOLE.splitlines(keepends=True)[:6]),
     "".join(WHOLE.splitlines(keepends=True)[:6]) + 'data: {"error": "died"}\n\ndata: [DONE]\n\n',
 ]

@@ -146,13 +146,13 @@ def test_a_checker_may_fail_on_a_row_but_not_on_most(server, run, caplog, monkey
     monkeypatch.setattr("forkwise.rewards.calls.PAUSES", (0, 0))
     server.script, task = solving(SHOP.text), guard_task("mine", Brittle())
     good, bad = (
-        [replace(BARE, question=f"{k} {n}", text=text) for n in range(4)] for k in ("good", "bad")
+        [replace(BARE, question=f"{k} {n}", text=text) for n in range(5)] for k in ("good", "bad")
     )
     result = run([bad[0], *good], task)
-    assert (result.forked, result.dropped) == (4, {Fault.UNJUDGED: 1})
+    assert (result.forked, result.dropped) == (5, {Fault.UNJUDGED: 1})
     assert "KeyError: 'bad 0'" in caplog.text
     with pytest.raises(UserError, match=r"KeyError.*failed on 4 of 4"):
-        run(bad, task)
+        run(bad[1:], task)
 
 
 @pytest.mark.parametrize("text", ["", SHOP.text], ids=["solved", "given"])
