@@ -11,13 +11,13 @@ from rich.live import Live
 from typer import Argument, Option
 
 from forkwise.cli.options import Json, Model, Overrides, Seed, ServerUrl, TopK, TopP
-from forkwise.cli.overrides import server_settings
 from forkwise.console import console, quiet_libraries
 from forkwise.data.problems import Problem
 from forkwise.data.response import stored_tree
 from forkwise.data.trace import Status, Thread
 from forkwise.engine.episode import sampling_temperature
 from forkwise.errors import UserError
+from forkwise.launch.overrides import server_settings
 from forkwise.models.files import check_model_name
 from forkwise.report.terminal.live import side_by_side
 from forkwise.stdout import result_stream

@@ -9,7 +9,6 @@ import rich
 from typer import Argument, Option
 
 from forkwise.cli.options import Json, Overrides, TaskName
-from forkwise.cli.overrides import ModelAndTask, model_overrides
 from forkwise.configs.load import override
 from forkwise.console import printable, quiet_libraries
 from forkwise.data.left_out import list_places
@@ -21,6 +20,7 @@ from forkwise.data.tokenization import training_trace
 from forkwise.data.trace import Thread, Trace, depth, widths
 from forkwise.errors import UserError
 from forkwise.launch.inputs.fit import fit_forks
+from forkwise.launch.overrides import ModelAndTask, model_overrides
 from forkwise.models.files import check_model_name
 from forkwise.models.metadata import read_metadata
 from forkwise.report.terminal.tokens import token_spans, token_table

@@ -9,10 +9,10 @@ from typing import Annotated
 from typer import Option
 
 from forkwise.cli.options import BatchSize, Model, Overrides, ServerUrl
-from forkwise.cli.overrides import server_settings
 from forkwise.configs.schema import Eval
 from forkwise.console import console, quiet_libraries
 from forkwise.errors import UserError
+from forkwise.launch.overrides import server_settings
 from forkwise.models.files import check_model_name
 
 _log = logging.getLogger(__name__)

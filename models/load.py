@@ -15,6 +15,7 @@ from transformers import (
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
+    PreTrainedTokenizerBase,
 )
 from transformers.utils import GENERATION_CONFIG_NAME
 
@@ -43,10 +44,17 @@ def load_vocabulary(
     repo, revision = split_revision(name)
     with _load_errors(name):
         tokenizer = AutoTokenizer.from_pretrained(repo, revision=revision, trust_remote_code=False)
-    if tokenizer.eos_token is None:
-        raise UserError(f"cannot load the model '{name}': its tokenizer has no end token")
     set_template_arguments(tokenizer, template or {})
-    return ModelVocabulary(tokenizer, _stop_tokens(_generation_config(name, config)))
+    return vocabulary_of(tokenizer, _generation_config(name, config))
+
+
+def vocabulary_of(
+    tokenizer: PreTrainedTokenizerBase, generation: GenerationConfig
+) -> ModelVocabulary:
+    if tokenizer.eos_token is None:
+        name = tokenizer.name_or_path
+        raise UserError(f"cannot load the model '{name}': its tokenizer has no end token")
+    return ModelVocabulary(tokenizer, _stop_tokens(generation))
 
 
 def load_model(

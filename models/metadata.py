@@ -28,6 +28,11 @@ class ModelMetadata:
         earlier = {name: options for name, options in self.tasks.items() if name not in latest}
         return replace(self, tasks=earlier | latest)
 
+    def stored_in(self, dtype: str) -> "ModelMetadata":
+        """Note a base's dtype. One in float32 may be forkwise's, which remembers its own base's."""
+        name = dtype.removeprefix("torch.")
+        return replace(self, base_dtype=name) if name in _DTYPES[1:] else self
+
 
 def read_metadata(name: str | Path) -> ModelMetadata:
     """Read the metadata of a folder or Hub id. A model that has none gets the defaults."""

@@ -17,6 +17,7 @@ from forkwise.rl.checkpoint import (
     best_output,
     best_step,
     damaged,
+    has_tensors,
     latest_checkpoint,
     prune_checkpoints,
     read_progress,
@@ -62,7 +63,8 @@ class StageCallback(TrainerCallback):
         if self._spec.checkpointing and (
             folder := latest_checkpoint(self._spec.checkpointing.checkpoints)
         ):
-            load_optimizer(folder, kwargs["model"], kwargs["optimizer"], self._world)
+            if has_tensors(folder):
+                load_optimizer(folder, kwargs["model"], kwargs["optimizer"], self._world)
             kwargs["lr_scheduler"].last_epoch = state.global_step - 1
             with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
                 kwargs["lr_scheduler"].step()

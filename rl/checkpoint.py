@@ -12,7 +12,7 @@ from forkwise.errors import UserError
 from forkwise.storage.files import read_versioned, versioned_json
 from forkwise.storage.ownership import Output
 
-_FILE = "progress.json"
+_FILE, _BARE = "progress.json", "no-tensors"
 _RECORD = ".checkpoint-{}.forkwise"
 
 
@@ -28,6 +28,17 @@ class StageProgress:
 def checkpoint_output(checkpoints: Path, step: int) -> Output:
     """Locate one step's checkpoint. It has its own record of files, since the ranks write it."""
     return Output(checkpoints / str(step), checkpoints.parent / _RECORD.format(step))
+
+
+def write_bare_checkpoint(checkpoints: Path, progress: StageProgress) -> None:
+    """Save only a stage's progress. It goes on with the weights at `start`, and a new optimizer."""
+    with checkpoint_output(checkpoints, len(progress.metrics)).folder() as draft:
+        progress.write(draft)
+        (draft / _BARE).touch()
+
+
+def has_tensors(checkpoint: Path) -> bool:
+    return not (checkpoint / _BARE).exists()
 
 
 def best_output(checkpoints: Path, step: int) -> Output:

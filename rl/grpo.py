@@ -75,7 +75,7 @@ class TreeGRPOTrainer(TreeTrainer, RolloutTrainer):
         stage, step = self.worker.stage, self.state.global_step
         with self.policy.rollout_engine.decoder() as decoder:
             own = self.worker.sample(decoder, indices, step)
-        rollouts = self.worker.reward(own)  # those of all ranks
+        rollouts = self.worker.reward(own, self.state)  # those of all ranks
         self.record_metrics(self.worker.metrics(rollouts))
         groups = [rollouts[n : n + stage.rollouts] for n in range(0, len(rollouts), stage.rollouts)]
         if self.spec.samples and self.world.rank == 0:

@@ -16,7 +16,7 @@ from forkwise.models.load import write_side_files
 from forkwise.models.metadata import ModelMetadata
 from forkwise.models.precision import best_device, compute_dtype
 from forkwise.models.save import Weights, save_in_pieces
-from forkwise.rl.checkpoint import latest_checkpoint
+from forkwise.rl.checkpoint import has_tensors, latest_checkpoint
 from forkwise.rl.checkpoint_tensors import check_finite, exact_weights, load_weights
 from forkwise.rl.distributed.gather import InferenceModel
 from forkwise.rl.distributed.placement import place, tile_mlps
@@ -47,7 +47,8 @@ class Policy:
         if spec.lora.rank:
             torch.manual_seed(spec.seed)
             add_lora(model, spec.lora, list(vocabulary.tags))
-        if checkpoint := spec.checkpointing and latest_checkpoint(spec.checkpointing.checkpoints):
+        checkpoint = spec.checkpointing and latest_checkpoint(spec.checkpointing.checkpoints)
+        if checkpoint and has_tensors(checkpoint):
             load_weights(checkpoint, model)
         self.steps_done = int(checkpoint.name) if checkpoint else 0
         muon = spec.stage.optimizer == "muon"

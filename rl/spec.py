@@ -45,6 +45,9 @@ class StageSpec:
     traces: Sequence[Trace] = ()  # for SFT
     problems: Sequence[Problem] = ()  # for GRPO
     validation: Sequence[Sequence[Problem]] = ()  # of each task, for `eval_every`
+    # If its steps were raised: each earlier `steps`, the step reached, and the rows of data then.
+    segments: Sequence[tuple[int, int, int | None]] = ()
+    reference: Path | None = None  # the model that the KL is measured to, if that is not `start`
     checkpointing: Checkpointing | None = None
     samples: SampleStore | None = None
 

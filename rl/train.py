@@ -51,7 +51,9 @@ def build_trainer(
     reward = load_reward(spec.reward.function, spec.reward) if spec.reward.function else None
     judge = load_task(task.name, task.options, spec.reward)
     worker = RolloutWorker(spec, judge, policy.vocabulary, policy.world, reward)
-    reference = policy.place(_load(spec.start)[0]) if spec.needs_reference() else None
+    reference = (
+        policy.place(_load(spec.reference or spec.start)[0]) if spec.needs_reference() else None
+    )
     return TreeGRPOTrainer(policy, reference, worker, grpo_config(spec))
 
 

@@ -5,14 +5,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from accelerate.state import AcceleratorState
 from torch import Tensor, nn
-from transformers import Trainer, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 from trl import GRPOTrainer
 
 
 def keep_to_one_device(arguments: TrainingArguments) -> None:
     """Stop a lone process that sees several GPUs from using `DataParallel` on a larger batch."""
     arguments._n_gpu = min(arguments.n_gpu, 1)
+
+
+def attention_of(model: PreTrainedModel) -> str:
+    return str(model.config._attn_implementation)
+
+
+def forget_distributed_state() -> None:
+    """Make accelerate look at the process again. Any trainer's config has it decide on DDP."""
+    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 class StepwiseTrainer(Trainer):
@@ -27,9 +37,14 @@ class StepwiseTrainer(Trainer):
     def get_train_dataloader(self) -> Any:
         return list(self.train_dataset)
 
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader[num_batches:]
+
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         """Keep one parameter group, since ZeRO 1 and 2 do not give out a second one's state."""
-        return [name for name, _ in model.named_parameters()]  # the weight decay is 0
+        if self.args.weight_decay:  # no run has any
+            return super().get_decay_parameter_names(model)
+        return [name for name, _ in model.named_parameters()]
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         skipped = super()._init_training_state(*args, **kwargs)

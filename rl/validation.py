@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from random import Random
 from statistics import fmean
 
+from forkwise.configs.sampling import sampling_of
 from forkwise.data.problems import Problem
 from forkwise.data.response import Response, build_response
 from forkwise.data.rollout import Rollout
 from forkwise.engine.episode import Sampling
 from forkwise.engine.scheduler import Scheduler
+from forkwise.rewards.calls import check_failures
 from forkwise.rl.policy import Policy
 from forkwise.tasks.registry import load_task
 from forkwise.tasks.task import judge_all
@@ -41,32 +43,39 @@ class Validation:
         rollouts: dict[int, Rollout] = {}
         for task in self._tasks:
             indices = [index for index in own if asked[index][0] is task]
-            judged = judge_all(
-                task, [asked[i][1] for i in indices], [responses[i] for i in indices]
-            )
+            problems, answers = [asked[i][1] for i in indices], [responses[i] for i in indices]
+            judged = judge_all(task, problems, answers, strict=False)
             rollouts |= zip(indices, judged, strict=True)
-        rows = [row for part in world.gather([*map(_metrics, rollouts.values())]) for row in part]
+        scores = [rollout.unscored or _metrics(rollout) for rollout in rollouts.values()]
+        gathered = [score for part in world.gather(scores) for score in part]
+        rows = [score for score in gathered if isinstance(score, dict)]
+        failures = [score for score in gathered if isinstance(score, str)]
+        check_failures(failures, len(gathered), strict=not rows)
         shown = range(0, len(asked), samples)[:_KEPT_PROBLEMS]
         parts = world.gather({index: rollouts[index] for index in own if index in shown})
         metrics = {f"validation/{name}": fmean(row[name] for row in rows) for name in rows[0]}
+        if failures:  # these answers are left out of the other metrics
+            metrics["validation/unscored_rate"] = len(failures) / len(gathered)
         return metrics, [parts[index % world.size][index] for index in shown]
 
     def _answer(self, seeded: Sequence[tuple[Problem, int]]) -> list[Response]:
         spec, vocabulary = self._policy.spec, self._policy.vocabulary
-        temperature, filters = spec.eval.temperature or 0.0, spec.eval
+        asked = sampling_of(spec.eval)
+        workers, ranks = spec.latency.workers, self._policy.world.size
+        # No more at once than GRPO samples, which is what its memory is planned for.
+        at_once = spec.stage.episodes_at_once(spec.eval, ranks) or spec.eval.batch_size
         with self._policy.rollout_engine.decoder() as decoder:
-            workers, world_size = spec.latency.workers, self._policy.world.size
             scheduler = Scheduler(
                 decoder, vocabulary, spec.threads, workers=workers, mask_limits=True
             )
             episodes = [
                 scheduler.prepare(
                     vocabulary.conversation(problem.turns()),
-                    Sampling(seed, temperature, top_p=filters.top_p, top_k=filters.top_k),
+                    Sampling(seed, asked.temperature, top_p=asked.top_p, top_k=asked.top_k),
                 )
                 for problem, seed in seeded
             ]
-            for _ in scheduler.steps(episodes, spec.stage.episodes_at_once(spec.eval, world_size)):
+            for _ in scheduler.steps(episodes, at_once):
                 pass
         return [
             build_response(problem.turns(), episode.trace(), vocabulary, spec.latency)

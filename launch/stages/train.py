@@ -13,7 +13,9 @@ from forkwise.data.stored import without
 from forkwise.data.trace import Trace
 from forkwise.launch.distributed.supervisor import train_on_ranks
 from forkwise.launch.inputs.collect import accept_traces
+from forkwise.launch.run_folder.history import keeps_checkpoint
 from forkwise.launch.stages.context import RunContext
+from forkwise.launch.stages.continuation import continuation
 from forkwise.launch.stages.samples import stored_samples
 from forkwise.rl.alarms import Alarms
 from forkwise.rl.checkpoint import best_step, prune_checkpoints, read_progress
@@ -37,15 +39,16 @@ def run_training(run: RunContext, name: str, start: Path) -> None:
     else:
         traces, counts = _written_traces(run, name)
     checkpoints, digest = run.folder.checkpoints(name), run.inputs.digest(name)
-    saving = Checkpointing(checkpoints, run.config.run.checkpoint_minutes, run.folder.stop, digest)
+    minutes, keep_last = run.config.run.checkpoint_minutes, keeps_checkpoint(run.config, name)
+    saving = Checkpointing(checkpoints, minutes, run.folder.stop, digest, keep_last)
     prune_checkpoints(checkpoints)
     past = read_progress(checkpoints).metrics
     with progress_bar(name) as update, run.folder.output(run.model(name)).folder() as out:
         spec = StageSpec.of(
             run.config,
             name,
-            start,
-            out,
+            out=out,
+            **continuation(run, name, start),
             traces=traces,
             problems=problems,
             validation=[own.validation for own in run.inputs.own[name].values()],
@@ -62,6 +65,8 @@ def run_training(run: RunContext, name: str, start: Path) -> None:
                 run.tracker.log_step(name, step, metrics, {})
                 return
             rows.append(metrics)
+            if not metrics:  # a step before a raise, whose row the user has deleted
+                return
             new = dict(alarms.observe(metrics)) if isinstance(stage, GrpoStage) else {}
             run.tracker.log_step(name, step, metrics, new, again=step <= len(past))
             raised_alarms.extend(new)

@@ -97,8 +97,10 @@ class Tracker:
         samples = [
             {"stage": stage.name} | {key: row[key] for key in _SAMPLE_COLUMNS}
             for stage in record.stages
-            for row in (stage.rollouts[i].to_json() for i in pick_varied(stage.rollouts, _SAMPLES))
+            for row in (stage.rollouts[i].to_json() for i in pick_varied(stage.outlines, _SAMPLES))
         ]
+
+        benchmarks = _benchmark_scalars(record.stages[-1].summary.get("benchmarks", {}))
 
         def send(run: Any) -> None:
             from wandb import Html
@@ -109,9 +111,9 @@ class Tracker:
                 row = {"step": step, "stage": name, **metrics}
                 run.log({f"stage-eval/{key}": value for key, value in row.items()})
             report = Html(page, inject=False, data_is_not_path=True)
-            run.log({"samples": _table(samples), "report": report})
+            run.log({"samples": _table(samples), "report": report, **benchmarks})
 
-        self._group.send_summary(send, json.dumps([evaluations, record.scores]))
+        self._group.send_summary(send, json.dumps([evaluations | benchmarks, record.scores]))
 
     def _artifact_name(self, name: str) -> str:
         return re.sub(r"[^\w.-]", "_", f"{self._group.name}-{name}", flags=re.ASCII)[-128:]
@@ -129,6 +131,16 @@ def tracking(config: Config, folder: RunFolder) -> Iterator[Tracker]:
 
 def _scalars(result: Row) -> dict[str, float]:
     return {key: value for key, value in result.items() if isinstance(value, float | int)}
+
+
+def _benchmark_scalars(scores: Mapping[str, Row]) -> dict[str, float]:
+    """Name each benchmark's metrics, and below them those of its baseline with the speed-up."""
+    nested: Row = {label: _scalars(score) for label, score in scores.items()}
+    for label, score in scores.items():
+        for name, baseline in score.get("baselines", {}).items():
+            speed_up = baseline["comparison"]["speed_up"]["value"]
+            nested[label][name] = _scalars(baseline) | {"speed_up": speed_up}
+    return dict(flatten(nested, "benchmarks/"))
 
 
 def _table(rows: Sequence[Row]) -> Any:

@@ -1,6 +1,7 @@
 """Running under DeepSpeed: the process group, and the size of each shard."""
 
 import os
+import sys
 import warnings
 from dataclasses import dataclass
 from datetime import timedelta
@@ -31,8 +32,11 @@ def set_deepspeed_accelerator() -> None:
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 
-def init_distributed(info: RankInfo, store: torch.distributed.Store) -> None:
-    """Join the process group. Call it first in each process, before any trainer's config exists."""
+def init_distributed(info: RankInfo, store: torch.distributed.Store | None) -> None:
+    """Join the process group, unless there is no `store` and the process is in one already.
+
+    Call it first in each process, before any trainer's config exists.
+    """
     set_deepspeed_accelerator()
     on_gpu = torch.cuda.is_available()
     os.environ.update(
@@ -57,10 +61,24 @@ def init_distributed(info: RankInfo, store: torch.distributed.Store) -> None:
     # DeepSpeed calls collectives by names that torch has deprecated, which warns at every step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     backend = "nccl" if on_gpu else "gloo"
-    torch.distributed.init_process_group(
-        backend, store=store, rank=info.rank, world_size=info.ranks, timeout=_TIMEOUT
-    )
+    if store is not None:
+        torch.distributed.init_process_group(
+            backend, store=store, rank=info.rank, world_size=info.ranks, timeout=_TIMEOUT
+        )
     PartialState(backend=backend)
+
+
+def adopt_launcher() -> None:
+    """Put DeepSpeed in charge of the process group that a script's own TRL config has joined."""
+    from forkwise.rl.trl_patches import forget_distributed_state
+
+    if not torch.distributed.is_initialized():
+        raise UserError("sharding needs ranks: start the script with torchrun, or use forkwise.run")
+    if "deepspeed.comm" in sys.modules and sys.modules["deepspeed.comm"].is_initialized():
+        raise UserError("DeepSpeed takes one trainer in a process: start a script for each")
+    forget_distributed_state()
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+    init_distributed(RankInfo(*(int(os.environ[name]) for name in names)), None)
 
 
 def unwrap_optimizer(optimizer: Any) -> torch.optim.Optimizer:

@@ -46,6 +46,7 @@ def job_in(folder, start, name, *settings):
         folder / "model",
         traces=traces,
         problems=PROBLEMS,
+        validation=[[PROBLEMS[0], PROBLEMS[-1], Problem("another", "3")]],
         checkpointing=saving,
     )
 
@@ -54,6 +55,15 @@ def rows_of(job):
     rows = []
     train_stage(job, lambda _, row: rows.append(row))
     return rows
+
+
+@pytest.fixture
+def start(tmp_path):
+    folder = tmp_path / "start"
+    plain_model("llama", tie_word_embeddings=True).save_pretrained(folder)
+    vocabulary().tokenizer.save_pretrained(folder)
+    write_metadata(folder, ModelMetadata())
+    return folder
 
 
 @pytest.fixture(scope="session")

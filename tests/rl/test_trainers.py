@@ -20,7 +20,6 @@ from forkwise.engine.decoder import CacheFull
 from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.engine.reasoner import Reasoner
 from forkwise.launch.distributed.worker import Rendezvous
-from forkwise.models.metadata import ModelMetadata, write_metadata
 from forkwise.models.scores import TokenScores
 from forkwise.rl.distributed.rank import RankInfo
 from forkwise.rl.distributed.world import World
@@ -31,20 +30,11 @@ from forkwise.rl.spec import StageSpec
 from forkwise.rl.train import build_trainer, train_stage
 from forkwise.tasks.builtin.powers import Powers
 from tests.rl.conftest import tokenized
-from tests.support import plain_model, plain_policy, vocabulary
+from tests.support import plain_policy, vocabulary
 
 WORDS = vocabulary()
 FORKED = spawn([Branch(" a", "work", "1"), Branch(" b", "more work", "2")]) + "so 3"
 TEXTS = ["3", "x" * 150 + " 3", FORKED, "no 4"]
-
-
-@pytest.fixture
-def start(tmp_path):
-    folder = tmp_path / "start"
-    plain_model("llama", tie_word_embeddings=True).save_pretrained(folder)
-    WORDS.tokenizer.save_pretrained(folder)
-    write_metadata(folder, ModelMetadata())
-    return folder
 
 
 def job(start, name, problems, **settings):

@@ -1,0 +1,204 @@
+"""The public trainers: a run's own, built from a model, datasets and one of TRL's configs."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import PreTrainedTokenizerBase, TrainerCallback
+from trl import GRPOConfig, SFTConfig
+
+from forkwise.configs.schema import Engine, GrpoStage, InferenceConfig
+from forkwise.data.template_arguments import set_template_arguments
+from forkwise.data.vocabulary import ModelVocabulary
+from forkwise.errors import UserError
+from forkwise.launch.trainer_inputs import ModelSource, dataset_problems, sft_tokens, tagged_model
+from forkwise.launch.trainer_settings import (
+    STAGE,
+    check_arguments,
+    passed_on,
+    step_count,
+    trainer_config,
+)
+from forkwise.models.attention.interface import use_tree_attention
+from forkwise.models.context import check_prompts, usable_prompts
+from forkwise.models.precision import compute_dtype
+from forkwise.models.support import enable_trees
+from forkwise.rewards.own import own_reward
+from forkwise.rl.distributed.zero import adopt_launcher
+from forkwise.rl.grpo import TreeGRPOTrainer, grpo_config
+from forkwise.rl.policy import Policy
+from forkwise.rl.rollouts import RolloutWorker
+from forkwise.rl.sft import TreeSFTTrainer, sft_config
+from forkwise.rl.spec import StageSpec
+from forkwise.rl.trainer import TreeTrainer
+from forkwise.rl.trl_patches import attention_of
+from forkwise.rl.validation import Validation
+from forkwise.tasks.registry import load_task
+
+RewardFunction = Callable[..., Any]
+
+
+class _Setup:
+    """The checked settings, the model and the validation problems of either trainer."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        args: SFTConfig | GRPOConfig,
+        eval_dataset: Dataset | None,
+        tokenizer: PreTrainedTokenizerBase | None,
+        settings: Sequence[str],
+    ) -> None:
+        if isinstance(settings, str):
+            raise UserError(f"settings is a list, such as [{settings!r}]")
+        self.tagged = tagged = tagged_model(model, tokenizer)
+        self.config = config = trainer_config(args, settings, tagged.metadata)
+        set_template_arguments(tagged.vocabulary.tokenizer, config.template)
+        tagged.vocabulary = ModelVocabulary(tagged.vocabulary.tokenizer, tagged.vocabulary.ends)
+        self.task = load_task(config.task.name, config.task.options, config.reward)
+        self.folder, self.attention = Path(str(args.output_dir)), attention_of(tagged.model)
+        self._validation = []
+        if eval_dataset is not None:
+            self._validation = dataset_problems(
+                eval_dataset, "eval_dataset", self.task, config, gold=True
+            )
+            check_prompts(self._validation, tagged.model.config, tagged.vocabulary)
+
+    def spec(self, **data: Any) -> StageSpec:
+        """Finish the settings, and switch the model to tree attention."""
+        config, tagged = self.config, self.tagged
+        if config.uses_deepspeed():
+            adopt_launcher()
+        inference = InferenceConfig(config.threads, config.latency, template=config.template)
+        tagged.metadata = replace(tagged.metadata, inference=inference).trained_on([config.task])
+        tagged.remember()
+        enable_trees(tagged.model)
+        data["validation"] = [self._validation]
+        return StageSpec.of(config, STAGE, self.folder, self.folder, **data)
+
+    def policy(self, spec: StageSpec) -> Policy:
+        return Policy(spec, self.tagged.model, self.tagged.vocabulary, self.tagged.metadata)
+
+
+class _PublicTrainer(TreeTrainer):
+    """Outside `train`, the model has its own attention, so that it works as any other does."""
+
+    _setup: _Setup
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
+        if resume_from_checkpoint:
+            if self.spec.lora.rank:
+                raise UserError("a trainer cannot resume LoRA, whereas `forkwise.run` can")
+            self.policy.exact_weights.clear()  # the checkpoint has later ones
+        use_tree_attention(self.policy.model)
+        try:
+            return super().train(resume_from_checkpoint, **kwargs)
+        finally:
+            self._restore_attention()
+
+    def evaluate(self, eval_dataset: Any = None, *_: Any, **__: Any) -> dict[str, float]:
+        """Have the model answer the problems of `eval_dataset`, and log its scores."""
+        if eval_dataset is not None or not self.spec.validation[0]:
+            raise UserError(
+                "give eval_dataset to the trainer's constructor, or use forkwise.evaluate"
+            )
+        scores = Validation(self.policy).score()[0]
+        metrics = {name.replace("validation/", "eval_"): score for name, score in scores.items()}
+        self.policy.model.eval()  # or TRL would log the training metrics with these
+        self.log(dict(metrics))
+        self.control = self.callback_handler.on_evaluate(
+            self.args, self.state, self.control, metrics
+        )
+        return metrics
+
+    def _restore_attention(self) -> None:
+        self.policy.model.set_attn_implementation(self._setup.attention)
+
+
+class SFTTrainer(_PublicTrainer, TreeSFTTrainer):
+    """TRL's `SFTTrainer`, for traces that fork. A model object is trained in place."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        args: SFTConfig | None = None,
+        *,
+        train_dataset: Dataset,
+        eval_dataset: Dataset | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        settings: Sequence[str] = (),
+    ) -> None:
+        check_arguments(
+            args := args or SFTConfig(bf16=compute_dtype(Engine()) == torch.bfloat16), SFTConfig
+        )
+        self._setup = setup = _Setup(model, args, eval_dataset, processing_class, settings)
+        config, stage = setup.config, setup.config.stages[STAGE]
+        unset = {f"threads.{key}" for key in asdict(config.threads)}
+        unset -= {setting.partition("=")[0] for setting in settings}
+        unset -= {"threads.join"} if setup.tagged.metadata.tasks else set()
+        problems = dataset_problems(train_dataset, "train_dataset", setup.task, config)
+        # It holds the file of the tokens open.
+        self._tokens = sft_tokens(problems, setup.task, config, setup.tagged, unset, setup.folder)
+        traces, left_out = self._tokens.traces(STAGE, config.threads.max_total_tokens)
+        left_out.report()
+        stage.steps = step_count(args, len(traces), stage.traces_per_step())
+        policy = setup.policy(spec := setup.spec(traces=traces))
+        own = sft_config(spec, **passed_on(args))
+        super().__init__(policy, own, eval_dataset=eval_dataset, callbacks=callbacks)
+        self._restore_attention()
+
+
+class GRPOTrainer(_PublicTrainer, TreeGRPOTrainer):
+    """TRL's `GRPOTrainer`, for rollouts that fork. A model object is trained in place.
+
+    With no `reward_funcs`, the reward is correctness less latency.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        reward_funcs: RewardFunction | Sequence[RewardFunction] | None = None,
+        args: GRPOConfig | None = None,
+        train_dataset: Dataset | None = None,
+        eval_dataset: Dataset | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        *,
+        callbacks: list[TrainerCallback] | None = None,
+        settings: Sequence[str] = (),
+    ) -> None:
+        check_arguments(
+            args := args or GRPOConfig(bf16=compute_dtype(Engine()) == torch.bfloat16), GRPOConfig
+        )
+        functions = [*reward_funcs] if isinstance(reward_funcs, list | tuple) else [reward_funcs]
+        functions = [function for function in functions if function is not None]
+        if not all(callable(f) and not isinstance(f, torch.nn.Module) for f in functions):
+            raise UserError("reward_funcs takes functions: call a reward model from inside one")
+        if args.reward_weights and len(args.reward_weights) != len(functions):
+            raise UserError("args: reward_weights needs one weight for each of reward_funcs")
+        self._setup = setup = _Setup(model, args, eval_dataset, processing_class, settings)
+        config, stage, tagged = setup.config, setup.config.stages[STAGE], setup.tagged
+        assert isinstance(stage, GrpoStage)
+        reward = own_reward(functions, config.reward, args.reward_weights) if functions else None
+        rows = dataset_problems(
+            train_dataset, "train_dataset", setup.task, config, gold=not functions
+        )
+        problems, left_out = usable_prompts(
+            rows, tagged.model.config, tagged.vocabulary, "train_dataset"
+        )
+        left_out.report()
+        stage.steps = step_count(args, len(problems), stage.prompts)
+        spec = setup.spec(problems=problems)
+        reference = deepcopy(tagged.model).requires_grad_(False) if spec.needs_reference() else None
+        policy = setup.policy(spec)
+        worker = RolloutWorker(spec, setup.task, policy.vocabulary, policy.world, reward)
+        own = grpo_config(spec, **passed_on(args))
+        reference = reference and policy.place(reference)
+        super().__init__(
+            policy, reference, worker, own, eval_dataset=eval_dataset, callbacks=callbacks
+        )
+        self._restore_attention()
