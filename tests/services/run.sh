@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the tests that need real vLLM, Slurm and sshd. Any arguments go to pytest.
+# Run the tests that need real vLLM, Slurm, sshd and lm-eval. Any arguments go to pytest.
 #
 # Slurm and torch listen on every interface, so the tests get a network with loopback alone. They
 # also get a PID namespace, whose processes all end when pytest or this script does.
@@ -8,11 +8,14 @@ script=$(realpath "$0")
 cd "$(dirname "$script")/../.."
 export PYTHON=${PYTHON:-.venv/bin/python}
 FORKWISE_VLLM=$(realpath -m "${FORKWISE_VLLM:-.venv/vllm}")
-export FORKWISE_VLLM PATH=$PATH:/usr/sbin
+FORKWISE_LM_EVAL=$(realpath -m "${FORKWISE_LM_EVAL:-.venv/lm-eval}")
+export FORKWISE_VLLM FORKWISE_LM_EVAL PATH=$PATH:/usr/sbin
 
 tests/services/install_vllm.sh "$FORKWISE_VLLM"
+tests/services/install_lm_eval.sh "$FORKWISE_LM_EVAL"
 if [ "$(id -u)" != 0 ]; then
-  exec sudo --preserve-env=PYTHON,FORKWISE_VLLM PYTHONDONTWRITEBYTECODE=1 "$script" "$@"
+  exec sudo --preserve-env=PYTHON,FORKWISE_VLLM,FORKWISE_LM_EVAL PYTHONDONTWRITEBYTECODE=1 \
+    "$script" "$@"
 fi
 
 missing=()

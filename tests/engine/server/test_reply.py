@@ -1,6 +1,7 @@
 """Thinking and stop strings, for scripted traces under the chat templates of published models."""
 
 import threading
+from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
 
@@ -133,17 +134,17 @@ class Paced(ScriptedDecoder):
         return super().advance() if self.permits.acquire(timeout=0.01) else []
 
 
-@pytest.fixture(scope="module", params=["qwen3", "r1"])
-def thinker(request, tmp_path_factory):
-    """A client, and a function that sets what the model next thinks and says, for some steps."""
-    folder, vocabulary = tmp_path_factory.mktemp("thinker"), words(request.param)
+@contextmanager
+def scripted_thinker(folder, family):
+    """Yield a client, a function that sets what the model next thinks and says, and the decoder."""
+    vocabulary = words(family)
     vocabulary.tokenizer.save_pretrained(folder)
     ends = {"eos_token_id": vocabulary.end}
     plain_model("llama", vocab_size=len(vocabulary.tokenizer), **ends).save_pretrained(folder)
     decoder = Paced().follow([])
 
     def script(thought, reply, steps=10**6):
-        text = "<think>\n" * (request.param == "qwen3") + f"{thought}\n</think>\n\n{reply}"
+        text = "<think>\n" * (family == "qwen3") + f"{thought}\n</think>\n\n{reply}"
         decoder.roots.append(Script.of(tree := parse(text, vocabulary)))
         decoder.permits = threading.Semaphore(steps)
         return total_tokens(tree)
@@ -154,6 +155,12 @@ def thinker(request, tmp_path_factory):
             yield client, script, decoder
             until(lambda: service.load() == {"active": 0, "waiting": 0, "threads": 0})
     assert not decoder.contexts
+
+
+@pytest.fixture(scope="module", params=["qwen3", "r1"])
+def thinker(request, tmp_path_factory):
+    with scripted_thinker(tmp_path_factory.mktemp("thinker"), request.param) as served:
+        yield served
 
 
 def received(client, stream, **options):
