@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 from collections import deque
@@ -12,6 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from itertools import islice
+from multiprocessing.context import SpawnContext, SpawnProcess
+from types import ModuleType
 from typing import Any, TypeVar
 
 from forkwise.console import progress_bar
@@ -28,6 +31,23 @@ _WORKER_SECONDS = 15.0  # the least work for a worker, which may take 5 s to imp
 _log = logging.getLogger(__name__)
 
 _pickled_function = b""  # in a worker
+
+
+class _Worker(SpawnProcess):
+    """A process that does not import the main module, which may be a script with no guard."""
+
+    def start(self) -> None:
+        main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            super().start()
+        finally:
+            sys.modules["__main__"] = main
+
+
+class _Context(SpawnContext):
+    """Workers are not forked: a user's task may hold threads, sockets or a GPU."""
+
+    Process = _Worker
 
 
 def parallel_map(
@@ -80,9 +100,7 @@ def _map_in_workers(
     expected: list[_Result],
 ) -> Iterator[_Result]:
     """Map the chunks in order, once the workers have given the `expected` results for `trial`."""
-    # Not forked: a user's task may hold threads, sockets or a GPU.
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, _start, (pickle.dumps(function),)) as pool:
+    with ProcessPoolExecutor(workers, _Context(), _start, (pickle.dumps(function),)) as pool:
         trials = [pool.submit(_map_chunk, pickle.dumps(trial)) for _ in range(workers)]
         if any(each.result() != expected for each in trials):
             raise ValueError("their results are not those of the first process")

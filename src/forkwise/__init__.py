@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from forkwise.launch.results import Benchmarks, Evaluation
     from forkwise.launch.run_process import run
     from forkwise.launch.run_result import RunResult
+    from forkwise.launch.trainers import GRPOTrainer, SFTTrainer
 
 __all__ = [
     "Benchmarks",
     "Branch",
     "Evaluation",
+    "GRPOTrainer",
     "Paused",
     "Problem",
     "RankFailure",
@@ -26,6 +28,7 @@ __all__ = [
     "Response",
     "Rollout",
     "RunResult",
+    "SFTTrainer",
     "UserError",
     "escape",
     "evaluate",
@@ -39,6 +42,7 @@ _MODULES = {
     "Benchmarks": "launch.results",
     "Branch": "data.markup",
     "Evaluation": "launch.results",
+    "GRPOTrainer": "launch.trainers",
     "Paused": "errors",
     "Problem": "data.problems",
     "RankFailure": "errors",
@@ -46,6 +50,7 @@ _MODULES = {
     "Response": "data.response",
     "Rollout": "data.rollout",
     "RunResult": "launch.run_result",
+    "SFTTrainer": "launch.trainers",
     "UserError": "errors",
     "escape": "data.markup",
     "evaluate": "launch.evaluate",

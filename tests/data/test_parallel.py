@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -7,6 +9,11 @@ from forkwise.data import parallel
 from forkwise.data.parallel import parallel_map
 
 ITEMS = range(500)
+UNGUARDED = """
+from forkwise.data import parallel
+parallel._workers_for = lambda *_: 2
+print(sum(parallel.parallel_map(abs, range(100), "")))
+"""
 
 
 @pytest.fixture
@@ -55,6 +62,12 @@ def test_workers_give_the_results_in_order(workers, caplog):
     assert [square.value for square in squares] == [number**2 for number in ITEMS]
     assert squares[-1].process != os.getpid()
     assert caplog.text == ""
+
+
+def test_workers_do_not_run_a_script_again(tmp_path):
+    (script := tmp_path / "script.py").write_text(UNGUARDED)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert (done.stdout, "100/100" in done.stderr) == ("4950\n", True), done.stderr
 
 
 def test_the_first_error_is_raised_after_the_results_before_it(workers, caplog):
