@@ -65,7 +65,7 @@ def answered(monkeypatch):
 
 
 def as_rows(rollouts):
-    return [rollout.to_json() for rollout in rollouts]
+    return [{"format_version": 1} | rollout.to_json() for rollout in rollouts]
 
 
 def test_a_runs_test_scores_are_those_of_eval_with_the_same_sampling(scored):

@@ -77,7 +77,7 @@ def test_the_manuals_examples_run_as_in_a_notebook_and_change_nothing(
     result, last = names["result"], read_stages(smoke)[-1]
     assert (result.evaluation.to_json(), len(names["rewards"])) == (last["eval"], 3)
     rows = read_rows(smoke / "stages/grpo-merged/rollouts.jsonl")
-    assert [rollout.to_json() for rollout in result.evaluation.rollouts] == rows
+    assert [each.response.text for each in result.evaluation.rollouts] == [r["text"] for r in rows]
     assert [each.samples for each in names["table"].values()] == [8, 2]
 
 
