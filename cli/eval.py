@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from glob import glob
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,6 @@ from typer import Argument, Option
 
 from forkwise.cli.options import BatchSize, Json, Seed, ServerUrl, TaskName, TopK, TopP
 from forkwise.configs.schema import Eval
-from forkwise.data.loaders.shards import find_files
 from forkwise.errors import UserError
 from forkwise.launch.evaluate import evaluate
 from forkwise.stdout import result_stream
@@ -65,7 +65,7 @@ def evaluate_model(
 
 def _is_setting(word: str) -> bool:
     """Whether an argument is a key=value, and no path such as split=test/aime.parquet."""
-    return bool(re.match(r"[\w.-]+=", word)) and not find_files(word)
+    return bool(re.match(r"[\w.-]+=", word)) and not glob(word)  # noqa: PTH207
 
 
 def _by_name(sources: Sequence[str]) -> dict[str, str]:

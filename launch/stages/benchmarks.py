@@ -11,6 +11,7 @@ from pathlib import Path
 
 from forkwise.data.response import Row
 from forkwise.engine.reasoner import Reasoner
+from forkwise.errors import UserError
 from forkwise.evals.answer_cache import answers_in
 from forkwise.evals.baselines import NO_FORKS
 from forkwise.evals.bootstrap import compare
@@ -30,14 +31,24 @@ from forkwise.launch.stages.context import RunContext
 from forkwise.models.context import check_prompts
 from forkwise.models.load import load_model_config, load_vocabulary
 from forkwise.models.precision import release_device
+from forkwise.tasks.contamination import HeldOutIndex
 
 
 def check_benchmarks(run: RunContext) -> None:
-    """Refuse before training a problem that the model cannot be asked."""
-    if benchmarks := run.inputs.benchmarks.values():
-        model = load_model_config(initial := run.folder.initial_model)
-        problems = (problem for each in benchmarks for problem in each.problems.test)
-        check_prompts(problems, model, load_vocabulary(initial, model))
+    """Refuse before training a problem that the model cannot be asked, or has been taught."""
+    # These stages keep their traces, so no digest changes when a new benchmark has their problems.
+    stages = run.config.stages.items()
+    taught = [name for name, stage in stages if getattr(stage, "traces", None) == "teacher"]
+    for label, benchmark in run.inputs.benchmarks.items():
+        model, problems = load_model_config(run.folder.initial_model), benchmark.problems.test
+        check_prompts(problems, model, load_vocabulary(run.folder.initial_model, model))
+        from_file = HeldOutIndex(problem for problem in problems if problem.source)
+        for name in taught:
+            if seen := from_file.partition(run.inputs.train[name])[1]:
+                raise UserError(
+                    f"benchmarks.{label}: {name} has trained on {len(seen)} of its problems. "
+                    "Leave it out, or start again in another run.dir."
+                )
 
 
 def score_benchmarks(run: RunContext) -> None:

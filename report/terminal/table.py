@@ -59,7 +59,7 @@ _GAINS = {
     "parallelism": ("  by parallelism", ".2f", 1),
     "seconds": ("on the clock", ".2f", 1),
 }
-_SCORES: list[tuple[str, Callable[[Mapping[str, Any]], float], str]] = [
+_SCORES: list[tuple[str, Callable[[Mapping[str, Any]], Any], str]] = [
     ("avg@k", itemgetter("accuracy"), ".1%"),
     ("critical\npath", itemgetter("critical_path"), ".1f"),
     ("tokens\n/ path", lambda score: score["total_tokens"] / max(score["critical_path"], 1), ".2f"),
@@ -204,8 +204,8 @@ def _score_cells(score: Mapping[str, Any]) -> list[str]:
 
 
 def _mean_cells(scores: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The plain mean of each column over benchmarks, which all have gold answers."""
-    return ["", *(styled(fmean(map(value, scores)), style) for _, value, style in _SCORES)]
+    columns = [([*map(value, scores)], style) for _, value, style in _SCORES]
+    return ["", *(styled(None if None in each else fmean(each), style) for each, style in columns)]
 
 
 def _cells(result: Mapping[str, Any], columns: Mapping[str, tuple[str, str]]) -> list[str]:
