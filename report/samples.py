@@ -1,6 +1,7 @@
 """Choosing which of a stage's stored samples a report shows."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -84,24 +85,29 @@ def _telling(groups: list[list[StoredRollout]]) -> Iterator[tuple[str, list[Stor
         return max(wrong, default=0)
 
     def highest_reward(group: list[StoredRollout]) -> float:
-        return max(row.outline.reward for row in group)
+        return max(map(_reward, group))
 
-    def spread(group: list[StoredRollout]) -> float:
-        return highest_reward(group) - min(row.outline.reward for row in group)
+    def reward_range(group: list[StoredRollout]) -> float:
+        advantages = [row.outline.advantage for row in group]  # 0 where there is no score
+        return max(advantages) - min(advantages)
 
     if wrong_advantage(first := max(groups, key=wrong_advantage)) > 0:
         yield "the highest advantage of a wrong answer", first
     else:
         yield "the highest reward", (first := max(groups, key=highest_reward))
     if others := [group for group in groups if group is not first]:
-        yield "the widest range of rewards among the others", max(others, key=spread)
+        yield "the widest range of rewards among the others", max(others, key=reward_range)
 
 
 def _group(step: int, reason: str, rows: list[StoredRollout]) -> Group:
-    ranked = sorted(rows, key=lambda row: -row.outline.reward)
+    ranked = sorted(rows, key=_reward, reverse=True)
     wrong = [row for row in ranked if row.outline.correct is False]
     kept = {row.offset for row in [*wrong[:1], *_spread(ranked, _GROUP)]}
     return Group(step, reason, [row.whole() for row in ranked if row.offset in kept], len(rows))
+
+
+def _reward(row: StoredRollout) -> float:
+    return -math.inf if row.outline.unscored else row.outline.reward
 
 
 def _answers(files: Mapping[int, Path], best: int | None, rules: Threads) -> list[_Answers]:

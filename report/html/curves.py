@@ -21,10 +21,11 @@ _TITLES = {
     "total_tokens": "Tokens in all",
     "spawn_rate": "Spawn rate",
     "truncation_rate": "Truncated",
+    "unscored_rate": "Rollouts with no score",
     "kl": "KL",
     "entropy": "Entropy",
 }
-_SHARES = ("accuracy", "spawn_rate", "truncation_rate")
+_SHARES = ("accuracy", "spawn_rate", "truncation_rate", "unscored_rate")
 
 
 def stage_curves(stage: TrainingRecord) -> list[Chart]:
@@ -60,6 +61,8 @@ def _titles(stages: Sequence[TrainingRecord]) -> dict[str, str]:
     twins = [(f"{split}latency", f"{split}critical_path") for split in ("", _VALIDATION)]
     if all(row[key] == row.get(twin) for key, twin in twins for row in rows if key in row):
         del titles["latency"]
+    if not any(row.get("unscored_rate") for row in rows):
+        del titles["unscored_rate"]
     return titles
 
 

@@ -105,7 +105,8 @@ def test_a_first_stage_reports_while_it_trains_and_its_names_stay_text(browser, 
     store_samples(folder, "sft", "validation", trees)
     hacked = answer(MARKUP, 0, MARKUP, correct=False, reward=2, advantage=0.5)
     honest = answer(MARKUP, 2, sample=1, reward=1, advantage=-0.5, reward_parts={MARKUP: 0.25})
-    store_samples(folder, "sft", "train", {4: [hacked, honest]})
+    failed = answer(MARKUP, correct=None, sample=2, reward=9, unscored="the judge timed out")
+    store_samples(folder, "sft", "train", {4: [hacked, honest, failed]})
 
     with folder.locked():
         assert forkwise("report", folder.root).code == 0
@@ -132,6 +133,7 @@ def test_a_first_stage_reports_while_it_trains_and_its_names_stay_text(browser, 
     assert [row[:5] for row in rows] == [
         ["0", "wrong", "2.000", "+0.500", "n/a"],
         ["1", "right", "1.000", "-0.500", "0.250"],
+        ["2", "not judged", "no score", "+0.000", "n/a"],
     ]
 
 
