@@ -27,23 +27,23 @@ def report(runs: Runs, out: Out = None) -> None:
     folders = {run.resolve(): RunFolder(run) for run in runs}
     if len(folders) < len(runs):
         raise UserError("a run is named twice. Name each run once.")
-    chosen = _chosen_output([*folders.values()], out)
+    first, chosen = RunFolder(runs[0]), _chosen_output([*folders.values()], out)
     if len(runs) > 1:
         page = _compare(folders)
     else:
         from forkwise.report.html.page import report_page
 
-        page = report_page(load_run(RunFolder(runs[0])))
-    if chosen is None:
-        adopt_run(folder := RunFolder(runs[0]))
-        chosen = folder.output(folder.report)
+        page = report_page(load_run(first))
+    output = chosen or first.output(first.report)
     try:
-        chosen.write_text(page)
+        if not chosen:
+            adopt_run(first)
+        output.write_text(page)
     except OSError as error:
         raise UserError(
-            f"cannot write {chosen.path}: {error.strerror}. Give --out a file somewhere else."
+            f"cannot write {output.path}: {error.strerror}. Give --out a file somewhere else."
         ) from error
-    print(chosen.path, file=result_stream())
+    print(output.path, file=result_stream())
 
 
 def _compare(folders: Mapping[Path, RunFolder]) -> str:

@@ -120,16 +120,17 @@ def _answers(files: Mapping[int, Path], best: int | None, rules: Threads) -> lis
     return [*problems.values()]
 
 
-def _change(answers: _Answers) -> tuple[bool, bool, bool, int, int]:
-    """Rank a problem: first by whether its forks change, and last by its critical path's change."""
+def _change(answers: _Answers) -> tuple[int, ...]:
+    """Rank a problem by whether its forks change, then its length, then by how it ends."""
     rows = [*answers.values()]
-    first, last = rows[0], rows[-1]
+    paths = [row.outline.response.critical_path for row in rows]
     return (
         len(set(map(_forks, rows))) > 1,
-        _forks(first) != _forks(last),
-        bool(last.outline.correct),
+        _forks(rows[0]) != _forks(rows[-1]),
+        len(set(paths)) > 1,
+        bool(rows[-1].outline.correct),
         len(rows),
-        abs(first.outline.response.critical_path - last.outline.response.critical_path),
+        abs(paths[0] - paths[-1]),
     )
 
 

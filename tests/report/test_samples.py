@@ -43,6 +43,15 @@ def test_the_validation_problem_whose_forks_change_is_followed(folder):
     assert history.answers[30].response.text == answers(30)[1].response.text
 
 
+def test_where_no_forks_change_a_problem_whose_length_does_is_followed(folder):
+    steps = {
+        n: [answer("still"), answer("shorter", 0, "x" * (9 - n), correct=False)] for n in (0, 5)
+    }
+    store_samples(folder, "grpo", "validation", steps)
+    history = tree_history(training(folder), RULES)
+    assert (history.changes, history.answers[5].problem.question) == (False, "shorter")
+
+
 def test_without_validation_a_training_problem_that_recurs_is_followed(folder):
     steps = {n: group(f"once {n}", [0, 1]) for n in (2, 9, 10)}
     store_samples(folder, "grpo", "train", steps)
