@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from forkwise.configs.load import flatten, to_yaml
-from forkwise.configs.schema import Config
+from forkwise.configs.schema import Benchmark, Config, Retention, TaskConfig
 
 HIDDEN = "(hidden)"
 
@@ -58,8 +58,9 @@ def _without_secrets(config: Config) -> Config:
     config = deepcopy(config)
     config.teacher.url = _hide(config.teacher.url)
     config.template = _hide(config.template)
-    sets = (*config.tasks.values(), *config.retention.values(), *config.benchmarks.values())
-    for section in (config.task, *sets):
+    sections: list[TaskConfig | Retention | Benchmark] = [config.task, *config.tasks.values()]
+    sections += [*config.retention.values(), *config.benchmarks.values()]
+    for section in sections:
         section.options = _hide(section.options)
     return config
 

@@ -9,8 +9,8 @@ from forkwise.report.terminal.table import table
 
 
 def differences_table(pairs: Sequence[Pair]) -> Table:
-    rows = [
-        [f"{pair.ours} - {pair.theirs}", *(pair.cells().values() or ["the problems differ"])]
-        for pair in pairs
-    ]
+    rows = []
+    for pair in pairs:
+        cells = [cell.replace(" (", "\n(") for cell in pair.cells().values()]
+        rows.append([f"{pair.ours}\n- {pair.theirs}", *(cells or ["other problems"])])
     return table(["", "accuracy, in points", "critical path", "tokens"], rows)

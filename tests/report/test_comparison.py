@@ -115,8 +115,10 @@ def test_benchmarks_are_shown_and_paired(tmp_path, forkwise):
         score["rollouts"] = "benchmarks/aime/final.jsonl"
         folder.record("grpo-merged", benchmarks={"aime": score})
     result = forkwise("report", *(folder.root for folder in runs), "--out", tmp_path / "both.html")
-    assert re.search(r"B on aime - A on aime +\+50.0 ", result.err), result.err
-    assert re.search(r"B grpo - A grpo +the problems differ", result.err)
+    assert re.search(r"B on aime +\+50.0 .*\n - A on aime +\(\+0.0 to \+100.0\)", result.err), (
+        result.err
+    )
+    assert re.search(r"B grpo +other problems", result.err)
     assert forkwise("report", runs[1].root).code == 0
     for page in (tmp_path / "both.html", runs[1].report):
         assert "<td>aime<td>4<td>2<td>75.0%" in page.read_text()
