@@ -29,7 +29,7 @@ def verify(
     if fault := reply.fault():
         return fault
     if not (text := _unwrap(reply.text, piece, marker_code(problem, piece))):
-        return Fault.EMPTY
+        return Fault.MALFORMED
     if text.strip("`*.\"'") == NO_THREADS:
         return piece.text
     try:

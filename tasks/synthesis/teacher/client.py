@@ -100,7 +100,8 @@ class TeacherClient:
                 self._cache.store(self._service.identity(request), reply)
             self._counted.add(hash(request))
             done, unfinished = done + 1, unfinished + bool(reply.fault())
-            update(done, total, f"{self.sent}, {unfinished} failed")
+            tokens = f"{self.sent.prompt_tokens:,}+{self.sent.completion_tokens:,} tokens"
+            update(done, total, f"{tokens}, {unfinished} failed")
             if not earlier:  # so that the same command gets further each time
                 first_tries += 1
                 unanswered += reply.fault() is Fault.UNANSWERED

@@ -270,7 +270,7 @@ def test_new_and_cached_tokens_are_counted_apart(server, teaching, capsys):
         "2 new replies took 100 prompt and 1,500 completion tokens (1 with no count)",
         "1 cached replies had taken 100 prompt and 7 completion tokens",
     ]
-    assert "sft threads 2/3 100 prompt and 1,500 completion tokens" in capsys.readouterr().err
+    assert "sft threads 2/3 100+1,500 tokens, 0 failed" in capsys.readouterr().err
 
 
 # The names under which release 0.1 cached its replies to these traces.
