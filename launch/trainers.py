@@ -1,6 +1,6 @@
 """The public trainers: a run's own, built from a model, datasets and one of TRL's configs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -60,7 +60,11 @@ class _Setup:
         set_template_arguments(tagged.vocabulary.tokenizer, config.template)
         tagged.vocabulary = ModelVocabulary(tagged.vocabulary.tokenizer, tagged.vocabulary.ends)
         self.task = load_task(config.task.name, config.task.options, config.reward)
-        self.folder, self.attention = Path(str(args.output_dir)), attention_of(tagged.model)
+        self.folder = Path(str(args.output_dir))
+        self._attention, self._forward = (
+            attention_of(tagged.model),
+            vars(tagged.model).get("forward"),
+        )
         self._validation = []
         if eval_dataset is not None:
             self._validation = dataset_problems(
@@ -80,6 +84,14 @@ class _Setup:
         data["validation"] = [self._validation]
         return StageSpec.of(config, STAGE, self.folder, self.folder, **data)
 
+    def restore_model(self) -> None:
+        """Put back the model's attention, and its `forward`: in a copy, TRL's runs the original."""
+        model = self.tagged.model
+        model.set_attn_implementation(self._attention)
+        vars(model).pop("forward", None)
+        if self._forward:
+            model.forward = self._forward
+
     def policy(self, spec: StageSpec) -> Policy:
         return Policy(spec, self.tagged.model, self.tagged.vocabulary, self.tagged.metadata)
 
@@ -98,7 +110,7 @@ class _PublicTrainer(TreeTrainer):
         try:
             return super().train(resume_from_checkpoint, **kwargs)
         finally:
-            self._restore_attention()
+            self._setup.restore_model()
 
     def evaluate(self, eval_dataset: Any = None, *_: Any, **__: Any) -> dict[str, float]:
         """Have the model answer the problems of `eval_dataset`, and log its scores."""
@@ -114,9 +126,6 @@ class _PublicTrainer(TreeTrainer):
             self.args, self.state, self.control, metrics
         )
         return metrics
-
-    def _restore_attention(self) -> None:
-        self.policy.model.set_attn_implementation(self._setup.attention)
 
 
 class SFTTrainer(_PublicTrainer, TreeSFTTrainer):
@@ -150,7 +159,7 @@ class SFTTrainer(_PublicTrainer, TreeSFTTrainer):
         policy = setup.policy(spec := setup.spec(traces=traces))
         own = sft_config(spec, **passed_on(args))
         super().__init__(policy, own, eval_dataset=eval_dataset, callbacks=callbacks)
-        self._restore_attention()
+        self._setup.restore_model()
 
 
 class GRPOTrainer(_PublicTrainer, TreeGRPOTrainer):
@@ -176,14 +185,14 @@ class GRPOTrainer(_PublicTrainer, TreeGRPOTrainer):
         )
         functions = [*reward_funcs] if isinstance(reward_funcs, list | tuple) else [reward_funcs]
         functions = [function for function in functions if function is not None]
-        if not all(callable(f) and not isinstance(f, torch.nn.Module) for f in functions):
-            raise UserError("reward_funcs takes functions: call a reward model from inside one")
-        if args.reward_weights and len(args.reward_weights) != len(functions):
-            raise UserError("args: reward_weights needs one weight for each of reward_funcs")
         self._setup = setup = _Setup(model, args, eval_dataset, processing_class, settings)
         config, stage, tagged = setup.config, setup.config.stages[STAGE], setup.tagged
         assert isinstance(stage, GrpoStage)
-        reward = own_reward(functions, config.reward, args.reward_weights) if functions else None
+        reward = (
+            own_reward(functions, config.reward, args.reward_weights)
+            if functions or args.reward_weights
+            else None
+        )
         rows = dataset_problems(
             train_dataset, "train_dataset", setup.task, config, gold=not functions
         )
@@ -191,6 +200,7 @@ class GRPOTrainer(_PublicTrainer, TreeGRPOTrainer):
             rows, tagged.model.config, tagged.vocabulary, "train_dataset"
         )
         left_out.report()
+        self._has_gold = any(problem.has_gold() for problem in problems)
         stage.steps = step_count(args, len(problems), stage.prompts)
         spec = setup.spec(problems=problems)
         reference = deepcopy(tagged.model).requires_grad_(False) if spec.needs_reference() else None
@@ -201,4 +211,8 @@ class GRPOTrainer(_PublicTrainer, TreeGRPOTrainer):
         super().__init__(
             policy, reference, worker, own, eval_dataset=eval_dataset, callbacks=callbacks
         )
-        self._restore_attention()
+        self._setup.restore_model()
+
+    def record_metrics(self, metrics: Mapping[str, float]) -> None:
+        unknown = () if self._has_gold else ("accuracy",)
+        super().record_metrics({key: x for key, x in metrics.items() if key not in unknown})

@@ -61,6 +61,7 @@ def minibatches(groups: Sequence[Sequence[Rollout]], stage: GrpoStage) -> list[l
         for group in groups
         if not stage.drop_uniform_groups or any(rollout.advantage for rollout in group)
         for rollout in group
+        if not rollout.unscored
         if not (stage.mask_truncated and rollout.response.status.is_cut_off())
     ]
     count, parts = len(kept), stage.minibatches

@@ -18,7 +18,9 @@ class TreeTrainer(StepwiseTrainer):
     def __init__(self, policy: Policy, args: TrainingArguments, **kwargs: Any) -> None:
         self.policy, self.spec, self.world = policy, policy.spec, policy.world
         self.steps_done = policy.steps_done
-        steps = Dataset.from_dict({"indices": step_indices(self.spec)[self.steps_done :]})
+        # A kill may leave the checkpoint of the last step, and TRL refuses an empty dataset.
+        order = step_indices(self.spec)
+        steps = Dataset.from_dict({"indices": order[self.steps_done :] or order[-1:]})
         callbacks = [PolicyCallback(policy), *(kwargs.pop("callbacks", None) or ())]
         kwargs.setdefault("optimizers", (policy.optimizer, None))
         super().__init__(

@@ -49,6 +49,8 @@ class StepwiseTrainer(Trainer):
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         skipped = super()._init_training_state(*args, **kwargs)
         self.state.global_step += self.steps_done
+        if self.steps_done and self.steps_done == self.args.max_steps:
+            return self.steps_done, 0  # as many epochs as there can be, so that none is left
         return skipped
 
 

@@ -11,9 +11,8 @@ import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
-from forkwise import Reasoner, UserError
+from forkwise import GRPOTrainer, Reasoner, SFTTrainer, UserError
 from forkwise.data.problems import Problem
-from forkwise.launch.trainers import GRPOTrainer, SFTTrainer
 from forkwise.models.metadata import read_metadata
 from forkwise.rl.train import train_stage
 from tests.rl.conftest import FORKED, job_in
@@ -99,7 +98,7 @@ def test_a_model_object_learns_to_fork_in_place_and_stays_a_plain_model(base, tm
 def test_grpo_trains_the_weights_that_a_runs_stage_does(taught, tmp_path):
     stage = "{steps: 2, prompts: 2, kl: 0.2, updates: 4, minibatches: 2, clip_high: 0.3}"
     spec = job_in(
-        tmp_path, taught, "grpo", f"stages.grpo={stage}", "task={name: math, options: {}}"
+        tmp_path, taught, "grpo", f"stages.grpo={stage}", "task.name=math", "task.options={}"
     )
     problems = [Problem("q", "3"), Problem("a longer one", "3")]
     spec = type(spec)(**vars(spec) | {"name": "train", "problems": problems})
@@ -175,8 +174,8 @@ def test_lora_is_folded_into_the_saved_model(taught, tmp_path):
     [
         ({"top_p": 0.9, "loss_type": "cispo"}, {}, "cannot follow top_p=0.9, loss_type='cispo'"),
         ({"use_vllm": True}, {}, "use_vllm=True"),
-        ({"reward_weights": [1, 2]}, {"reward_funcs": mentions}, "one weight for each"),
-        ({}, {"reward_funcs": "a/reward-model"}, "takes functions"),
+        ({"reward_weights": [1, 2]}, {"reward_funcs": mentions}, "one finite weight for each"),
+        ({}, {"reward_funcs": "a/reward-model"}, "must be a function"),
         ({}, {"settings": ["threads.max_widht=2"]}, "threads.max_width"),
         ({}, {"settings": ["sharding.zero=3"]}, "start the script with torchrun"),
         ({}, {"train_dataset": PROMPTS}, "answer"),
