@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 from forkwise.configs.schema import Reward
 from forkwise.errors import UserError
 from forkwise.rewards.thread_safety import Watch, is_users
-from forkwise.rewards.waiting import TimedOut, interrupted_after, on_loop, on_thread, side_by_side
+from forkwise.rewards.waiting import Interrupter, TimedOut, on_loop, on_thread, side_by_side
 
 _Result = TypeVar("_Result")
 
@@ -25,6 +25,7 @@ PAUSES = (1.0, 15.0)  # seconds before the second and the third attempt
 _MAX_TIME_OUTS, _MAX_FAILURES = 4, 256
 _WATCHED_CPU_SECONDS = 0.5  # in each batch, since watching slows a function that computes
 _SLOW_SECONDS = 5.0  # of waiting one call at a time, after which the user is told why
+_MAX_LOAD = 20  # how much a busy machine may slow a function that only computes
 
 _log = logging.getLogger(__name__)
 
@@ -102,7 +103,11 @@ class Caller:
     ) -> None:
         """Make each of these calls once, but give up on a function that fails again and again."""
         failures, time_outs, untried = 0, 0, set(indices)
-        with closing(self._ended(calls, indices)) as ended:
+        is_main = threading.current_thread() is threading.main_thread()
+        with (
+            Interrupter(self.limits.timeout) if is_main else nullcontext() as clock,
+            closing(self._ended(calls, indices, clock)) as ended,
+        ):
             for index, future in ended:
                 untried.discard(index)
                 outcome = outcomes[index] = self._outcome(calls[index], future)
@@ -116,7 +121,7 @@ class Caller:
                     return
 
     def _ended(
-        self, calls: Sequence[Call[Any]], indices: list[int]
+        self, calls: Sequence[Call[Any]], indices: list[int], clock: Interrupter | None
     ) -> Generator[tuple[int, Future[Any] | None]]:
         """Yield each call as it ends, with None for one that timed out."""
         left, width, seconds = indices[::-1], self.limits.concurrency, self.limits.timeout
@@ -132,36 +137,35 @@ class Caller:
                         left.remove(index)
                         yield index, future
             elif watch and time.process_time() - cpu_began < _WATCHED_CPU_SECONDS:
-                future = self._alone(calls[index := left.pop()], watch.observing(overlapping=False))
+                index, watched = left.pop(), watch.observing(overlapping=False)
+                future = self._alone(partial(self._invoke, calls[index], watched), clock)
                 if watch.waits:
                     self._waits = True
                     watch.check_variables()
                 yield index, future
             else:
-                yield left[-1], self._alone(calls[left.pop()], nullcontext())
+                index = left.pop()
+                yield index, self._alone(partial(self._invoke, calls[index], nullcontext()), clock)
             if watch and watch.hazard:
                 self._hazard, watch = watch.hazard, None
         if self.is_async:
             yield from side_by_side(lambda i: _start_async(calls[i]), left[::-1], width, seconds)
         elif len(indices) > 1 and self.width < width:
-            self._explain(time.monotonic() - began - (time.process_time() - cpu_began))
+            self._explain(time.monotonic() - began, time.process_time() - cpu_began)
 
     def _start_on_thread(self, calls: Sequence[Call[Any]], watch: Watch, index: int) -> Future[Any]:
         if watch.hazard:
             return on_thread(lambda: None)
         return on_thread(self._invoke, calls[index], watch.observing(overlapping=True))
 
-    def _alone(self, call: Call[Any], watched: AbstractContextManager[None]) -> Future[Any] | None:
+    def _alone(self, invoke: Callable[[], Any], clock: Interrupter | None) -> Future[Any] | None:
         """Make one call, on this thread if it is the main one, which alone can be interrupted."""
-        if threading.current_thread() is not threading.main_thread():
-            start = partial(on_thread, self._invoke, call)
-            ((_, ended),) = side_by_side(start, [watched], 1, self.limits.timeout)
+        if clock is None:
+            ((_, ended),) = side_by_side(on_thread, [invoke], 1, self.limits.timeout)
             return ended
         future: Future[Any] = Future()
         try:
-            with interrupted_after(self.limits.timeout):
-                result = self._invoke(call, watched)
-            future.set_result(result)
+            future.set_result(clock.call(invoke))
         except TimedOut:
             return None
         except BaseException as error:
@@ -193,8 +197,8 @@ class Caller:
         except BaseException as error:
             return Failure(describe(self.name, call.action, error))
 
-    def _explain(self, waited: float) -> None:
-        if waited > _SLOW_SECONDS and not self._has_warned:
+    def _explain(self, waited: float, computed: float) -> None:
+        if waited > _SLOW_SECONDS + _MAX_LOAD * computed and not self._has_warned:
             self._has_warned = True
             _log.warning(
                 "'%s' waited %.0f s, one call at a time, because it %s. If its calls can safely "

@@ -1,6 +1,7 @@
 """Three ways to wait for calls under a time-out. None lets a hung call hold up an exit."""
 
 import asyncio
+import math
 import os
 import signal
 import threading
@@ -8,16 +9,16 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 # Not SIGALRM, which users' code sets and cancels. A SIGURG that comes late is ignored by default.
 _INTERRUPT = signal.SIGURG
-_REPEAT_SECONDS = 0.2
+_TICK_SECONDS = 0.1
 
 
 class TimedOut(BaseException):
@@ -71,31 +72,41 @@ def side_by_side(
             future.cancel()  # a thread cannot be stopped, and is left to itself
 
 
-@contextmanager
-def interrupted_after(seconds: float) -> Iterator[None]:
-    """Raise `TimedOut` in a block on the main thread that takes too long, as Ctrl-C would."""
-    main, over, late = threading.get_ident(), threading.Event(), threading.Event()
+class Interrupter:
+    """Raises `TimedOut` in a call on the main thread that takes too long, as Ctrl-C would."""
 
-    def watch() -> None:
-        while not over.wait(_REPEAT_SECONDS if late.is_set() else seconds):
-            late.set()
-            signal.pthread_kill(main, _INTERRUPT)
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._deadline, self._over = seconds, math.inf, threading.Event()
+        self._has_raised = False
 
-    def interrupt(*_: object) -> None:
-        if is_inside and late.is_set():
+    def __enter__(self) -> Self:
+        self._previous = signal.signal(_INTERRUPT, self._interrupt)
+        threading.Thread(target=self._watch, args=[threading.get_ident()], daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._over.set()
+        signal.signal(_INTERRUPT, self._previous or signal.SIG_DFL)
+
+    def call(self, function: Callable[[], _Result]) -> _Result:
+        self._deadline, self._has_raised = time.monotonic() + self._seconds, False
+        try:
+            result = function()
+        finally:
+            self._deadline = math.inf
+        if self._has_raised:  # a bare `except` caught it, and what it returned is no result
             raise TimedOut
+        return result
 
-    is_inside = True
-    previous = signal.signal(_INTERRUPT, interrupt)
-    try:
-        threading.Thread(target=watch, daemon=True).start()
-        yield
-    finally:
-        is_inside = False
-        over.set()
-        signal.signal(_INTERRUPT, previous or signal.SIG_DFL)
-    if late.is_set():  # a bare `except` caught it, and what the block made of that is no result
-        raise TimedOut
+    def _watch(self, main: int) -> None:
+        while not self._over.wait(min(self._seconds, _TICK_SECONDS)):
+            if time.monotonic() > self._deadline:
+                signal.pthread_kill(main, _INTERRUPT)
+
+    def _interrupt(self, *_: object) -> None:
+        if time.monotonic() > self._deadline:
+            self._has_raised = True
+            raise TimedOut
 
 
 class _DaemonExecutor(ThreadPoolExecutor):

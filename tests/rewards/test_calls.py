@@ -170,7 +170,7 @@ UNSAFE = {
 def test_a_function_that_threads_would_break_gives_its_own_results(
     kind, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr(calls, "_SLOW_SECONDS", -60)
+    monkeypatch.setattr(calls, "_SLOW_SECONDS", -600)
     caller = Caller("mine", function := UNSAFE[kind](tmp_path), Reward())
     with caplog.at_level(logging.WARNING):
         assert [run(function, caller=caller) for _ in range(2)] == [[*range(8)]] * 2
