@@ -16,8 +16,10 @@ from forkwise.data.loaders.problems import read_problems
 from forkwise.data.packing import pack
 from forkwise.data.problems import Problem, history_fields
 from forkwise.data.response import Row
+from forkwise.data.text import conclusion
 from forkwise.data.tokenization import training_trace
 from forkwise.data.trace import Thread, Trace, depth, widths
+from forkwise.data.vocabulary import CHARACTERS
 from forkwise.errors import UserError
 from forkwise.launch.inputs.fit import fit_forks
 from forkwise.launch.overrides import ModelAndTask, model_overrides
@@ -26,8 +28,8 @@ from forkwise.models.metadata import read_metadata
 from forkwise.report.terminal.tokens import token_spans, token_table
 from forkwise.stdout import result_stream
 from forkwise.tasks.registry import load_task
-from forkwise.tasks.synthesis.synthesize import is_solved, read_trace
-from forkwise.tasks.task import Task, reader_of
+from forkwise.tasks.synthesis.synthesize import read_trace
+from forkwise.tasks.task import Task, judge_replies, reader_of
 
 _ROWS_SHOWN = 3
 
@@ -52,7 +54,7 @@ def inspect(
         check_model_name(model)
     checker = load_task(task, given.options) if task else None
     problems = read_problems(file, reader_of(checker), given.columns)
-    rows = [_row(problem, checker) for problem in problems]
+    rows = _rows(problems, checker)
     if model:
         _add_tokens(rows, problems, model, settings, len(rows) if as_json else _ROWS_SHOWN)
     out = result_stream()
@@ -72,17 +74,29 @@ def inspect(
         print(f"the longest needs a context of {longest} tokens", file=out)
 
 
-def _row(problem: Problem, checker: Task | None) -> Row:
+def _rows(problems: Sequence[Problem], checker: Task | None) -> list[Row]:
+    """Describe each problem and its trace, with the checker's verdict on that if there is one."""
+    rows, conclusions = [*map(_row, problems)], dict[int, str]()
+    for index, problem in enumerate(problems):
+        if problem.text:
+            root = read_trace(problem)
+            rows[index] |= {"text": problem.text, "widths": widths(root), "depth": depth(root)}
+            if checker and problem.has_gold():
+                conclusions[index] = conclusion(root, CHARACTERS)
+    if checker:
+        asked = [problems[index] for index in conclusions]
+        verdicts = judge_replies(checker, asked, [*conclusions.values()])
+        for index, verdict in zip(conclusions, verdicts, strict=True):
+            rows[index]["correct"] = verdict
+    return rows
+
+
+def _row(problem: Problem) -> Row:
     row = history_fields(problem.history) | {"question": problem.question, "answer": problem.answer}
     row |= {key: value for key in ("difficulty", "solution") if (value := getattr(problem, key))}
     if problem.fault:
         row["dropped"] = problem.fault
         _log.warning("%s: dropped a trace %s", problem.place(), problem.fault)
-    if problem.text:
-        root = read_trace(problem)
-        row |= {"text": problem.text, "widths": widths(root), "depth": depth(root)}
-        if checker and problem.has_gold():
-            row["correct"] = is_solved(checker, root, problem)
     return row
 
 

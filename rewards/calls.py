@@ -19,6 +19,7 @@ from forkwise.rewards.thread_safety import Watch, is_users
 from forkwise.rewards.waiting import Interrupter, TimedOut, on_loop, on_thread, side_by_side
 
 _Result = TypeVar("_Result")
+_Result_co = TypeVar("_Result_co", covariant=True)
 
 PAUSES = (1.0, 15.0)  # seconds before the second and the third attempt
 # So many in a row end an attempt, unless more calls than that run at a time.
@@ -31,10 +32,10 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Call(Generic[_Result]):
+class Call(Generic[_Result_co]):
     action: str  # completes "it failed in ..."
     invoke: Callable[[], Any]  # calls the user's function
-    read: Callable[[Any], _Result]  # checks what that returned, and raises if it is no result
+    read: Callable[[Any], _Result_co]  # checks what that returned, and raises if it is no result
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ class Interrupter:
 class _DaemonExecutor(ThreadPoolExecutor):
     """Serves `asyncio.to_thread`, whose usual pool has 32 threads at most and delays an exit."""
 
-    submit = staticmethod(on_thread)  # type: ignore[assignment]
+    submit = staticmethod(on_thread)
 
 
 @cache

@@ -97,7 +97,8 @@ class _Guarded:
                 call_for = partial(self._call_on_batch, piece)
                 verdicts += caller.run_batch(call_for, len(piece), 1, strict=strict)
             else:
-                verdicts += caller.run([self._call_on_one(*pair) for pair in piece], strict=strict)
+                calls = [self._call_on_one(*pair) for pair in piece]
+                verdicts += caller.run(calls, strict=strict)
             if strict:
                 failures = [each.message for each in verdicts[start:] if isinstance(each, Failure)]
                 check_failures(failures, len(verdicts), strict=True)

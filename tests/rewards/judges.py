@@ -28,8 +28,8 @@ class _Judge(Handler):
 
     def do_POST(self):
         state = self.server.state
-        state.asked.append(text := json.loads(self.body())["messages"][-1]["content"])
-        with suppress(OSError):  # the client may have given up
+        with suppress(OSError, ValueError):  # the client may have given up
+            state.asked.append(text := json.loads(self.body())["messages"][-1]["content"])
             match answer := state.answer(text):
                 case "hang":
                     state.closed.wait()
