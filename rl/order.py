@@ -1,5 +1,6 @@
 """The order in which a stage goes through its data."""
 
+from collections import Counter
 from collections.abc import Sequence
 from random import Random
 
@@ -11,16 +12,37 @@ _BATCHES_PER_WINDOW = 16
 
 
 def step_indices(spec: StageSpec) -> list[list[int]]:
-    """List each step's traces or problems by index. No world size can change this order."""
-    stage, rng = spec.stage, Random(f"{spec.seed}/{spec.name}/order")
-    if isinstance(stage, GrpoStage):
-        size = stage.prompts
-        order = _epochs(len(spec.problems), stage.steps * size, rng)
-    else:
-        size = stage.traces_per_step()
-        lengths = trace_lengths(spec.traces)
-        order = _by_length(_epochs(len(lengths), stage.steps * size, rng), lengths, size, rng)
+    """List each step's traces or problems by index. No world size can change this order.
+
+    Each time that a stage's steps were raised, it went on in the order of a stage of that length,
+    less what it had trained on. Where that was the order's beginning, the two stages are the same.
+    """
+    stage = spec.stage
+    size = stage.prompts if isinstance(stage, GrpoStage) else stage.traces_per_step()
+    order: list[int] = []
+    for steps, done, available in [*spec.segments, (stage.steps, stage.steps, None)]:
+        rest = _unseen(_planned(spec, steps * size, size, available), order)
+        order += rest[: done * size - len(order)]
     return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+def _planned(spec: StageSpec, count: int, batch_size: int, available: int | None) -> list[int]:
+    """List `count` indices into the stage's data, or into the first `available` rows of it."""
+    rng = Random(f"{spec.seed}/{spec.name}/order")
+    if isinstance(spec.stage, GrpoStage):
+        return _epochs(available or len(spec.problems), count, rng)
+    lengths = trace_lengths(spec.traces)
+    return _by_length(_epochs(available or len(lengths), count, rng), lengths, batch_size, rng)
+
+
+def _unseen(order: Sequence[int], seen: Sequence[int]) -> list[int]:
+    """Leave out of `order` the first occurrences of each index, as often as it has been `seen`."""
+    left, rest = Counter(seen), []
+    for index in order:
+        left[index] -= 1
+        if left[index] < 0:
+            rest.append(index)
+    return rest
 
 
 def _epochs(size: int, count: int, rng: Random) -> list[int]:

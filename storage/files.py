@@ -2,8 +2,9 @@
 
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,6 +17,17 @@ FORMAT_VERSION = 1
 def files_in(folder: Path) -> list[str]:
     """The sorted relative names of all files under a folder, at any depth."""
     return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if not p.is_dir())
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Copy a file. XFS, Btrfs and ZFS can share its blocks, until either file is written to."""
+    # Only Linux has this call, and most file systems refuse it for a file of another one.
+    with suppress(AttributeError, OSError), source.open("rb") as old, target.open("wb") as new:
+        while os.copy_file_range(old.fileno(), new.fileno(), 2**30):
+            pass
+        if target.stat().st_size == source.stat().st_size:
+            return
+    shutil.copyfile(source, target)
 
 
 def flush(*paths: Path) -> None:

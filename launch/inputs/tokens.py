@@ -90,10 +90,16 @@ class RunTokens:
                 self.remove(stage)
 
     def remove(self, stage: str) -> None:
-        """Free the disk of a finished stage's tokens."""
+        """Remove a finished stage's tokens. The last stage keeps its samples, for more steps."""
         names = {name for name in entry_names(self._folder) if name.rpartition("-")[0] == stage}
-        for name in {f"{stage}-tokens", f"{stage}-samples", *names}:
+        kept = {f"{stage}-samples"} if stage == [*self._train][-1] else set()
+        for name in {f"{stage}-tokens", f"{stage}-samples", *names} - kept:
             CacheEntry(self._folder, name).remove()
+
+    def discard(self, stage: str) -> None:
+        """Forget the tokens that were measured of a stage that will not train."""
+        if unstored := self._unstored.pop(stage, None):
+            unstored.close()
 
     def _traces_file(self, stage: str, store: bool) -> Path:
         entry, key = self._entry(stage), self._key(stage, "traces")

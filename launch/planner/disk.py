@@ -6,10 +6,10 @@ Traces, their tokens and rollouts are left out, as is the base model in the Hub'
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from forkwise.configs.schema import AUTO, Config, GrpoStage
+from forkwise.configs.schema import AUTO, Config
 from forkwise.launch.planner.sizes import FLOAT32, ModelSizes
 from forkwise.launch.run_folder.folder import merge_name, with_merges
-from forkwise.launch.run_folder.history import merge_method, surplus_models
+from forkwise.launch.run_folder.history import keeps_checkpoint, merge_method, surplus_models
 
 KINDS = ("initial", "stages", "checkpoints", "vllm_weights", "final", "export")
 
@@ -46,10 +46,13 @@ def moments(
         if name not in config.stages:
             yield [*held, *[result] * _merge_copies(config, names[count - 1])]
             continue
-        # The last step saves the model, and no checkpoint.
-        checkpoints = [checkpoint(config, name, sizes)] * min(config.stages[name].steps - 1, 2)
-        yield [*held, *checkpoints, *_vllm_weights(config, name, sizes)]
-        yield [*held, *checkpoints[:1], result]
+        saves = config.stages[name].steps - (not keeps_checkpoint(config, name))
+        checkpoints = [checkpoint(config, name, sizes)] * min(saves, 2)
+        # A new best model stands beside the checkpoint's best and the one before it.
+        best = _best_model(config, name, sizes)
+        yield [*held, *checkpoints, *best * 2, *_vllm_weights(config, name, sizes)]
+        yield [*held, *checkpoints[:1], *best * 3, *_vllm_weights(config, name, sizes)]
+        yield [*held, *checkpoints[:1], *best, result]
     held = at_rest(config, sizes, base_dtype_bytes, len(names))
     width = {"auto": base_dtype_bytes, "float32": FLOAT32}.get(config.export.dtype, 2)
     exported = 2 if config.export.gguf else int(config.export.repo is not None)
@@ -58,14 +61,17 @@ def moments(
 
 
 def at_rest(config: Config, sizes: ModelSizes, base_dtype_bytes: int, done: int) -> list[Stored]:
-    """List the models on disk between two steps, once `done` stages and merges have finished."""
+    """List the weights on disk between two steps, once `done` stages and merges have finished."""
     finished = with_merges(config.stages)[:done]
     shared = {merge_name(name): name for name in config.stages if not _merge_copies(config, name)}
     kept = {shared.get(name, name) for name in {*finished} - {*surplus_models(config, finished)}}
+    resumable = [name for name in finished if keeps_checkpoint(config, name)]
     model = FLOAT32 * sizes.elements()
     return [
         Stored("initial", "initial", base_dtype_bytes * sizes.elements()),
         *(Stored("stages", f"stages/{name}", model) for name in sorted(kept)),
+        *(checkpoint(config, name, sizes) for name in resumable),
+        *(best for name in resumable for best in _best_model(config, name, sizes)),
     ]
 
 
@@ -75,6 +81,11 @@ def checkpoint(config: Config, stage: str, sizes: ModelSizes) -> Stored:
     one_moment = sizes.matrix_elements() if config.stages[stage].optimizer == "muon" else 0
     size = FLOAT32 * (3 * trained - one_moment)
     return Stored("checkpoints", f"stages/{stage}/checkpoints", size)
+
+
+def _best_model(config: Config, stage: str, sizes: ModelSizes) -> list[Stored]:
+    best = Stored("checkpoints", f"stages/{stage}/checkpoints", FLOAT32 * sizes.elements())
+    return [best] * config.stages[stage].keep_best
 
 
 def _merge_copies(config: Config, stage: str) -> int:
@@ -87,7 +98,7 @@ def _merge_copies(config: Config, stage: str) -> int:
 
 def _vllm_weights(config: Config, stage: str, sizes: ModelSizes) -> list[Stored]:
     by_folder = config.vllm.mode == "server" and config.vllm.weights != "nccl"  # `auto` may be
-    if not (by_folder and isinstance(config.stages[stage], GrpoStage)):
+    if not (by_folder and config.stages[stage].episodes_at_once(config.eval, config.launch.ranks)):
         return []
     width = FLOAT32 if config.engine.dtype == "float32" else 2
     return [Stored("vllm_weights", f"stages/{stage}", width * sizes.elements())]

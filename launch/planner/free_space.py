@@ -18,6 +18,9 @@ from forkwise.launch.planner.disk import (
 )
 from forkwise.launch.planner.sizes import sizes_of
 from forkwise.launch.run_folder.folder import RunFolder, with_merges
+from forkwise.launch.run_folder.matching import likely_names, open_source
+from forkwise.launch.run_folder.segments import raised_stage
+from forkwise.rl.checkpoint import has_tensors, latest_checkpoint
 
 _LABELS = {
     "initial": "initial/",
@@ -31,13 +34,17 @@ _LABELS = {
 
 def check_disk(config: Config, model: PreTrainedConfig, folder: RunFolder) -> None:
     """Compare what the run has yet to write with the free space, on each file system it uses."""
-    done = len(folder.finished())
-    if done == len(with_merges(config.stages)):
+    names, done = with_merges(config.stages), len(folder.finished())
+    if source := open_source(config):  # its copies may share their blocks, and then take no space
+        done = len(likely_names(config, source))
+    elif raised := raised_stage(config, folder):  # its earlier result stays, beside all the rest
+        done = names.index(raised)
+    if done == len(names):
         return
     sizes, width = sizes_of(model), base_dtype_bytes(config, model)
-    begun = folder.begun()
-    now = at_rest(config, sizes, width, done) if begun else []
-    now += [checkpoint(config, name, sizes) for name in [*begun][done:]]
+    now = at_rest(config, sizes, width, done) if source or folder.begun() else []
+    if (saved := latest_checkpoint(folder.checkpoints(names[done]))) and has_tensors(saved):
+        now.append(checkpoint(config, names[done], sizes))
     future = list(moments(config, sizes, width, done))
     # A link may put stages/ or a stage's checkpoints/ on another file system.
     homes = {i.place: _existing(folder.root / i.place) for held in (now, *future) for i in held}

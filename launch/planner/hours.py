@@ -18,7 +18,7 @@ def basis(config: Config) -> str:
         f"The hours are computed, not measured. They assume traces of {_mean_tokens(config):,} "
         f"tokens in one thread (half of threads.max_tokens), and H100s in bfloat16 at "
         f"{_EFFICIENCY:.0%} of their peak arithmetic and memory bandwidth, as published GRPO runs "
-        "reach. Loading, checkpoints, merges, a teacher and rewards are left out."
+        "reach. Loading, checkpoints, merges, benchmarks, a teacher and rewards are left out."
     )
 
 
@@ -27,8 +27,13 @@ def stage_hours(config: Config, stage: Stage, sizes: ModelSizes, device: Device)
     ranks = config.launch.ranks
     samplers = 1 if config.vllm.mode == "none" else ranks  # outside GRPO
     step = _training_seconds(config, stage, sizes)
-    tested = config.eval.problems * len(config.all_tasks())
+    tested = config.eval.problems * config.eval.samples * len(config.all_tasks())
     once = _decoding_seconds(config, tested / samplers, sizes, device)
+    if stage.eval_every:  # before the first step too
+        tasks = [config.tasks[label] for label in stage.tasks] or [config.task]
+        answers = config.eval.samples * sum(map(config.validation_problems, tasks))
+        times = 1 + ceil(stage.steps / stage.eval_every)
+        once += times * _decoding_seconds(config, answers / ranks, sizes, device)
     if isinstance(stage, GrpoStage):
         step += _decoding_seconds(config, stage.traces_per_step() / ranks, sizes, device)
     elif isinstance(stage, SftStage) and stage.traces == "self":
@@ -49,7 +54,9 @@ def _forward_flops(tokens: int, sizes: ModelSizes) -> float:
 
 def _training_seconds(config: Config, stage: Stage, sizes: ModelSizes) -> float:
     backward = 1 if config.lora.rank else 2
-    passes = 1 + backward + config.sharding.recompute + has_kl(stage)
+    passes: float = 1 + backward + config.sharding.recompute + has_kl(stage)
+    if isinstance(stage, GrpoStage):  # all minibatches but the first are also scored beforehand
+        passes = (passes * stage.updates + stage.minibatches - 1) / stage.minibatches
     traces = stage.traces_per_step() / config.launch.ranks
     return traces * passes * _forward_flops(_mean_tokens(config), sizes) / _FLOPS
 

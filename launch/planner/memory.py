@@ -55,22 +55,23 @@ def sampling_cache_bytes(config: Config, episodes: int, sizes: ModelSizes, devic
 
 
 def _rollouts(config: Config, stage: Stage, sizes: ModelSizes, device: Device) -> tuple[int, int]:
-    """Count the bytes of the weights and of the KV cache that sample a step's rollouts."""
-    if not isinstance(stage, GrpoStage) or config.vllm.mode == "server":
+    """Count the bytes of the weights and of the KV cache that sample while a stage trains."""
+    episodes = stage.episodes_at_once(config.eval, config.launch.ranks)
+    if not episodes or config.vllm.mode == "server":
         return 0, 0
     sharded = config.sharding.zero == 3 or config.sharding.tensor > 1
     rounded = _weight_width(config, device) != device.dtype_bytes
     copied = config.vllm.mode == "colocate" or sharded or config.lora.rank or rounded
-    episodes = stage.traces_per_step() // config.launch.ranks
     weights = device.dtype_bytes * sizes.elements() if copied else 0
     return weights, sampling_cache_bytes(config, episodes, sizes, device)
 
 
 def _sampler_logits(config: Config, stage: Stage, sizes: ModelSizes) -> tuple[int, int]:
     """Count the logits of forkwise's own engine: those of its graphs, and those of one step."""
-    if not isinstance(stage, GrpoStage) or config.vllm.mode != "none":
+    episodes = stage.episodes_at_once(config.eval, config.launch.ranks)
+    if not episodes or config.vllm.mode != "none":
         return 0, 0
-    threads = stage.traces_per_step() // config.launch.ranks * config.threads.max_width
+    threads = episodes * config.threads.max_width
     row = FLOAT32 * sizes.vocabulary
     return _GRAPH_ROWS * row, _SAMPLING_COPIES * threads * row
 

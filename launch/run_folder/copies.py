@@ -1,24 +1,38 @@
 """Copies of a run's models: those that share their weights' disk space, and those that do not."""
 
-import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from forkwise.launch.run_folder.folder import RunFolder
+from forkwise.storage.files import copy_file
 
 
 def copy_files(model: Path, names: Iterable[str], target: Path) -> None:
     for name in names:
         (target / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(model / name, target / name)
+        copy_file(model / name, target / name)
+
+
+@contextmanager
+def relinking(folder: RunFolder, changing: Path) -> Iterator[None]:
+    """Let a block link or remove one model, with none that shares its weights hashed again."""
+    with ExitStack() as others:
+        for model in {*folder.root.glob("stages/*/model")} - {changing}:
+            others.enter_context(folder.output(model).relinking())
+        yield
+
+
+def remove_model(folder: RunFolder, model: Path) -> None:
+    with relinking(folder, model):
+        folder.output(model).remove()
 
 
 def link_model(folder: RunFolder, model: Path, target: Path) -> None:
     """Write a model of the run again at `target`, with hard links in place of its weight files."""
     digests = folder.digests(model)
     weights = {name for name in digests if name.endswith(".safetensors")}
-    source = folder.output(model)
-    with source.relinking(), folder.output(target).folder(digests) as draft:
+    with relinking(folder, target), folder.output(target).folder(digests) as draft:
         copy_files(model, digests.keys() - weights, draft)
         for name in weights:
             try:

@@ -11,6 +11,7 @@ from forkwise.launch.run_folder.final_model import merged_models
 from forkwise.launch.run_folder.folder import PUT_BACK, RunFolder, with_merges
 from forkwise.launch.run_folder.loading import evaluated_stages
 from forkwise.launch.run_folder.migrate import adopt_copies, interrupted_merge
+from forkwise.launch.run_folder.segments import restart_model
 from forkwise.models.files import broken_file, model_files, weight_files
 from forkwise.rl.checkpoint import check_latest, numbered_paths
 from forkwise.storage.ownership import NotOwned
@@ -25,8 +26,21 @@ def stored_models(folder: RunFolder) -> list[Path]:
     return [folder.initial_model, *stages] if folder.begun() else []
 
 
+def reuse_marker(folder: RunFolder) -> Path:
+    """Locate the file that exists while a new run copies another's stages."""
+    return folder.records / "reusing"
+
+
+def is_half_reused(folder: RunFolder) -> bool:
+    """Whether a kill came while the run copied stages, so that its models are mere copies."""
+    is_listed = folder.begun() or folder.output(folder.summary).changed()
+    return reuse_marker(folder).exists() and not is_listed
+
+
 def check_models_listed(folder: RunFolder) -> None:
     """Refuse to train over a finished model that the summary no longer lists."""
+    if is_half_reused(folder):
+        return
     finished, summary = folder.finished(), folder.output(folder.summary)
     unlisted = [name for name in folder.planned() if name not in finished]
     recorded = folder.output(folder.config).record.exists()
@@ -36,6 +50,7 @@ def check_models_listed(folder: RunFolder) -> None:
     models = [model for model in map(folder.stage_model, unlisted) if weight_files(model)]
     if weight_files(folder.model) and _is_only_copy(folder):
         models.append(folder.model)
+    models = [model for model in models if not _is_earlier_result(folder, model)]
     if models:
         state = "does not list" if folder.summary.exists() else "is missing, so nothing lists"
         raise UserError(
@@ -49,13 +64,15 @@ def check_intact(folder: RunFolder) -> None:
     if not folder.config.exists():
         return
     for model in stored_models(folder):
-        if damage := _damage(folder, model):
+        if damage := model_damage(folder, model):
             raise UserError(f"{damage}. {_recovery_advice(folder, model)}")
     evaluated_stages(folder, skip_missing=True)
     stages = folder.stored_config().stages
     for name, begun in folder.begun().items():
         if begun["kind"] == "unfinished":
             check_latest(folder.checkpoints(name))
+            if (model := restart_model(folder, name)) and (damage := model_damage(folder, model)):
+                raise UserError(f"{damage}, and {name} goes on from it. {PUT_BACK}")
         if isinstance(stage := stages.get(name), SftStage):
             _check_traces(folder, name, stage)
 
@@ -75,7 +92,7 @@ def check_writable(folder: RunFolder, stages: Mapping[str, Stage]) -> None:
         if isinstance(stage, SftStage) and stage.traces == "self" and name not in saved:
             files.append(folder.trace_file(name))
         steps = numbered_paths(checkpoints := folder.checkpoints(name))
-        files += [path for n, path in steps.items() if saved.get(name, 0) < n < stage.steps]
+        files += [path for n, path in steps.items() if saved.get(name, 0) < n <= stage.steps]
         files += [checkpoints] * (name not in finished and not checkpoints.is_dir())
     files += [path for path in (folder.summary, folder.metrics) if path.is_symlink()]
     for model in models:
@@ -96,11 +113,19 @@ def _is_only_copy(folder: RunFolder) -> bool:
     return not any(m in gone or written <= folder.digests(m).items() for m in merges)
 
 
+def _is_earlier_result(folder: RunFolder, model: Path) -> bool:
+    """Whether a model has stayed in `stages/` under another name, as its steps were raised."""
+    written = folder.output(model).written().items()
+    earlier = map(folder.output, folder.root.glob("stages/*-at-*/model"))
+    return bool(written) and any(written <= each.written().items() for each in earlier)
+
+
 def _is_blank(file: Path) -> bool:
     return not file.is_symlink() and not file.read_bytes().strip()
 
 
-def _damage(folder: RunFolder, model: Path) -> str | None:
+def model_damage(folder: RunFolder, model: Path) -> str | None:
+    """Say what is wrong with one of a run's models, if anything is."""
     if not model.is_dir():
         return f"{model} is missing"
     if file := broken_file(model) or next(iter(folder.output(model).changed()), None):
@@ -114,7 +139,7 @@ def _recovery_advice(folder: RunFolder, damaged: Path) -> str:
     if damaged == folder.initial_model:
         advice = "Put it back from a copy, or from a new run of the same recipe."
     for model in (folder.model, *reversed(stored_models(folder)[1:])):
-        if not _damage(folder, model):
+        if not model_damage(folder, model):
             return f"{advice} {model} is whole, and a new run can take it as model.name."
     return advice
 

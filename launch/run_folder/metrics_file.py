@@ -1,7 +1,7 @@
 """A run's `metrics.jsonl`, which gains a row with each step."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from forkwise.errors import UserError
@@ -23,13 +23,17 @@ class MetricsFile:
         """Read every step's row. Unless the run is `complete`, a half-written last line is fine."""
         return [row for _, row in self._lines(complete)]
 
+    def replace(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Write all the rows of a run that has not begun, and so has none that count."""
+        self._output.amend("".join(f"{versioned_json(row)}\n" for row in rows))
+
     def rewind(self, saved: Mapping[str, float]) -> set[tuple[str, int]]:
         """Drop the steps after each stage's last `saved` one, and return the others.
 
         Their weights were lost, so they will run again.
         """
         lines = self._lines(complete=False)
-        kept = [(line, row) for line, row in lines if row["step"] <= saved.get(row["stage"], 0)]
+        kept = [(line, row) for line, row in lines if row["step"] <= saved.get(row["stage"], -1)]
         text = b"".join(line + b"\n" for line, _ in kept)
         if self._path.exists() and text != self._path.read_bytes():
             self._output.amend(text.decode())

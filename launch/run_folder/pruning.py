@@ -1,11 +1,11 @@
 """Removing the models that `run.keep_models` does not keep, and refusing work that needs them."""
 
-from contextlib import ExitStack
-
 from forkwise.configs.schema import Config
 from forkwise.errors import UserError
+from forkwise.launch.run_folder.copies import remove_model
 from forkwise.launch.run_folder.folder import RunFolder, merge_name
-from forkwise.launch.run_folder.history import merge_inputs, surplus_models
+from forkwise.launch.run_folder.history import is_plain_merge, merge_inputs, surplus_models
+from forkwise.launch.run_folder.segments import restart_model
 
 
 def removable_models(config: Config, folder: RunFolder) -> list[str]:
@@ -24,10 +24,7 @@ def removable_models(config: Config, folder: RunFolder) -> list[str]:
 def prune_models(config: Config, folder: RunFolder) -> None:
     for name in removable_models(config, folder):
         folder.record(name, pruned=True)  # first, so that no kill makes the model look damaged
-        with ExitStack() as others:
-            for other in folder.finished().keys() - {name}:  # it may share their weights
-                others.enter_context(folder.output(folder.stage_model(other)).relinking())
-            folder.output(folder.stage_model(name)).remove()
+        remove_model(folder, folder.stage_model(name))
 
 
 def check_pruning(config: Config, folder: RunFolder) -> None:
@@ -39,6 +36,8 @@ def check_pruning(config: Config, folder: RunFolder) -> None:
         )
     finished = folder.finished()
     pending = [stage for stage in config.stages if merge_name(stage) not in finished]
+    # A plain merge can as well read the model that its stage went on from.
+    pending = [s for s in pending if not (is_plain_merge(config, s) and restart_model(folder, s))]
     for name in folder.pruned():
         gone = f"{folder.stage_model(name)}, which run.keep_models has removed"
         last = folder.stage_model([*finished][-1])

@@ -1,27 +1,46 @@
 """Opening or resuming a run folder, and refusing one that holds other work."""
 
+import logging
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from textwrap import shorten
-from typing import Any
 
-from forkwise.configs.load import flatten, to_yaml
+from forkwise.configs.load import to_yaml
 from forkwise.configs.schema import Config
 from forkwise.data.loaders.shards import find_files
 from forkwise.errors import UserError
 from forkwise.launch.inputs.gather import Inputs
 from forkwise.launch.inputs.inherit import MAY_CHANGE
 from forkwise.launch.inputs.sources import data_sources
+from forkwise.launch.run_folder.benchmarks import unscored_benchmarks
+from forkwise.launch.run_folder.changes import (
+    changed_keys,
+    changed_problems,
+    changed_settings,
+    check_steps,
+    refuse_any,
+)
+from forkwise.launch.run_folder.extension import check_raise, raise_steps
 from forkwise.launch.run_folder.final_model import is_copy
-from forkwise.launch.run_folder.folder import PUT_BACK, RunFolder, merge_name, with_merges
+from forkwise.launch.run_folder.folder import PUT_BACK, RunFolder, with_merges
+from forkwise.launch.run_folder.history import keeps_checkpoint
 from forkwise.launch.run_folder.integrity import check_models_listed, check_writable, stored_models
+from forkwise.launch.run_folder.matching import likely_names, open_source
 from forkwise.launch.run_folder.migrate import adopt_run, is_legacy_run
 from forkwise.launch.run_folder.pruning import removable_models
+from forkwise.launch.run_folder.reuse import discard_copies
+from forkwise.launch.run_folder.segments import (
+    raised_stage,
+    read_segments,
+    write_summary,
+)
 from forkwise.models.files import weight_files
+from forkwise.rl.checkpoint import checkpoint_output
 from forkwise.storage.ownership import NotOwned
+
+_log = logging.getLogger(__name__)
 
 
 def check_folder(config: Config) -> None:
@@ -42,21 +61,32 @@ def check_folder(config: Config) -> None:
 def check_run(config: Config) -> dict[str, Path]:
     """Refuse changed settings before any teacher is paid, and return begun stages' trace files."""
     folder = RunFolder(Path(config.run.dir))
-    _refuse_any(folder, _changed_settings(folder, config))
+    check_steps(folder, config)
+    refuse_any(folder, changed_settings(folder, config))
+    check_raise(config, folder)
+    if source := open_source(config):
+        likely_names(config, source)
+    elif config.run.reuse and not any("reused" in stage for stage in folder.finished().values()):
+        _log.warning("run.reuse has no effect, since the run in %s has begun.", folder.root)
     return {name: path for name in folder.begun() if (path := folder.trace_file(name)).exists()}
 
 
 def is_finished(config: Config, inputs: Inputs) -> bool:
     """Whether the run has nothing left to do. It writes nothing; call `check_run` first."""
     folder = RunFolder(Path(config.run.dir))
-    _refuse_any(folder, _changed_problems(folder, inputs))
+    refuse_any(folder, changed_problems(folder, inputs))
     names, done = with_merges(config.stages), folder.finished()
     if [*done] != names or folder.planned() != names or folder.in_progress.exists():
+        return False
+    last, stage = [*config.stages.items()][-1]
+    has_checkpoint = checkpoint_output(folder.checkpoints(last), stage.steps).record.exists()
+    if raised_stage(config, folder) or (has_checkpoint and not keeps_checkpoint(config, last)):
         return False
     return (
         all(stage["eval"] and folder.rollouts(name).exists() for name, stage in done.items())
         and all(set(inputs.held_out) <= set(stage.get("retention", ())) for stage in done.values())
         and set(config.retention) <= set(folder.initial()["retention"])
+        and not unscored_benchmarks(config, folder, inputs.benchmarks)
         and folder.report.exists()
         and not removable_models(config, folder)
         and is_copy(folder, folder.model, folder.digests(folder.stage_model(names[-1])))
@@ -69,18 +99,21 @@ def open_run(config: Config, inputs: Inputs, *, training: bool) -> Iterator[RunF
     folder = RunFolder(Path(config.run.dir))
     folder.root.mkdir(parents=True, exist_ok=True)
     with folder.locked():
-        _refuse_any(folder, _changed_settings(folder, config) or _changed_problems(folder, inputs))
+        refuse_any(folder, changed_settings(folder, config) or changed_problems(folder, inputs))
         adopt_run(folder)
         begun = folder.begun()
+        discard_copies(folder)
         if training:
             check_writable(folder, config.stages)
         rewrite = (training or not begun) and _config_is_outdated(folder, config)
+        if training:
+            _record_segments(folder, config, inputs)
         # A folder is known as a run's by its config, so that comes first.
         if rewrite and not folder.config.exists():
             folder.output(folder.config).write_text(to_yaml(config))
-        for name, synthesis in inputs.syntheses.items():
+        for name in {**inputs.syntheses, **inputs.assigned}:  # with a reused teacher's traces
             if name not in begun or not folder.trace_file(name).exists():
-                folder.write_traces(name, synthesis.traces)
+                folder.write_traces(name, inputs.train[name])
         if rewrite:
             folder.output(folder.config).write_text(to_yaml(config))
         inputs.store(training=training)
@@ -91,15 +124,32 @@ def open_run(config: Config, inputs: Inputs, *, training: bool) -> Iterator[RunF
         yield folder
 
 
+def _record_segments(folder: RunFolder, config: Config, inputs: Inputs) -> None:
+    """Raise a stage's steps, before config.yaml says so. One that starts again has no segments."""
+    if name := raised_stage(config, folder):
+        from forkwise.launch.planner.free_space import check_disk
+        from forkwise.models.load import load_model_config
+
+        check_disk(config, load_model_config(folder.initial_model), folder)
+        segments, traces = inputs.segments[name], folder.output(folder.trace_file(name))
+        if name in inputs.syntheses and segments[-1].problems and not traces.changed():
+            traces.adopt()  # the same traces, with more after them
+            folder.write_traces(name, inputs.train[name])
+        raise_steps(config, folder, name, segments)
+        check_writable(folder, config.stages)
+    elif read_segments(folder).keys() - inputs.segments:
+        write_summary(folder, inputs.segments)
+
+
 def _config_is_outdated(folder: RunFolder, config: Config) -> bool:
     """Whether to rewrite config.yaml. One that the user edited stays, if it still fits the run."""
     if not os.path.lexists(folder.config) or folder.output(folder.config).owns():
         return True
     stored = folder.stored_config()
-    if differing := [key for key in _differing(stored, config) if not key.startswith(MAY_CHANGE)]:
+    if keys := [key for key in changed_keys(stored, config) if not key.startswith(MAY_CHANGE)]:
         raise NotOwned(
             f"{folder.config} is not as forkwise wrote it, and would be replaced. Put these "
-            f"settings into it, and give it as the recipe: {', '.join(differing)}"
+            f"settings into it, and give it as the recipe: {', '.join(keys)}"
         )
     return False
 
@@ -120,81 +170,3 @@ def _check_location(folder: RunFolder, config: Config) -> None:
     for path in paths:
         if path.exists() and path.resolve().is_relative_to(folder.root.resolve()):
             raise UserError(f"{path} is inside run.dir, where this run writes; choose another")
-
-
-def _refuse_any(folder: RunFolder, changed: list[str]) -> None:
-    name, last = next(reversed(folder.begun().items())) if changed else ("", {})
-    if last.get("kind") == "unfinished" and all(k.startswith(f"stages.{name}.") for k in changed):
-        raise UserError(
-            f"{name} has a checkpoint that was trained with other settings: {', '.join(changed)}. "
-            f"To start that stage again, delete {folder.checkpoints(name)}"
-        )
-    if changed and folder.output(folder.config).changed():
-        raise UserError(
-            f"{folder.config} has changed since the run wrote it, and differs in these settings: "
-            f"{', '.join(changed)}. {PUT_BACK}"
-        )
-    if changed:
-        raise UserError(
-            f"{folder.root} holds stages that were run with other settings: "
-            f"{', '.join(changed)}. Choose another run.dir, or delete that folder."
-        )
-
-
-def _changed_settings(folder: RunFolder, config: Config) -> list[str]:
-    """List the changed settings that would have altered a finished stage or the checkpoint."""
-    begun = folder.begun()
-    if not begun:
-        return []
-    trained = [name for name, stage in begun.items() if stage["kind"] != "merge"]
-    if trained != list(config.stages)[: len(trained)]:
-        return ["the order of stages"]
-    earlier = folder.stored_config()
-    changed = _differing(earlier, config)
-    labels = {label for name in trained for label in earlier.stages[name].tasks}
-    labels.update(*folder.scores().values())
-    used = [key for key in changed if _was_used(key, begun, labels)]
-    # The budget may follow the memory, unless it has chosen the traces of a checkpoint.
-    if not any(
-        begun[n]["kind"] == "unfinished" and earlier.stages[n].kind == "sft" for n in trained
-    ):
-        used = [key for key in used if key != "threads.max_total_tokens"]
-    from_files = any(task.train for name in trained for task in earlier.tasks_of(name).values())
-    if from_files and earlier.validation_size() != config.validation_size():
-        used.append("the problems that a step of auto holds out of the training file")
-    return used
-
-
-def _differing(earlier: Config, config: Config) -> list[str]:
-    before, now = (dict(flatten(asdict(c))) for c in (earlier, config))
-    return [key for key in before | now if before.get(key) != now.get(key)]
-
-
-def _changed_problems(folder: RunFolder, inputs: Inputs) -> list[str]:
-    begun = folder.begun()
-    scored = folder.initial()["data"] if begun else {}
-    return [
-        f"the problems of {name}"
-        for name, stage in begun.items()
-        if stage["kind"] != "merge" and stage["data"] != inputs.digest(name)
-    ] + [
-        f"the data of retention.{label}"
-        for label, held_out in inputs.held_out.items()
-        if label in scored and scored[label] != held_out.digest()
-    ]
-
-
-def _was_used(key: str, begun: Mapping[str, Any], labels: Collection[str]) -> bool:
-    """Whether the work so far depends on a setting. `labels` names the sets that it has used."""
-    match key.split("."):
-        case ["tasks" | "retention", *inside]:
-            return bool(inside) and inside[0] in labels
-        case ["merge", *_]:
-            return any(stage["kind"] == "merge" for stage in begun.values())
-        case ["stages", _, "micro_tokens"]:
-            return False
-        case ["stages", name, "merge_step"]:
-            return merge_name(name) in begun
-        case ["stages", name, _]:
-            return name in begun
-    return not key.startswith(MAY_CHANGE)

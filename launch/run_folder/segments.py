@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from forkwise.configs.schema import Config
+from forkwise.launch.run_folder.fingerprints import read_fingerprint
 from forkwise.launch.run_folder.folder import PUT_BACK, RunFolder, reading
 from forkwise.storage.files import versioned_json
 
@@ -40,12 +41,18 @@ def write_summary(
     folder.output(folder.summary).amend(versioned_json(summary, indent=2) + "\n")
 
 
+def known_steps(folder: RunFolder, stage: str) -> int:
+    """Return the `steps` that a begun stage has trained with. The user may edit config.yaml."""
+    recorded = read_fingerprint(folder, stage).get(f"stages.{stage}.steps")
+    return int(recorded or folder.stored_config().stages[stage].steps)
+
+
 def raised_stage(config: Config, folder: RunFolder) -> str | None:
     """Name the latest stage that has begun, if `config` gives it more steps than it has."""
     trained = [name for name, stage in folder.begun().items() if stage["kind"] != "merge"]
     if not trained or (name := trained[-1]) not in config.stages:
         return None
-    return name if config.stages[name].steps > folder.stored_config().stages[name].steps else None
+    return name if config.stages[name].steps > known_steps(folder, name) else None
 
 
 def restart_model(folder: RunFolder, stage: str) -> Path | None:

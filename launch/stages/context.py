@@ -59,6 +59,8 @@ class RunContext:
         for held_out in self.inputs.held_out.values():
             if isinstance(held_out, ProblemSet):
                 yield from chain(held_out.test, held_out.validation)
+        for benchmark in self.inputs.benchmarks.values():
+            yield from benchmark.problems.test
 
     def model(self, name: str) -> Path:
         return self.folder.stage_model(name)

@@ -1,14 +1,16 @@
 """Writing the model that a run starts from."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from forkwise.configs.schema import Config, InferenceConfig
 from forkwise.errors import UserError
 from forkwise.launch.inputs.gather import Inputs
+from forkwise.launch.run_folder.dependencies import differing
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.models.context import check_prompts
 from forkwise.models.init import add_tags, new_config, new_model
@@ -16,6 +18,8 @@ from forkwise.models.load import load_model, load_model_config, save_model
 from forkwise.models.metadata import ModelMetadata, read_metadata
 from forkwise.models.support import enable_trees
 from forkwise.tasks.held_out import ProblemSet
+
+_SET_BY_SAVING = ("architectures", "dtype", "transformers_version")
 
 
 def initial_config(config: Config, inputs: Inputs, folder: RunFolder) -> PreTrainedConfig:
@@ -28,10 +32,35 @@ def initial_config(config: Config, inputs: Inputs, folder: RunFolder) -> PreTrai
 
 
 def write_initial_model(config: Config, inputs: Inputs, target: Path) -> None:
-    """Fill the empty folder `target` with the model that the first stage trains.
+    """Fill the empty folder `target` with the model that the first stage trains."""
+    model, metadata = _initial_model(config, inputs)
+    inputs.check_prompts()
+    save_model(target, model, inputs.tokenizer().vocabulary, metadata)
 
-    A base keeps its dtype, so that its weights stay memory-mapped from the reading to the writing.
-    """
+
+def compare_initial_model(
+    config: Config, inputs: Inputs, other: RunFolder
+) -> tuple[ModelMetadata, str]:
+    """Return the starting model's metadata, and the part in which another run's differs, if any."""
+    ours, metadata = _initial_model(config, inputs)
+    theirs, vocabulary = load_model(other.initial_model, None)
+    if replace(inputs.tokenizer(), vocabulary=vocabulary).digest() != inputs.tokenizer().digest():
+        made = ", which is made from the problems of all stages"
+        return metadata, "its tokenizer" + (" or template" if config.model.name else made)
+    before, now = (json.loads(model.config.to_json_string()) for model in (theirs, ours))
+    if keys := [key for key in differing(before, now) if key not in _SET_BY_SAVING]:
+        return metadata, f"its config ({', '.join(keys)})"
+    weights = ours.state_dict()
+    # Release 0.1, which kept no records, stored every base in float32.
+    is_exact = other.output(other.initial_model).record.exists()
+    for name, weight in theirs.state_dict().items():
+        if not torch.equal(weight if is_exact else weight.to(weights[name].dtype), weights[name]):
+            return metadata, f"its weights ({name})"
+    return metadata, ""
+
+
+def _initial_model(config: Config, inputs: Inputs) -> tuple[PreTrainedModel, ModelMetadata]:
+    """Make the starting model. A base keeps its dtype, so that its weights stay memory-mapped."""
     torch.manual_seed(config.seed)
     vocabulary = inputs.tokenizer().vocabulary
     if config.model.name is None:
@@ -50,11 +79,10 @@ def write_initial_model(config: Config, inputs: Inputs, target: Path) -> None:
             model.float()
         add_tags(model, base_vocabulary.tokenizer)
     enable_trees(model)
-    inputs.check_prompts()
     for held_out in inputs.held_out.values():
         if isinstance(held_out, ProblemSet):
             check_prompts([*held_out.test, *held_out.validation], model.config, vocabulary)
     template = metadata.inference.template | config.template
     settings = InferenceConfig(config.threads, config.latency, template=template)
     first = config.tasks_of(next(iter(config.stages))).values()
-    save_model(target, model, vocabulary, replace(metadata, inference=settings).trained_on(first))
+    return model, replace(metadata, inference=settings).trained_on(first)

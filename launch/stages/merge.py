@@ -8,9 +8,10 @@ from forkwise.configs.schema import AUTO
 from forkwise.console import console, progress_bar
 from forkwise.data.trace import Tag
 from forkwise.engine.reasoner import Reasoner
-from forkwise.launch.run_folder.copies import link_model
+from forkwise.launch.run_folder.copies import link_model, remove_model
 from forkwise.launch.run_folder.folder import merge_name
 from forkwise.launch.run_folder.history import merge_method, merged_stages, starting_model
+from forkwise.launch.run_folder.segments import restart_model
 from forkwise.launch.stages.auto_step import Candidate, StepSearch, retained_measures
 from forkwise.launch.stages.context import RunContext
 from forkwise.merge.conflicts import summarize
@@ -27,8 +28,10 @@ _TAGS = [tag.value for tag in Tag]
 
 
 def start_of(run: RunContext, stage: str) -> Path:
-    """Locate the model that a stage starts from."""
+    """Locate the model that a stage starts from or, if that is removed, that it went on from."""
     name = starting_model(run.config, stage)
+    if name in run.folder.pruned() and (restart := restart_model(run.folder, stage)):
+        return restart
     return run.model(name) if name else run.folder.initial_model
 
 
@@ -50,8 +53,7 @@ def run_merge(run: RunContext, stage: str) -> None:
 
     def write(step: float) -> Path:
         run.begin()
-        with run.folder.output(end).relinking():
-            model.remove()  # an earlier candidate, for which the disk need not have room
+        remove_model(run.folder, model.path)  # an earlier candidate, to make room on the disk
         if method.name == "sum" and step == 1:
             link_model(run.folder, end, model.path)
         else:

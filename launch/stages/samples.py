@@ -16,7 +16,7 @@ from forkwise.launch.inputs.collect import accept_traces
 from forkwise.launch.inputs.tokens import TRACES_FILE, samples_entry
 from forkwise.launch.stages.context import RunContext
 from forkwise.launch.stages.self_training import block_count, sample_own_traces
-from forkwise.rl.checkpoint import latest_checkpoint
+from forkwise.rl.checkpoint import has_tensors, latest_checkpoint
 from forkwise.tasks.registry import BUILT_IN
 from forkwise.tasks.synthesis.synthesize import Synthesis
 
@@ -61,7 +61,8 @@ def _sample(
     (target / _COUNTS_FILE).write_text(json.dumps(synthesis.counts()), encoding="utf-8")
     for entry in entries:  # before any refusal, after which the user may edit the task
         entry.remove()
-    if not latest_checkpoint(checkpoints := folder.checkpoints(name)):
+    checkpoint = latest_checkpoint(checkpoints := folder.checkpoints(name))
+    if not (checkpoint and has_tensors(checkpoint)):
         folder.write_traces(name, accept_traces(name, synthesis))
     elif [p.text for p in synthesis.traces] != folder.trace_texts(name):
         raise UserError(

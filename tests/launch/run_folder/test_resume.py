@@ -51,8 +51,9 @@ def assert_same_run(folder, expected):
     assert [s["eval"] for s in read_stages(folder)] == [s["eval"] for s in read_stages(expected)]
     weights = (load_file(run / "model/model.safetensors") for run in (folder, expected))
     torch.testing.assert_close(*weights, atol=0, rtol=0)
-    litter = ("*.partial", "*.old", "checkpoints", "stop", ".model.*")
+    litter = ("*.partial", "*.old", "sft/checkpoints", "stop", ".model.*")
     assert [path for pattern in litter for path in folder.rglob(pattern)] == []
+    assert [path.name for path in folder.glob("stages/*/checkpoints/*")] == ["4"]
 
 
 # What has just appeared when a kill comes, some random milliseconds later.
@@ -109,8 +110,8 @@ def test_a_checkpoint_refuses_what_would_change_its_stage(command, tmp_path, for
     checkpoints = tmp_path / "stages/sft/checkpoints"
     assert [path.name for path in checkpoints.iterdir()] == ["3"]
 
-    refusal = forkwise(*command(tmp_path), "stages.sft.steps=13", "stages.grpo.steps=1").err
-    assert f"settings: stages.sft.steps. To start that stage again, delete {checkpoints}" in refusal
+    refusal = forkwise(*command(tmp_path), "stages.sft.batch_size=3", "stages.grpo.steps=1").err
+    assert f"stages.sft.batch_size. To start that stage again, delete {checkpoints}" in refusal
     assert (
         "other settings: seed, lora.rank"
         in forkwise(*command(tmp_path), "seed=1", "lora.rank=2").err

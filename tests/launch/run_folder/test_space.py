@@ -54,7 +54,8 @@ def test_a_plain_merge_shares_its_stages_weights_and_the_final_model_does_not(or
     assert (merged / WEIGHTS).samefile(stage / WEIGHTS)
     assert not (merged / "config.json").samefile(stage / "config.json")
     assert (originals / "model" / WEIGHTS).stat().st_nlink == 1
-    assert weight_bytes(originals) == 4 * (stage / WEIGHTS).stat().st_size
+    models = weight_bytes(originals) - weight_bytes(originals / "stages/grpo/checkpoints")
+    assert models == 4 * (stage / WEIGHTS).stat().st_size
 
 
 def test_a_file_system_without_hard_links_gets_copies(originals, tmp_path, monkeypatch):
@@ -115,8 +116,12 @@ def test_models_that_no_record_lists_are_never_pruned(tmp_path, forkwise):
 
 
 def test_a_kill_during_a_removal_is_no_damage(done, forkwise, monkeypatch):
+    unlink = Output._unlink
+
     def killed(output, names):
-        if names := list(names):
+        if output.path.name != "model":
+            unlink(output, names)
+        elif names := list(names):
             (output.path / names[0]).unlink()
             raise OSError("killed")
 
@@ -255,7 +260,7 @@ def test_checkpoints_on_another_disk_count_there(originals, tmp_path, forkwise, 
         monkeypatch.setattr(
             shutil,
             "disk_usage",
-            lambda path, there=there: Usage(1, 0, model * (there if path == checkpoints else 4)),
+            lambda path, there=there: Usage(1, 0, model * (there if path == checkpoints else 7)),
         )
         result = forkwise(*command(tmp_path / "run"))
         assert (result.code, f"disk of {checkpoints}" in result.err) == (code, bool(code))
