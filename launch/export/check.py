@@ -1,11 +1,14 @@
 """Checking that an exported model is the one that the run evaluated last."""
 
 import filecmp
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from forkwise.configs.schema import Config
 from forkwise.console import console
+from forkwise.data.problems import Turn
+from forkwise.data.response import Response
 from forkwise.data.text import render
 from forkwise.data.trace import Trace
 from forkwise.errors import UserError
@@ -33,13 +36,22 @@ def check_files(model: Path, names: Iterable[str], evaluated: Path) -> None:
             )
 
 
-def check_reload(model: Path, record: RunRecord, dtype: str) -> None:
-    """Load an export that is stored in `dtype`, and refuse it unless it answers as the run did."""
+def check_reload(model: Path, record: RunRecord, dtype: str, final: Path) -> None:
+    """Load an export that is stored in `dtype`, and refuse it unless it answers as the run did.
+
+    Sampled answers show nothing of that, so the greedy ones of the `final` model take their place.
+    """
     from forkwise.engine.reasoner import Reasoner
     from forkwise.evals.likelihood import greedy_gaps
 
-    distinct = {rollout.problem.turns(): rollout.response for rollout in record.stages[-1].rollouts}
-    chosen = sorted(distinct.items(), key=lambda entry: not entry[1].widths)[:_ANSWERS]
+    stage = record.stages[-1]
+    distinct = {outline.problem.turns(): index for index, outline in enumerate(stage.outlines)}
+    forked_first = sorted(distinct.values(), key=lambda i: not stage.outlines[i].response.widths)
+    rollouts = [stage.rollouts[index] for index in forked_first[:_ANSWERS]]
+    chosen = [(rollout.problem.turns(), rollout.response) for rollout in rollouts]
+    if "sampling" in stage.summary["eval"]:
+        questions = [turns for turns, _ in chosen]
+        chosen = [*zip(questions, _greedy_answers(final, record.config, questions), strict=True)]
     engine = replace(record.config.engine, cache_tokens=1)  # nothing is decoded
     if dtype == "bfloat16":  # as its users will run it. The engine does not compute in float16.
         engine = replace(engine, dtype="bfloat16")
@@ -62,6 +74,15 @@ def check_reload(model: Path, record: RunRecord, dtype: str) -> None:
         f"reloaded in {dtype}, it agrees with {len(gaps) - missed} of {len(gaps)} tokens "
         f"of {len(chosen)} of the run's answers"
     )
+
+
+def _greedy_answers(
+    model: Path, config: Config, questions: Sequence[tuple[Turn, ...]]
+) -> list[Response]:
+    from forkwise.engine.reasoner import Reasoner
+
+    short = replace(config.threads, max_tokens=min(config.threads.max_tokens, _TOKENS))
+    return Reasoner(model, engine=config.engine).using(threads=short).generate_batch(questions)
 
 
 def _refusal(cause: str, advice: str = "") -> UserError:

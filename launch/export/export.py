@@ -143,7 +143,7 @@ def _write(folder: RunFolder, record: RunRecord, settings: Export) -> list[str]:
     dtype = export_dtype(folder.model, settings)
     with folder.output(folder.export).folder(keep=keep) as draft:
         copy_in_dtype(folder.model, saved, draft, dtype)
-        complete_export(draft, record, settings)
+        complete_export(draft, folder.model, record, settings)
         _check_final_model(next(iter(folder.output(folder.model).changed()), None))
         names = files_in(draft)
     folder.export_source.write_text(_source_record(folder, dtype))

@@ -45,8 +45,8 @@ def copy_in_dtype(model: Path, names: Collection[str], target: Path, dtype: str)
     console.print(f"the export is rounded to {dtype}, and {model} keeps float32")
 
 
-def complete_export(copy: Path, record: RunRecord, settings: Export) -> None:
-    """Check `copy`, which holds the final model, and add the card and any GGUF."""
+def complete_export(copy: Path, final: Path, record: RunRecord, settings: Export) -> None:
+    """Check `copy`, which holds the `final` model, and add the card and any GGUF."""
     from forkwise.models import load
     from forkwise.report.card import model_card
 
@@ -55,7 +55,7 @@ def complete_export(copy: Path, record: RunRecord, settings: Export) -> None:
     load.write_stop_tokens(copy, vocabulary)  # an older run has only the base model's
     load.suppress_forks(copy, vocabulary)
     remove_private_values(copy)
-    check_reload(copy, record, export_dtype(copy, settings))
+    check_reload(copy, record, export_dtype(copy, settings), final)
     if settings.gguf:
         from forkwise.models.gguf import write_gguf
 

@@ -13,6 +13,7 @@ from forkwise.data.problems import Problem
 from forkwise.data.rollout import Rollout
 from forkwise.data.trace import total_tokens
 from forkwise.evals.likelihood import greedy_gaps
+from forkwise.launch.export import files
 from forkwise.launch.export.check import check_reload
 from forkwise.models.init import new_tokenizer
 from forkwise.models.metadata import ModelMetadata, write_metadata
@@ -46,9 +47,8 @@ def test_long_answers_in_bfloat16_pass_until_the_weights_change(tmp_path):
 
     def check(dtype):
         config = Config(threads=threads, engine=Engine(dtype))
-        check_reload(
-            tmp_path, RunRecord("run", config, [StageRecord({}, rows, [], [])], {}), "float32"
-        )
+        stage = StageRecord({"eval": {}}, rows, [], [], rows)
+        check_reload(tmp_path, RunRecord("run", config, [stage], {}), "float32", tmp_path)
 
     check("bfloat16")
     check("float32")  # as on another machine
@@ -91,6 +91,14 @@ def test_a_changed_model_is_refused_with_no_copy_to_compare_it_to(run, forkwise,
         path.write_text(json.dumps(stored))
     result = forkwise("export", run)
     assert (result.code, "gives other answers" in result.err) == (2, True)
+
+
+def test_a_sampled_evaluation_is_no_reference(smoke, tmp_path, forkwise, monkeypatch):
+    settings = [f"run.dir={tmp_path}", f"run.reuse={smoke}", "wandb.mode=disabled"]
+    assert forkwise("run", "smoke", *settings, "eval.temperature=2").code == 0
+    assert forkwise("export", tmp_path).code == 0
+    monkeypatch.setattr(files, "remove_private_values", lambda copy: scale(copy, -1))
+    assert "would not choose" in forkwise("export", tmp_path).err
 
 
 def test_a_stage_that_was_cut_short_does_not_stop_the_export(run, forkwise):
