@@ -1,12 +1,9 @@
 """Training a recipe once for each way of merging, for smollm2.py and continual.py.
 
 A way is a merge method, `none` for no merge, `twin` for the sequential twin, or `joint` for
-training on all tasks at once. The stages that two ways have in common are trained only once.
+training on all tasks at once. Each takes the stages that it has in common with the first way.
 """
 
-import json
-import os
-import shutil
 from pathlib import Path
 
 from experiment import RUNS, train
@@ -39,34 +36,14 @@ def configure(recipe: str, folder: Path, way: str, seed: int) -> Config:
     return config
 
 
-def branch(source: Path, config: Config, count: int) -> None:
-    """Start a new run folder from the first `count` stages and merges of the run in `source`."""
-    target = Path(config.run.dir)
-    if target.exists() or not (source / "summary.json").exists():
-        return
-    summary = json.loads((source / "summary.json").read_text())
-    summary["stages"] = summary["stages"][:count]
-    for part in ["initial", *(f"stages/{stage['name']}" for stage in summary["stages"])]:
-        shutil.copytree(source / part, target / part, copy_function=os.link)
-    (target / "traces").mkdir()
-    for stage in summary["stages"]:
-        if (traces := source / "traces" / f"{stage['name']}.jsonl").exists():
-            shutil.copy(traces, target / "traces")
-    shutil.copy(source / "metrics.jsonl", target)
-    (target / "config.yaml").write_text(to_yaml(config))
-    (target / "summary.json").write_text(json.dumps(summary))
-
-
 def train_ways(recipe: str, name: str, extra_way: str, seed: int) -> dict[str, Path]:
     """Train with each method, with no merge and in `extra_way`, and return the runs by way."""
     (folder := RUNS / name).mkdir(parents=True, exist_ok=True)
-    runs = {}
+    runs: dict[str, Path] = {}
     for way in (*METHODS, "none", extra_way):
         config = configure(recipe, folder, way, seed)
-        if way == "gcwm":  # on one delta it is the sum, so the two part at the second delta's merge
-            branch(folder / "sum", config, 3 if config.model.name else 5)
-        if way != "twin":
-            branch(folder / METHODS[0], config, 1)
+        if way not in (METHODS[0], "twin"):
+            config.run.reuse = str(runs[METHODS[0]])
         (file := folder / f"{way}.yaml").write_text(to_yaml(config))
         runs[way] = train(file, f"{name}/{way}")
     return runs

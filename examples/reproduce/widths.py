@@ -1,6 +1,7 @@
 """Train the `widths` recipe for three kinds of hardware, and check that each policy fits its own.
 
-The runs are runs/widths, runs/widths-1 and runs/widths-2. The figures go to results/widths.json.
+The runs are runs/widths, and runs/widths-1 and runs/widths-2, which reuse its SFT. The figures go
+to results/widths.json.
 """
 
 import sys
@@ -74,8 +75,9 @@ def measure(*runs: Path) -> tuple[Tables, Goals]:
 
 def main() -> int:
     free = train("widths", "widths")
-    one = train("widths", "widths-1", "latency.workers=1")
-    two = train("widths", "widths-2", "latency.workers=2", "latency.spawn_cost=5")
+    one = train("widths", "widths-1", f"run.reuse={free}", "latency.workers=1")
+    costly = "latency.workers=2", "latency.spawn_cost=5"
+    two = train("widths", "widths-2", f"run.reuse={free}", *costly)
     return write_results("widths", [SEED], *measure(free, one, two))
 
 
