@@ -15,7 +15,7 @@ from forkwise.engine.episode import FixedFork
 from forkwise.errors import UserError
 from forkwise.tasks.task import Task, answer_of, same_answer
 
-NO_FORKS = {"max_depth": 0}
+NO_FORKS: Mapping[str, Any] = {"max_depth": 0}
 _FIXED = {"width": Tag.SPAWN, "race": Tag.RACE}
 _KINDS = ("sequential", "vote", *_FIXED)
 

@@ -117,9 +117,9 @@ class Comparison:
         side, sampling = len(self._sides), self._sets[label].sampling
         if votes := baseline.votes:
             sampling = replace(sampling, samples=votes, temperature=sampling.temperature or 1.0)
-        decoding = {"batch_size": self._batch_size, "fixed": baseline.fixed}
+        title, size, fixed = self._title(label, name), self._batch_size, baseline.fixed
         try:
-            cache.complete(side, self._title(label, name), reasoner, problems, sampling, **decoding)
+            cache.complete(side, title, reasoner, problems, sampling, batch_size=size, fixed=fixed)
         except BaseException:
             if self._output and name == _OURS and (answers := cache.answers[side]):
                 self._save(label, judge_responses(task, problems, sampling.samples, answers))

@@ -58,11 +58,11 @@ def matched_settings(
 
 def _fit(model: str | Reasoner, settings: Sequence[str], problems: Sequence[Problem]) -> _Fit:
     if isinstance(model, Reasoner):
-        model, config, own = model.name, model.config, model.inference
+        name, config, own = model.name, model.config, model.inference
     else:
-        config, own = load_model_config(model), read_metadata(model).inference
+        name, config, own = model, load_model_config(model), read_metadata(model).inference
     inference = override(own, settings)
-    vocabulary, context = load_vocabulary(model, config, inference.template), context_length(config)
+    vocabulary, context = load_vocabulary(name, config, inference.template), context_length(config)
     check_prompts(problems, config, vocabulary)
     return _Fit(
         inference,

@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 
 @overload
-def evaluate(  # type: ignore[overload-overlap]  # a mapping also iterates, over its names
+def evaluate(
     model: ModelName | Reasoner,
     problems: Mapping[str, Problems],
     *settings: str,

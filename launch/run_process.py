@@ -75,7 +75,7 @@ def _run_child(arguments: list[str], log: Path) -> int:
     path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     with log.open("wb") as sink, log.open(encoding="utf-8", errors="replace") as source:
         # A terminal gets the progress bars. A notebook's stream has no descriptor to inherit.
-        output = sys.stderr if sys.stderr is sys.__stderr__ and sys.stderr.isatty() else sink
+        output = sys.stderr if sys.stderr.isatty() and sys.stderr is sys.__stderr__ else sink
         with subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, *arguments],
             stdin=subprocess.PIPE,

@@ -144,8 +144,8 @@ def score_rows(scores: Mapping[str, Mapping[str, Any]]) -> tuple[list[str], list
         for name in next(iter(scores.values())).get("baselines", {}):
             sides = [score.get("baselines", {}).get(name) for score in scores.values()]
             if all(sides):
-                speed_up = fmean(side["comparison"]["speed_up"]["value"] for side in sides)
-                rows.append([f"  {name}", "", *_mean_cells(sides), f"{speed_up:.2f}"])
+                mean = fmean(side["comparison"]["speed_up"]["value"] for side in sides)
+                rows.append([f"  {name}", "", *_mean_cells(sides), f"{mean:.2f}"])
     titles = ["benchmark", "problems", "k", *(title for title, _, _ in _SCORES), "speed-up"]
     width = max(map(len, rows))
     return titles[:width], [row + [""] * (width - len(row)) for row in rows]

@@ -130,6 +130,13 @@ def test_answers_of_another_model_problem_set_or_setting_are_not_reused(
     assert len(server.answered) == PROBLEMS
 
 
+def test_filters_reach_the_server_and_tell_kept_answers_apart(evaluate, server):
+    sampled = ["--temperature", 0.5, "--top-k", 5]
+    assert "5 answers are kept" in evaluate(*sampled, lives=5).err
+    assert evaluate(*sampled, "--top-p", 0.9).code == 0
+    assert [(each["top_p"], each["top_k"]) for each in server.answered] == [(0.9, 5)] * PROBLEMS
+
+
 def test_kept_answers_are_judged_by_the_golds_of_today(evaluate, server, tmp_path):
     assert evaluate(lives=PROBLEMS - 1).code == 2
     rows = (json.dumps(row | {"answer": 7}) for row in read_rows(tmp_path / "test.jsonl"))

@@ -75,13 +75,13 @@ def test_a_task_may_be_an_object(smoke):
     assert [each.correct for each in evaluate(smoke, ROWS, task=Even()).rollouts] == expected
 
 
-@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}])
-def test_a_filter_that_keeps_one_token_makes_every_side_greedy(smoke, narrow):
+def test_a_filter_that_keeps_one_token_makes_every_side_greedy(smoke):
     def sides(**sampling):
         result = evaluate(smoke, ROWS, baselines=["sequential"], **sampling)
         return texts(result), texts(result.baselines["sequential"])
 
-    assert sides(temperature=2, **narrow) == sides() != sides(temperature=2)
+    narrow = sides(temperature=2, top_k=1), sides(temperature=2, top_p=1e-6)
+    assert narrow[0] == narrow[1] == sides() != sides(temperature=2)
 
 
 def test_several_sets_equal_each_alone_and_give_one_table(smoke, tmp_path, forkwise, monkeypatch):

@@ -19,6 +19,9 @@ import torch
 import transformers
 
 import forkwise
+from forkwise.launch import run_process
+from forkwise.launch.run import PAUSED
+from forkwise.launch.run_folder.folder import RunFolder
 from tests.commands import read_rows, read_stages
 from tests.launch.folders import copy
 
@@ -112,6 +115,15 @@ def test_a_module_on_the_callers_path_is_imported_and_its_failure_is_raised(
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(error, match=message):
         forkwise.run("smoke", f"run.dir={tmp_path / 'run'}", "reward.function=mine:reward")
+
+
+def test_a_paused_run_raises_and_has_no_result(run, monkeypatch):
+    monkeypatch.setattr(run_process, "_run_child", lambda *_: PAUSED)
+    with pytest.raises(forkwise.Paused, match="same call goes on"):
+        forkwise.run("smoke", f"run.dir={run}")
+    RunFolder(run).record("grpo-merged", eval=None)
+    with pytest.raises(forkwise.UserError, match="is not finished"):
+        forkwise.RunResult.load(run)
 
 
 def test_what_cannot_work_in_another_process_is_refused(monkeypatch):
