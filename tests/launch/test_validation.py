@@ -11,6 +11,7 @@ from forkwise.launch.inputs.sources import check_inputs
 from forkwise.rl.checkpoint import best_step
 from forkwise.rl.validation import Validation
 from tests.commands import call
+from tests.launch.wandb_logs import wandb_runs
 
 WATCHED = ["stages.sft.eval_every=50", "stages.grpo.eval_every=2", "eval.validation=12"]
 WEIGHTS = "model/model.safetensors"
@@ -46,6 +47,12 @@ def test_validation_changes_no_weight_and_no_rollout(smoke, watched):
 def test_the_start_every_nth_step_and_the_end_are_scored(watched):
     assert [*scored(watched, "sft")] == [0, 50, 100, 120]
     assert [*scored(watched, "grpo")] == [0, 2, 3]
+
+
+def test_wandb_gets_the_scores(watched):
+    rows = [row for run in wandb_runs(watched) for row in run.history]
+    sent = {r["grpo/step"]: r[key] for r in rows if (key := "grpo/validation/accuracy") in r}
+    assert sent == {n: row["validation/accuracy"] for n, row in scored(watched, "grpo").items()}
 
 
 def test_the_score_is_that_of_the_saved_model_on_problems_apart_from_the_test(watched):

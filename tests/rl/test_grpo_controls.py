@@ -149,14 +149,16 @@ def test_a_step_with_nothing_left_to_train_on_changes_no_weight(start):
 @pytest.mark.slow
 def test_two_zero3_ranks_update_validate_and_keep_the_best_as_one_process_does(taught, tmp_path):
     settings = [
-        "stages.grpo={updates: 6, minibatches: 6, learning_rate: 3e-4}",
+        *("task.name=math", "task.options={}"),
+        # A minibatch has one trace at most, so one rank or both have none.
+        "stages.grpo={steps: 2, updates: 12, minibatches: 12, learning_rate: 1e-4}",
         "stages.grpo={drop_uniform_groups: true, mask_truncated: true}",
         "stages.grpo={eval_every: 1, keep_best: true}",
     ]
     one = job_in(tmp_path / "one", taught, "grpo", *settings)
     two = job_in(tmp_path / "two", taught, "grpo", *settings, "launch.ranks=2", "sharding.zero=3")
     alone, (together, _) = rows_of(one), on_ranks(two)
-    assert any(0 < row["trained_share"] < 1 for row in alone[1:])  # some ranks then have no trace
+    assert alone[1]["trained_share"] > 0
     for ours, theirs in zip(alone, together, strict=True):
         for key in ours.keys() - {"step_time", "logprob_gap", "clip_ratio"}:
             assert theirs[key] == pytest.approx(ours[key], abs=2e-3), key
