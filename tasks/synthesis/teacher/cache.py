@@ -54,7 +54,7 @@ class ReplyCache:
 
 def _read(path: Path) -> TeacherReply | None:
     with suppress(OSError, ValueError, TypeError):
-        match json.loads(path.read_bytes()):
-            case {"format_version": version, **fields} if version == FORMAT_VERSION:
-                return TeacherReply(**fields)
+        fields = dict(json.loads(path.read_bytes()))
+        if fields.pop("format_version", None) == FORMAT_VERSION:
+            return TeacherReply(**fields)
     return None

@@ -10,7 +10,7 @@ from forkwise.configs.schema import Threads
 from forkwise.data.problems import Problem
 from forkwise.data.text import parse
 from forkwise.data.trace import Fork, Tag, Thread, depth, forks, widths
-from forkwise.data.vocabulary import CHARACTERS
+from forkwise.data.vocabulary import Stretches, Vocabulary
 from forkwise.errors import UserError
 from forkwise.tasks.synthesis.teacher.pieces import THINK_TAG, Piece
 from forkwise.tasks.synthesis.teacher.prompts import NO_THREADS, marker_code
@@ -34,7 +34,7 @@ def verify(
         return piece.text
     try:
         text.encode()  # JSON can carry half of a character, which no tokenizer takes
-        root = parse(text, CHARACTERS)
+        root = parse(text, vocabulary := Stretches())
     except (UserError, UnicodeEncodeError):
         return Fault.MALFORMED
     if any(fork.race for fork in forks(root)):  # which would hide all threads but one
@@ -43,16 +43,18 @@ def verify(
         return Fault.MALFORMED
     if max(widths(root), default=0) > rules.max_width or depth(root) > rules.max_depth:
         return Fault.PAST_LIMITS
-    if not all(_is_useful(fork, rules) for fork in forks(root)):
+    if not all(_is_useful(fork, vocabulary, rules) for fork in forks(root)):
         return Fault.USELESS_THREAD
-    if edit_share(parse(piece.text, CHARACTERS), root) > max_change:
+    if edit_share(piece.text, text) > max_change:
         return Fault.TOO_FAR
     return text if forks(root) else piece.text
 
 
-def edit_share(original: Thread, rewritten: Thread) -> float:
-    """The edit distance between the work of two trees, in words, as a share of the longer."""
-    return Levenshtein.normalized_distance(_work(original), _work(rewritten))
+def edit_share(original: str, rewritten: str) -> float:
+    """The edit distance between the work of two traces, in words, as a share of the longer."""
+    vocabulary = Stretches()
+    before, after = (_work(parse(text, vocabulary), vocabulary) for text in (original, rewritten))
+    return Levenshtein.normalized_distance(before, after)
 
 
 def _unwrap(reply: str, piece: Piece, code: str) -> str:
@@ -71,35 +73,34 @@ def _unwrap(reply: str, piece: Piece, code: str) -> str:
     return _LAYOUT.sub("", reply).strip()
 
 
-def _is_useful(fork: Fork, rules: Threads) -> bool:
+def _is_useful(fork: Fork, vocabulary: Vocabulary, rules: Threads) -> bool:
     must_return = rules.join == "results"
-    return len(fork.children) > 1 and all(
-        body and (result or not must_return) for body, result in map(_split, fork.children)
-    )
+    threads = [_split(child, vocabulary) for child in fork.children]
+    return len(threads) > 1 and all(body and (end or not must_return) for body, end in threads)
 
 
-def _work(thread: Thread) -> list[str]:
+def _work(thread: Thread, vocabulary: Vocabulary) -> list[str]:
     """The words of a thread's work. A result adds only new words, so repeating a value is free."""
-    body, result = _split(thread)
+    body, result = _split(thread, vocabulary)
     return [*body, *(Counter(result) - Counter(body)).elements()]
 
 
-def _split(thread: Thread) -> tuple[list[str], list[str]]:
+def _split(thread: Thread, vocabulary: Vocabulary) -> tuple[list[str], list[str]]:
     """The words of a thread's body, its children's too, and of its result. Tasks are in neither."""
     body: list[str] = []
     result: list[str] = []
     for part in thread.parts:
         if isinstance(part, Fork):
-            body += [word for child in part.children for word in _work(child)]
+            body += [word for child in part.children for word in _work(child, vocabulary)]
         elif part.sampled:
             # The tasks of a block, like a result, run from a span's first tag to its end.
-            ids = [token for token in part.ids if token not in CHARACTERS.ends]
-            cut = next((i for i, token in enumerate(ids) if token in CHARACTERS.tags), len(ids))
-            body += _words(ids[:cut])
-            if CHARACTERS.ids[Tag.RETURN] in ids:
-                result = _words([token for token in ids[cut:] if token not in CHARACTERS.tags])
+            ids = [token for token in part.ids if token not in vocabulary.ends]
+            cut = next((i for i, token in enumerate(ids) if token in vocabulary.tags), len(ids))
+            body += _words(ids[:cut], vocabulary)
+            if vocabulary.ids[Tag.RETURN] in ids:
+                result = _words([t for t in ids[cut:] if t not in vocabulary.tags], vocabulary)
     return body, result
 
 
-def _words(ids: Sequence[int]) -> list[str]:
-    return _WORD.findall(CHARACTERS.decode(ids))
+def _words(ids: Sequence[int], vocabulary: Vocabulary) -> list[str]:
+    return _WORD.findall(vocabulary.decode(ids))

@@ -23,6 +23,7 @@ _BORDERS = [
         r"\s++",
     )
 ]
+_LOOKAHEAD = 8  # characters after a border that its pattern may read
 _BLOCK = re.compile(r"```.{0,4000}?```|\$\$.{0,2000}?\$\$|(?<!\\)\\\[.{0,2000}?\\\]", re.DOTALL)
 
 
@@ -105,14 +106,13 @@ def _blocks(piece: Piece) -> list[int]:
 
 def _border(trace: str, allowed: range, wanted: int, blocks: list[int]) -> int:
     """Find the best kind of border that is `allowed`, and the one of that kind nearest `wanted`."""
-    kinds = [
-        [match.end() for match in pattern.finditer(trace, allowed.start, allowed.stop + 8)]
-        for pattern in _BORDERS
-    ]
-    outside = [[at for at in kind if bisect_left(blocks, at) % 2 == 0] for kind in kinds[:-1]]
-    for kind in (*outside, *kinds):
-        if borders := [at for at in kind if at in allowed]:
-            return min(borders, key=lambda at: abs(at - wanted))
+    # A line inside a block is a better border than a word outside it.
+    for patterns, avoided in ((_BORDERS[:-1], blocks), (_BORDERS, [])):
+        for pattern in patterns:
+            found = pattern.finditer(trace, allowed.start, allowed.stop + _LOOKAHEAD)
+            ends = (match.end() for match in found if match.end() in allowed)
+            if borders := [at for at in ends if bisect_left(avoided, at) % 2 == 0]:
+                return min(borders, key=lambda at: abs(at - wanted))
     return wanted
 
 

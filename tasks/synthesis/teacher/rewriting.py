@@ -1,9 +1,11 @@
 """Having the teacher mark the threads of sequential traces, piece by piece."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 from forkwise.configs.schema import Teacher, Threads
+from forkwise.console import progress_bar
 from forkwise.data.problems import Problem
 from forkwise.tasks.synthesis.teacher.checks import verify
 from forkwise.tasks.synthesis.teacher.client import TeacherClient
@@ -14,6 +16,7 @@ from forkwise.tasks.synthesis.teacher.replies import Fault, TeacherReply
 from forkwise.tasks.task import Task
 
 _HALVINGS = 2  # of a piece that is cut off: a teacher that never stops would be paid without end
+_QUICK = 1000  # so many pieces are checked in seconds, with no progress bar
 
 
 @dataclass
@@ -25,6 +28,15 @@ class Rewrite:
     unchanged: int = 0  # pieces with nothing independent in them
     faults: list[Fault] = field(default_factory=list)
     rejected: str = ""  # the last reply that had a fault
+
+    def add(self, piece: Piece, reply: TeacherReply, verified: str | Fault) -> None:
+        if isinstance(verified, Fault):
+            self.faults.append(verified)
+            self.rejected = reply.error or reply.text
+        elif verified == piece.text:
+            self.unchanged += 1
+        else:
+            self.forked[piece] = verified
 
     def text(self) -> str:
         pieces = sorted(self.forked.items(), key=lambda item: item[0].start)
@@ -80,16 +92,12 @@ class Rewriter:
             if not halve(rewrite, piece, self._client.cached(request))
         ]
         replies = self._client.ask((request for *_, request in asked), title)
-        for rewrite, piece, request in asked:
-            if halve(rewrite, piece, reply := replies[request]):
-                continue
-            if isinstance(text := self._verify(rewrite.problem, piece, reply), Fault):
-                rewrite.faults.append(text)
-                rewrite.rejected = reply.error or reply.text
-            elif text == piece.text:
-                rewrite.unchanged += 1
-            else:
-                rewrite.forked[piece] = text
+        with progress_bar("checking pieces") if len(asked) > _QUICK else nullcontext() as update:
+            for done, (rewrite, piece, request) in enumerate(asked, 1):
+                if not halve(rewrite, piece, reply := replies[request]):
+                    rewrite.add(piece, reply, self._verify(rewrite.problem, piece, reply))
+                if update:
+                    update(done, len(asked))
         return halves
 
     def _request(self, problem: Problem, piece: Piece) -> TeacherRequest:

@@ -8,7 +8,6 @@ import pytest
 from forkwise.configs.schema import Threads
 from forkwise.data.markup import Branch, spawn
 from forkwise.errors import UserError
-from forkwise.tasks.synthesis.synthesize import read_trace
 from forkwise.tasks.synthesis.teacher.checks import edit_share, verify
 from forkwise.tasks.synthesis.teacher.pieces import Piece
 from forkwise.tasks.synthesis.teacher.prompts import instructions
@@ -26,10 +25,6 @@ from tests.tasks.synthesis.teacher.support import (
 
 def check(reply, problem=SHOP, rules=RULES):
     return verify(problem, Piece.whole(problem.text), TeacherReply(reply, "stop"), rules, 0.4)
-
-
-def distance(original, rewritten):
-    return edit_share(*(read_trace(replace(SHOP, text=text)) for text in (original, rewritten)))
 
 
 @pytest.mark.parametrize(
@@ -89,14 +84,14 @@ def test_threads_need_return_nothing_when_the_parent_sees_their_work():
 
 
 def test_tags_tasks_and_repeated_results_are_free_but_invented_and_lost_work_is_not():
-    assert distance(SHOP.text, GOOD) == 0
-    assert distance(SHOP.text, spawn([replace(PENS, task=PADDING), PADS]) + TOTAL) == 0
+    assert edit_share(SHOP.text, GOOD) == 0
+    assert edit_share(SHOP.text, spawn([replace(PENS, task=PADDING), PADS]) + TOTAL) == 0
     inner = replace(PENS, work=spawn([PENS, PADS]), nested=True)
-    assert distance(SHOP.text, spawn([inner, Branch("sum", TOTAL, "22")])) == 0
-    assert distance(SHOP.text, spawn([replace(PENS, result=PADDING), PADS]) + TOTAL) > 0.5
-    assert distance(SHOP.text + PADDING, GOOD) > 0.5
+    assert edit_share(SHOP.text, spawn([inner, Branch("sum", TOTAL, "22")])) == 0
+    assert edit_share(SHOP.text, spawn([replace(PENS, result=PADDING), PADS]) + TOTAL) > 0.5
+    assert edit_share(SHOP.text + PADDING, GOOD) > 0.5
     hidden = [Branch(branch.work, "so", branch.result) for branch in (PENS, PADS)]
-    assert distance(SHOP.text, spawn(hidden) + TOTAL) > 0.5
+    assert edit_share(SHOP.text, spawn(hidden) + TOTAL) > 0.5
 
 
 def test_a_long_trace_is_verified_quickly():
