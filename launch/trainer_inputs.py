@@ -59,7 +59,7 @@ def tagged_model(source: ModelSource, tokenizer: PreTrainedTokenizerBase | None)
         )
     if remembered := vars(model).get("forkwise"):
         return TaggedModel(model, *remembered)
-    name = str(source) if model is not source else model.name_or_path
+    name = str(source) if model is not source else model.name_or_path or ""
     if not (name or tokenizer):
         raise UserError(
             "the model was not loaded by name, so give its tokenizer as processing_class"
@@ -75,8 +75,11 @@ def tagged_model(source: ModelSource, tokenizer: PreTrainedTokenizerBase | None)
 def dataset_problems(
     dataset: Any, name: str, task: Task, config: Config, *, gold: bool | None = None
 ) -> list[Problem]:
-    """Read a dataset's rows as a file's. They need a `gold` answer, or none at all, or either
-    a gold or a response."""
+    """Read a dataset's rows as those of a file.
+
+    If `gold` is true a row needs a gold answer, and if it is false a prompt alone will do. Otherwise
+    it needs a gold or a response.
+    """
     if not isinstance(dataset, Dataset):
         raise UserError(f"{name} must be a datasets.Dataset, not a {type(dataset).__name__}")
     own_reader, columns = reader_of(task), config.task.columns

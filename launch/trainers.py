@@ -101,14 +101,16 @@ class _PublicTrainer(TreeTrainer):
 
     _setup: _Setup
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
         if resume_from_checkpoint:
             if self.spec.lora.rank:
                 raise UserError("a trainer cannot resume LoRA, whereas `forkwise.run` can")
             self.policy.exact_weights.clear()  # the checkpoint has later ones
         use_tree_attention(self.policy.model)
         try:
-            return super().train(resume_from_checkpoint, **kwargs)
+            return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._setup.restore_model()
 
@@ -183,8 +185,8 @@ class GRPOTrainer(_PublicTrainer, TreeGRPOTrainer):
         check_arguments(
             args := args or GRPOConfig(bf16=compute_dtype(Engine()) == torch.bfloat16), GRPOConfig
         )
-        functions = [*reward_funcs] if isinstance(reward_funcs, list | tuple) else [reward_funcs]
-        functions = [function for function in functions if function is not None]
+        given: Any = reward_funcs or []
+        functions = [*given] if isinstance(given, list | tuple) else [given]
         self._setup = setup = _Setup(model, args, eval_dataset, processing_class, settings)
         config, stage, tagged = setup.config, setup.config.stages[STAGE], setup.tagged
         assert isinstance(stage, GrpoStage)

@@ -74,7 +74,8 @@ class RolloutTrainer(StepwiseTrainer, GRPOTrainer):
         for update in self.updates(model, inputs["indices"]):
             if losses:
                 if self.args.max_grad_norm > 0:
-                    self._clip_grad_norm(model)
+                    self._clip_grad_norm(model)  # type: ignore[no-untyped-call]
+                assert self.optimizer
                 self.optimizer.step()
                 model.zero_grad()
             losses.append(Trainer.training_step(self, model, update, num_items_in_batch))

@@ -50,9 +50,8 @@ def test_the_start_every_nth_step_and_the_end_are_scored(watched):
 
 
 def test_wandb_gets_the_scores(watched):
-    rows = [row for run in wandb_runs(watched) for row in run.history]
-    sent = {r["grpo/step"]: r[key] for r in rows if (key := "grpo/validation/accuracy") in r}
-    assert sent == {n: row["validation/accuracy"] for n, row in scored(watched, "grpo").items()}
+    sent = wandb_runs(watched)["grpo"].logged("grpo/validation/accuracy")
+    assert sent == [row["validation/accuracy"] for row in scored(watched, "grpo").values()]
 
 
 def test_the_score_is_that_of_the_saved_model_on_problems_apart_from_the_test(watched):
