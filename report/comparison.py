@@ -126,7 +126,7 @@ def _caveats(run: RunRecord, ours: StageRecord, other: RunRecord, theirs: StageR
         return {
             "token limit": metrics.get("max_tokens", config.threads.max_tokens),
             "sampling": metrics.get("sampling"),
-            "base model, whose tokens may differ": config.model.name,
+            "base model (and so perhaps in their tokenizer)": config.model.name,
         }
 
     mine, others = conditions(run, ours), conditions(other, theirs)

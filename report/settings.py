@@ -27,15 +27,16 @@ def differing_settings(configs: Sequence[Config]) -> dict[str, list[str | None]]
     """Map each key on which the runs differ to its value in each, or None where a run lacks it."""
     true, shown = [_flat(c) for c in configs], [_flat(_without_secrets(c)) for c in configs]
     defaults = {
-        f"stages.{name}.{key}": value
+        key: value
         for config in configs
-        for name, stage in config.stages.items()
-        for key, value in asdict(type(stage)()).items()
+        for section in ("stages", "tasks", "retention", "benchmarks")
+        for name, entry in getattr(config, section).items()
+        for key, value in flatten(asdict(type(entry)()), f"{section}.{name}.")
     }
     rows: dict[str, list[str | None]] = {}
     for key in dict.fromkeys(key for values in true for key in values):
         found = [values[key] for values in true if key in values]
-        # A stage that only some runs have is described by what they set.
+        # A stage or a set of problems that only some runs have is described by what they set.
         usual = found[0] if len(found) == len(true) else defaults.get(key, {})
         if key != "run.dir" and any(value != usual for value in found):
             rows[key] = [_text(values[key]) if key in values else None for values in shown]

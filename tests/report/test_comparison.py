@@ -129,6 +129,8 @@ def test_only_the_settings_that_differ_are_listed():
     one = read_config("smoke", ["run.dir=a"])
     other = read_config("smoke", ["stages.grpo.kl=0", "stages.more={kind: sft}", "template.x=''"])
     assert differing_settings([one, one]) == {}
+    scored = read_config("smoke", ["benchmarks.aime.problems=aime.csv"])
+    assert differing_settings([one, scored]) == {"benchmarks.aime.problems": [None, "aime.csv"]}
     assert differing_settings([one, other]) == {
         "template.x": [None, '""'],
         "stages": ['["sft", "grpo"]', '["sft", "grpo", "more"]'],
