@@ -135,7 +135,9 @@ def score_rows(scores: Mapping[str, Mapping[str, Any]]) -> tuple[list[str], list
     """Return the titles and cells of `score_table`. Each baseline has a row under its benchmark."""
     rows = []
     for label, score in scores.items():
-        rows.append([label, problem_count(score), *_score_cells(score)])
+        is_whole = score.get("available") == score["problems"]
+        count = str(score["problems"]) if is_whole else problem_count(score)
+        rows.append([label, count, *_score_cells(score)])
         for name, baseline in score.get("baselines", {}).items():
             speed_up = with_interval(baseline["comparison"]["speed_up"])
             rows.append([f"  {name}", "", *_score_cells(baseline), speed_up])
@@ -146,7 +148,7 @@ def score_rows(scores: Mapping[str, Mapping[str, Any]]) -> tuple[list[str], list
             if all(sides):
                 mean = fmean(side["comparison"]["speed_up"]["value"] for side in sides)
                 rows.append([f"  {name}", "", *_mean_cells(sides), f"{mean:.2f}"])
-    titles = ["benchmark", "problems", "k", *(title for title, _, _ in _SCORES), "speed-up"]
+    titles = ["benchmark", "n", "k", *(title for title, _, _ in _SCORES), "speed-up"]
     width = max(map(len, rows))
     return titles[:width], [row + [""] * (width - len(row)) for row in rows]
 

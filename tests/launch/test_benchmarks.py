@@ -137,6 +137,15 @@ def test_answers_are_taken_from_a_reused_run(again, answered, scored, tmp_path):
     assert contents(tmp_path / "run/benchmarks") == contents(scored / "benchmarks")
 
 
+@pytest.mark.slow
+def test_more_steps_score_the_new_model_against_the_same_baseline(again, scored, tmp_path):
+    assert again("stages.grpo.steps=2").code == 0
+    old, new = (read_stages(run)[-1]["benchmarks"]["exam"] for run in (scored, tmp_path / "run"))
+    assert old["rollouts"] != new["rollouts"]
+    assert old["baselines"]["initial"]["rollouts"] == new["baselines"]["initial"]["rollouts"]
+    assert contents(scored / "benchmarks").items() < contents(tmp_path / "run/benchmarks").items()
+
+
 def test_a_benchmark_is_kept_out_of_training_and_validation(tmp_path):
     rows = [{"question": f"What is {n} and {n * n}?", "answer": n} for n in range(200)]
     files = [f"task.train={write(tmp_path / 'train.jsonl', rows)}", "merge.step=auto"]

@@ -107,12 +107,12 @@ def test_a_teacher_marks_the_traces_of_a_run(tmp_path, forkwise, monkeypatch):
     assert forkwise("run", *command, f"run.dir={paused}").code == 75
     # None of these may ask the teacher again.
     command.append(f"teacher.cache={tmp_path / 'empty'}")
+    (seen := tmp_path / "seen.jsonl").write_text(json.dumps(rows[1]))
+    refused = forkwise("run", *command, f"run.dir={paused}", f"benchmarks.seen.problems={seen}")
+    assert "benchmarks.seen: sft has trained on 1 of" in refused.err
     assert forkwise("run", *command, f"run.dir={paused}").code == 0
     assert forkwise("run", *command).code == 0
     assert "other settings: seed" in forkwise("run", *command, "seed=1").err
-    (seen := tmp_path / "seen.jsonl").write_text(json.dumps(rows[1]))
-    refused = forkwise("run", *command, f"benchmarks.seen.problems={seen}")
-    assert "benchmarks.seen: sft has trained on 1 of" in refused.err
 
 
 @pytest.mark.slow
