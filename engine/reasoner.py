@@ -1,9 +1,9 @@
 """A model that answers questions with threads."""
 
+import os
 from collections.abc import Callable, Container, Iterator, Sequence
 from copy import copy, deepcopy
 from dataclasses import is_dataclass, replace
-from pathlib import Path
 from random import Random
 from typing import Any, Self
 
@@ -40,9 +40,11 @@ class Reasoner:
     `InferenceConfig`. With `server.url`, no weight is read.
     """
 
-    def __init__(self, model: str | Path, *settings: str, seed: int = 0, **sections: Any) -> None:
-        self.name = str(model)
-        self.inference = _overridden(read_metadata(model).inference, settings, sections)
+    def __init__(
+        self, model: str | os.PathLike[str], *settings: str, seed: int = 0, **sections: Any
+    ) -> None:
+        self.name = os.fspath(model)
+        self.inference = _overridden(read_metadata(self.name).inference, settings, sections)
         self.weights: PreTrainedModel | None = None
         self.served_model: str | None = None  # its name on the server, if there is one
         self._rng = Random(seed)

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import zip_longest
 
 from forkwise.data.problems import Turn
 from forkwise.data.response import Response, build_response
@@ -135,8 +135,7 @@ class Service:
         for request in {answer.request for answer in answers if answer.request.cancelled}:
             self._abort(request, None)
         starting = list(self._waiting)[: self._batch_size - len(self._active)]
-        for episode, following in pairwise([*starting, None]):
-            assert episode
+        for episode, following in zip_longest(starting, starting[1:]):
             self._active[episode] = self._waiting.pop(episode)
             shared = following is not None and following.prompt is episode.prompt
             self._scheduler.start(episode, keep_prompt=shared)

@@ -23,6 +23,13 @@ def test_a_bad_section_is_named(smoke, sections, cause):
         Reasoner(smoke / "model").using(**sections)
 
 
+def test_a_watcher_sees_the_tree_after_every_step(smoke):
+    question, trees = read_rows(smoke / "stages/grpo-merged/rollouts.jsonl")[0]["question"], []
+    response = Reasoner(smoke / "model").generate(question, watch=lambda tree: trees.append(tree()))
+    assert len(trees) == response.critical_path
+    assert trees[-1] == response.trace.root
+
+
 def test_the_command_passes_on_its_filters(smoke, forkwise):
     row = read_rows(smoke / "stages/grpo-merged/rollouts.jsonl")[0]
 
