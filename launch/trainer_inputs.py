@@ -77,7 +77,7 @@ def dataset_problems(
 ) -> list[Problem]:
     """Read a dataset's rows as those of a file.
 
-    If `gold` is true a row needs a gold answer, and if it is false a prompt alone will do. Otherwise
+    If `gold` is true a row needs a gold answer, and if it is false a prompt will do. Otherwise
     it needs a gold or a response.
     """
     if not isinstance(dataset, Dataset):
