@@ -7,7 +7,7 @@
 # Each stage has a file of its own. `traces` holds about a thousand forked solutions
 # (docs/importing.md), and the other two need only questions and answers. The rates and GRPO's batch
 # are the paper's, and the step counts are starting points. Each batch makes one update, so the
-# paper's clipping has nothing to act on.
+# paper's clipping has nothing to act on; docs/rl.md says how to make several.
 model:
   name: Qwen/Qwen3-8B
 tasks:
