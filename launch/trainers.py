@@ -28,7 +28,7 @@ from forkwise.models.context import check_prompts, usable_prompts
 from forkwise.models.precision import compute_dtype
 from forkwise.models.support import enable_trees
 from forkwise.rewards.own import own_reward
-from forkwise.rl.distributed.zero import adopt_launcher
+from forkwise.rl.distributed.zero import adopt_launcher, set_deepspeed_accelerator
 from forkwise.rl.grpo import TreeGRPOTrainer, grpo_config
 from forkwise.rl.policy import Policy
 from forkwise.rl.rollouts import RolloutWorker
@@ -55,6 +55,7 @@ class _Setup:
     ) -> None:
         if isinstance(settings, str):
             raise UserError(f"settings is a list, such as [{settings!r}]")
+        set_deepspeed_accelerator()
         self.tagged = tagged = tagged_model(model, tokenizer)
         self.config = config = trainer_config(args, settings, tagged.metadata)
         set_template_arguments(tagged.vocabulary.tokenizer, config.template)
