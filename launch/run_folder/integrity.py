@@ -71,7 +71,7 @@ def check_intact(folder: RunFolder) -> None:
     for name, begun in folder.begun().items():
         if begun["kind"] == "unfinished":
             check_latest(folder.checkpoints(name))
-            if (model := restart_model(folder, name)) and (damage := model_damage(folder, model)):
+            if (start := restart_model(folder, name)) and (damage := model_damage(folder, start)):
                 raise UserError(f"{damage}, and {name} goes on from it. {PUT_BACK}")
         if isinstance(stage := stages.get(name), SftStage):
             _check_traces(folder, name, stage)

@@ -186,7 +186,7 @@ def _entry(
     config: Config, inputs: Inputs, source: RunFolder, name: str, labels: set[str]
 ) -> dict[str, Any]:
     """Make the source's summary entry the new run's, with only the scores that still hold."""
-    entry = source.finished()[name] | {"reused": source.root.resolve().name}
+    entry: dict[str, Any] = source.finished()[name] | {"reused": source.root.resolve().name}
     stage = next(each for each in config.stages if name in (each, merge_name(each)))
     if name == stage:
         entry["data"] = inputs.digest(name)  # which covers the test problems too

@@ -187,6 +187,11 @@ def test_files_count_by_their_content_and_not_by_their_path(original, tmp_path, 
     assert "grpo differs in the code of" in forkwise(*branch(source, *own, *moved)).err
     assert reused(tmp_path / "second") == ["sft", "sft-merged"]
 
+    train.write_text(train.read_text().replace('"question"', '"rubric": "brief", "question"'))
+    config = load_config("smoke", branch(source, *own, name="third")[2:])
+    reward.write_text("def f(response, problem, default): return 1")
+    assert gather_inputs(config, {}).reuse.reason == "grpo differs in the training problems"
+
     edits = {
         train: (lambda text: text.partition(b"\n")[2], "sft differs in the training problems"),
         base / WEIGHTS: (lambda data: data[:-4] + bytes(4), "differs in its weights"),
