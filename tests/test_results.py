@@ -139,3 +139,10 @@ def test_the_checks_of_hashes_and_links_can_fail(tmp_path):
         "## The `sum`, again\n[a](#the-sum-again) [b](page.md#gone) [c](gone.md) `[d](code)`\n"
     )
     assert broken_links(page) == ["page.md#gone", "gone.md"]
+
+
+def test_the_manual_shows_the_trainers_example_whole():
+    root = Path(__file__).parents[1]
+    example = (root / "examples/trainers.py").read_text()
+    assert f"```python\n{example}```" in (root / "docs/trainers.md").read_text()
+    assert example.count("\n") < 30
