@@ -1,7 +1,8 @@
 """The model and the datasets that a program gives a trainer, made ready as a run's would be."""
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -9,6 +10,7 @@ from typing import Any
 
 from datasets import Dataset
 from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from forkwise.configs.schema import Config, SftStage
@@ -18,6 +20,7 @@ from forkwise.data.loaders.prompts import read_conversation
 from forkwise.data.loaders.rows import GivenRows
 from forkwise.data.problems import Problem
 from forkwise.data.tokenization import TraceTokenizer
+from forkwise.data.trace import Tag
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.errors import UserError
 from forkwise.launch.inputs.collect import accept_traces
@@ -26,7 +29,7 @@ from forkwise.launch.inputs.tokens import RunTokens
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.launch.trainer_settings import STAGE
 from forkwise.models.context import context_length
-from forkwise.models.init import add_tags
+from forkwise.models.init import add_tag_tokens, add_tags
 from forkwise.models.load import load_model, load_vocabulary, vocabulary_of
 from forkwise.models.metadata import ModelMetadata, read_metadata
 from forkwise.tasks.held_out import digest_of
@@ -52,24 +55,36 @@ class TaggedModel:
 def tagged_model(source: ModelSource, tokenizer: PreTrainedTokenizerBase | None) -> TaggedModel:
     """Load a model unless it is one, and add the tags that it lacks, in place."""
     model = load_model(source, None)[0] if isinstance(source, str | Path) else source
-    if any(isinstance(module, BaseTunerLayer) for module in model.modules()):
-        raise UserError(
-            "the model has an adapter. Fold it into the weights, as a trainer's `save_model` "
-            "does, and give that folder. To train a new adapter, set lora.rank."
-        )
-    if remembered := vars(model).get("forkwise"):
-        return TaggedModel(model, *remembered)
+    _check_trainable(model)
     name = str(source) if model is not source else model.name_or_path or ""
-    if not (name or tokenizer):
+    own: PreTrainedTokenizerBase | None = None
+    if remembered := vars(model).get("forkwise"):
+        own, metadata = remembered[0].tokenizer, remembered[1]
+    else:
+        metadata = (read_metadata(name) if name else ModelMetadata()).stored_in(str(model.dtype))
+        with suppress(UserError) if tokenizer else nullcontext():
+            own = load_vocabulary(name, model.config).tokenizer if name else None
+    if own and tokenizer and _without_tags(own) == _without_tags(tokenizer):
+        # Only the model's own tokenizer shows which tags it has learned. The given one may be its
+        # base model's, or have got the tags from another trainer.
+        add_tags(model, own)
+        add_tag_tokens(tokenizer)
+    if not (tokenizer := tokenizer or own):
         raise UserError(
             "the model was not loaded by name, so give its tokenizer as processing_class"
         )
-    tokenizer = tokenizer or load_vocabulary(name, model.config).tokenizer
-    metadata = (read_metadata(name) if name else ModelMetadata()).stored_in(str(model.dtype))
     add_tags(model, tokenizer)
     tagged = TaggedModel(model, vocabulary_of(tokenizer, model.generation_config), metadata)
     tagged.remember()
     return tagged
+
+
+def frozen_twin(model: PreTrainedModel) -> PreTrainedModel:
+    """Copy a model, but share its weights, which a `Policy` replaces before it trains them.
+
+    A full copy would take host memory for a whole model on every rank.
+    """
+    return deepcopy(model, {id(p): nn.Parameter(p.data, False) for p in model.parameters()})
 
 
 def dataset_problems(
@@ -118,6 +133,24 @@ def sft_tokens(
     )
     fit_token_limits(rules, traces, tokens, unset)
     return tokens
+
+
+def _check_trainable(model: PreTrainedModel) -> None:
+    if any(isinstance(module, BaseTunerLayer) for module in model.modules()):
+        raise UserError(
+            "the model has an adapter. Fold it into the weights, as a trainer's `save_model` "
+            "does, and give that folder. To train a new adapter, set lora.rank."
+        )
+    if getattr(model, "is_quantized", False) or len({p.device for p in model.parameters()}) > 1:
+        raise UserError(
+            "the model is quantized, or spread over devices. Load it with no quantization_config "
+            "and no device_map, and save memory with lora.rank or sharding."
+        )
+
+
+def _without_tags(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
+    tags = {tag.value for tag in Tag}
+    return {token: index for token, index in tokenizer.get_vocab().items() if token not in tags}
 
 
 def _ignore(note: str) -> None:

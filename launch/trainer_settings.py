@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
+import torch
+from omegaconf import OmegaConf
 from trl import GRPOConfig, SFTConfig
 
 from forkwise.configs import schema
-from forkwise.configs.load import override
+from forkwise.configs.load import flatten, override
 from forkwise.configs.validate import check_combinations, check_values
 from forkwise.errors import UserError
 from forkwise.models.metadata import ModelMetadata
@@ -22,21 +24,25 @@ _PASSED_ON = """
     logging_steps logging_first_step log_level disable_tqdm report_to run_name project eval_strategy
     eval_steps eval_delay eval_on_start save_strategy save_steps save_total_limit save_only_model
 """.split()  # noqa: SIM905
-# Those that become settings, and those that could not change a result here.
+# Those that become settings, that the config has acted on itself, or that change no result here.
 _UNDERSTOOD = """
     seed max_steps num_train_epochs per_device_train_batch_size gradient_accumulation_steps bf16
     activation_checkpointing gradient_checkpointing per_device_eval_batch_size num_generations
     num_generations_eval generation_batch_size steps_per_generation num_iterations temperature beta
     epsilon epsilon_high mask_truncated_completions max_completion_length chat_template_kwargs
     reward_weights use_cpu do_train do_eval local_rank remove_unused_columns dataset_num_proc
-    dataloader_num_workers dataloader_pin_memory packing padding_free pad_to_multiple_of
+    dataloader_num_workers dataloader_pin_memory packing padding_free pad_to_multiple_of ddp_timeout
 """.split()  # noqa: SIM905
 # Those of which one more value is what these trainers do anyway.
 _ALSO = {
     "scale_rewards": "none",
     "max_length": None,
     "completion_only_loss": True,
+    "assistant_only_loss": True,
+    "shuffle_dataset": True,
     "disable_dropout": True,
+    "activation_checkpointing_kwargs": {"use_reentrant": False},
+    "gradient_checkpointing_kwargs": {"use_reentrant": False},
 }
 
 
@@ -65,6 +71,8 @@ def check_arguments(args: Any, kind: type[SFTConfig | GRPOConfig]) -> None:
     """Refuse a config that asks for anything which would be ignored."""
     if not isinstance(args, kind):
         raise UserError(f"args must be a trl.{kind.__name__}, not a {type(args).__name__}")
+    if args.use_cpu and torch.cuda.is_available():
+        raise UserError("args: use_cpu would be ignored. Hide the GPUs with CUDA_VISIBLE_DEVICES=")
     usual = kind(args.output_dir, use_cpu=args.use_cpu, bf16=args.bf16)
     refused = [
         f"{name}={value!r:.40}"
@@ -109,6 +117,12 @@ def trainer_config(
     check_values(config)
     check_combinations(config)
     return config
+
+
+def unset_threads(settings: Sequence[str]) -> set[str]:
+    """List the keys of `threads` that valid settings leave to be fitted to the traces."""
+    given: Any = OmegaConf.to_container(OmegaConf.from_dotlist([*settings]))
+    return {f"threads.{key}" for key in asdict(schema.Threads())} - dict(flatten(given)).keys()
 
 
 def step_count(args: SFTConfig | GRPOConfig, rows: int, rows_per_step: int) -> int:

@@ -1,8 +1,7 @@
 """The public trainers: a run's own, built from a model, datasets and one of TRL's configs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +14,27 @@ from forkwise.configs.schema import Engine, GrpoStage, InferenceConfig
 from forkwise.data.template_arguments import set_template_arguments
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.errors import UserError
-from forkwise.launch.trainer_inputs import ModelSource, dataset_problems, sft_tokens, tagged_model
+from forkwise.launch.trainer_inputs import (
+    ModelSource,
+    dataset_problems,
+    frozen_twin,
+    sft_tokens,
+    tagged_model,
+)
 from forkwise.launch.trainer_settings import (
     STAGE,
     check_arguments,
     passed_on,
     step_count,
     trainer_config,
+    unset_threads,
 )
 from forkwise.models.attention.interface import use_tree_attention
 from forkwise.models.context import check_prompts, usable_prompts
 from forkwise.models.precision import compute_dtype
 from forkwise.models.support import enable_trees
 from forkwise.rewards.own import own_reward
+from forkwise.rl.callbacks import EpochCallback
 from forkwise.rl.distributed.zero import adopt_launcher, set_deepspeed_accelerator
 from forkwise.rl.grpo import TreeGRPOTrainer, grpo_config
 from forkwise.rl.policy import Policy
@@ -150,8 +157,7 @@ class SFTTrainer(_PublicTrainer, TreeSFTTrainer):
         )
         self._setup = setup = _Setup(model, args, eval_dataset, processing_class, settings)
         config, stage = setup.config, setup.config.stages[STAGE]
-        unset = {f"threads.{key}" for key in asdict(config.threads)}
-        unset -= {setting.partition("=")[0] for setting in settings}
+        unset = unset_threads(settings)
         unset -= {"threads.join"} if setup.tagged.metadata.tasks else set()
         problems = dataset_problems(train_dataset, "train_dataset", setup.task, config)
         # It holds the file of the tokens open.
@@ -161,6 +167,7 @@ class SFTTrainer(_PublicTrainer, TreeSFTTrainer):
         stage.steps = step_count(args, len(traces), stage.traces_per_step())
         policy = setup.policy(spec := setup.spec(traces=traces))
         own = sft_config(spec, **passed_on(args))
+        callbacks = [EpochCallback(len(traces), stage.traces_per_step()), *(callbacks or ())]
         super().__init__(policy, own, eval_dataset=eval_dataset, callbacks=callbacks)
         self._setup.restore_model()
 
@@ -206,11 +213,12 @@ class GRPOTrainer(_PublicTrainer, TreeGRPOTrainer):
         self._has_gold = any(problem.has_gold() for problem in problems)
         stage.steps = step_count(args, len(problems), stage.prompts)
         spec = setup.spec(problems=problems)
-        reference = deepcopy(tagged.model).requires_grad_(False) if spec.needs_reference() else None
+        reference = frozen_twin(tagged.model) if spec.needs_reference() else None
         policy = setup.policy(spec)
         worker = RolloutWorker(spec, setup.task, policy.vocabulary, policy.world, reward)
         own = grpo_config(spec, **passed_on(args))
         reference = reference and policy.place(reference)
+        callbacks = [EpochCallback(len(problems), stage.prompts), *(callbacks or ())]
         super().__init__(
             policy, reference, worker, own, eval_dataset=eval_dataset, callbacks=callbacks
         )

@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import DefaultFlowCallback, TrainerCallback
 
 from forkwise.errors import Paused, UserError
 from forkwise.rl.checkpoint import (
@@ -44,6 +44,21 @@ class PolicyCallback(TrainerCallback):
         spec = self._policy.spec
         seed = spec.seed, spec.name, state.global_step, self._policy.world.group
         torch.manual_seed(Random(str(seed)).getrandbits(60))
+
+
+class EpochCallback(TrainerCallback):
+    """Counts epochs over the data. To the training loop, all steps are a single one."""
+
+    def __init__(self, rows: int, rows_per_step: int) -> None:
+        self._rows, self._rows_per_step = rows, rows_per_step
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Log, evaluate and save at an epoch's end, where the strategy is `epoch`."""
+        seen = state.global_step * self._rows_per_step
+        state.epoch = seen / self._rows
+        # After the last step, the loop ends an epoch itself.
+        if seen % self._rows < self._rows_per_step and state.global_step < state.max_steps:
+            DefaultFlowCallback().on_epoch_end(args, state, control)
 
 
 class StageCallback(TrainerCallback):

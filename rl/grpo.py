@@ -155,6 +155,7 @@ def grpo_config(spec: StageSpec, **changes: Any) -> GRPOConfig:
     assert isinstance(stage, GrpoStage)
     own = {
         "num_generations": stage.rollouts,
+        "per_device_eval_batch_size": stage.rollouts,  # unused, but TRL wants whole groups in it
         "temperature": stage.temperature,
         "num_iterations": stage.updates // stage.minibatches,
         "epsilon": stage.clip_low,

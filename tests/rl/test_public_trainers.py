@@ -155,6 +155,62 @@ def test_validation_and_a_resume_change_no_weight(taught, tmp_path):
     assert torch.equal(plain, resumed)
 
 
+def test_the_epoch_strategies_follow_the_data(taught, tmp_path):
+    each = dict.fromkeys(["save_strategy", "eval_strategy", "logging_strategy"], "epoch")
+    args = sft_args(tmp_path, max_steps=-1, per_device_train_batch_size=2, **each)
+    rows = ROWS.select(range(3))
+    trainer = SFTTrainer(taught, args, train_dataset=rows, eval_dataset=rows.select([0]))
+    trainer.train()
+    ends, history = [2, 3, 5], trainer.state.log_history  # of three epochs, at 1.5 steps each
+    assert sorted(tmp_path.glob("checkpoint-*")) == [tmp_path / f"checkpoint-{n}" for n in ends]
+    assert [row["step"] for row in history if "eval_accuracy" in row] == ends
+    assert [int(row["epoch"]) for row in history if "loss" in row] == [1, 2, 3]
+
+
+def test_the_model_and_not_the_given_tokenizer_decides_which_tags_are_new(base, tmp_path):
+    def trainer(model, tokenizer):
+        args = sft_args(tmp_path / "out")
+        return SFTTrainer(model, args, train_dataset=ROWS, processing_class=tokenizer)
+
+    def table(trainer):
+        return trainer.model.get_input_embeddings().weight.detach().clone()
+
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    first = trainer(base, tokenizer)
+    assert torch.equal(table(trainer(base, tokenizer)), table(first))  # it has the tags by now
+
+    first = trainer(base, None)
+    first.train()
+    first.save_model()
+    learned = table(first)
+    for model in (tmp_path / "out", first.model):
+        later = trainer(model, untagged := AutoTokenizer.from_pretrained(base))
+        assert later.processing_class is untagged
+        assert torch.equal(table(later), learned)
+
+
+def test_a_limit_that_is_set_in_a_mapping_is_not_fitted(taught, tmp_path):
+    settings = ["threads={max_tokens: 5}"]
+    with pytest.raises(UserError, match="max_tokens=5 tokens, so most answers would be cut short"):
+        SFTTrainer(taught, sft_args(tmp_path), train_dataset=ROWS, settings=settings)
+
+
+def test_usual_arguments_that_ask_for_nothing_else_are_taken(taught, tmp_path):
+    usual = {"ddp_timeout": 9999, "activation_checkpointing_kwargs": {"use_reentrant": False}}
+    args = sft_args(tmp_path, assistant_only_loss=True, shuffle_dataset=True, **usual)
+    assert SFTTrainer(taught, args, train_dataset=ROWS).args.max_steps == 3
+    sizes = ["num_generations", "per_device_train_batch_size", "per_device_eval_batch_size"]
+    args = grpo_args(tmp_path, eval_strategy="steps", **dict.fromkeys(sizes, 16))
+    assert GRPOTrainer(taught, None, args, ROWS, ROWS).num_generations == 16
+
+
+def test_a_model_that_is_spread_over_devices_is_refused(taught, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(taught)
+    model.model.layers[0].to("meta")  # as a `device_map` leaves a layer that it has offloaded
+    with pytest.raises(UserError, match="spread over devices"):
+        SFTTrainer(model, sft_args(tmp_path), train_dataset=ROWS)
+
+
 def test_lora_is_folded_into_the_saved_model(taught, tmp_path):
     trainer = SFTTrainer(taught, sft_args(tmp_path), train_dataset=ROWS, settings=["lora.rank=2"])
     trainer.train()
