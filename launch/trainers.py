@@ -112,6 +112,8 @@ class _PublicTrainer(TreeTrainer):
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
     ) -> Any:
+        if self.deepspeed is not None:  # a second start would destroy the trained weights' masters
+            raise UserError("under DeepSpeed a trainer trains once: go on from a checkpoint")
         if resume_from_checkpoint:
             if self.spec.lora.rank:
                 raise UserError("a trainer cannot resume LoRA, whereas `forkwise.run` can")

@@ -250,6 +250,8 @@ ranks = int(os.environ.get("WORLD_SIZE", 1))
 args = grpo_args(sys.argv[2], beta=0.1, per_device_train_batch_size=8 // ranks, use_cpu=True)
 trainer = GRPOTrainer(sys.argv[1], mentions, args, PROMPTS, settings=sys.argv[3:])
 trainer.train()
+with pytest.raises(UserError, match="trains once"):
+    trainer.train()
 trainer.save_model()
 """
 
