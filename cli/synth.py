@@ -52,9 +52,12 @@ def _show(trial: Trial) -> None:
     for line in trial.teaching.summary():
         console.print(f"{trial.stage} teacher: {line}")
     prompt, completion = trial.estimate()
+    # Of the requests that the cache has answered, only whole replies are counted.
+    about = "at least" if trial.teaching.saved.replies else "about"
+    console.print(f"{trial.stage}: {synthesis}")
     console.print(
-        f"{trial.stage}: {synthesis}\nAt this rate, all {trial.all_rows:,} rows take {prompt:,} "
-        f"prompt and {completion:,} completion tokens. No trace file was written."
+        f"At this rate, all {trial.all_rows:,} rows take {about} {prompt:,} prompt and "
+        f"{completion:,} completion tokens. No trace file was written."
     )
 
 

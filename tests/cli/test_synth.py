@@ -56,7 +56,9 @@ def test_bare_questions_become_forked_thinking_that_a_resume_reads_back(server, 
 def test_a_trial_shows_each_row_and_writes_only_the_cache(server, forkwise, tmp_path):
     result = forkwise("synth", "recipe.yaml", "--try", 2)
     assert (result.code, result.out.count("question: Cost")) == (0, 2)
-    assert "At this rate, all 8 rows take 1,600 prompt and 160 completion tokens" in result.err
+    assert (
+        "At this rate, all 8 rows take about 1,600 prompt and 160 completion tokens" in result.err
+    )
     result = forkwise("synth", "recipe.yaml", "--try", 100)
     assert result.out.count("kept with a fork") == 7
     assert "line 3: dropped as a row that the teacher got wrong" in result.out
