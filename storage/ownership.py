@@ -68,7 +68,9 @@ class Output:
     def write_text(self, text: str) -> None:
         """Write the file atomically. One that has this text already is not touched."""
         data = text.encode()
-        if not self.holds(ITSELF, hashlib.sha256(data).hexdigest()):
+        if self.holds(ITSELF, hashlib.sha256(data).hexdigest()):
+            self.discard_draft()  # a kill may have come just after the file was moved into place
+        else:
             with self.file() as staged:
                 staged.write_bytes(data)
 

@@ -180,7 +180,8 @@ def test_files_count_by_their_content_and_not_by_their_path(original, tmp_path, 
     shutil.copy(original / "traces/sft.jsonl", train := tmp_path / "train.jsonl")
     (reward := tmp_path / "reward.py").write_text("def f(response, problem, default): return 1")
     own = [f"model.name={base}", f"task.train={train}", f"reward.function={reward}:f"]
-    assert call(*command(source := tmp_path / "first", GRPO, *own)) == 0
+    source = tmp_path / "first"
+    assert call(*command(source, GRPO, *own)) == 0
 
     reward.write_text("def f(response, problem, default): return default")
     moved = [f"model.name={copy(base, tmp_path / 'b')}", f"task.train={shutil.copy(train, base)}"]
