@@ -142,7 +142,6 @@ def test_the_checks_of_hashes_and_links_can_fail(tmp_path):
 
 
 def test_the_manual_shows_the_trainers_example_whole():
-    root = Path(__file__).parents[1]
-    example = (root / "examples/trainers.py").read_text()
-    assert f"```python\n{example}```" in (root / "docs/trainers.md").read_text()
+    example = (ROOT / "examples/trainers.py").read_text()
+    assert f"```python\n{example}```" in (ROOT / "docs/trainers.md").read_text()
     assert example.count("\n") < 30
