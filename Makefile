@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Two processes of one thread each are faster than one of two. ARGS="-n 0" runs a single one.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: quickstart search widths overflow smollm2 continual tables test test-slow test-services gpu-check lint install
+.PHONY: quickstart search widths overflow smollm2 continual walkthrough tables test test-slow test-services gpu-check lint install
 
 # Settings go in ARGS: make quickstart ARGS="seed=1 run.dir=runs/seed1"
 quickstart: install
@@ -13,6 +13,12 @@ quickstart: install
 # Each trains what docs/results.md compares, checks the goals, and writes results/<name>.json.
 search overflow widths smollm2 continual: install
 	$(BIN)/python examples/reproduce/$@.py $(ARGS)
+
+# Runs the commands of docs/walkthrough.md as they are printed, in runs/walkthrough.
+walkthrough: install
+	mkdir -p runs/walkthrough
+	awk '/^```/ { inside = /sh$$/; next } inside' docs/walkthrough.md >runs/walkthrough/commands.sh
+	cd runs/walkthrough && PATH=$(abspath $(BIN)):$$PATH bash -ex commands.sh
 
 # Writes the figures of results/*.json into the Markdown files.
 tables: install
