@@ -39,7 +39,7 @@ class Response:
     peak_context: int  # the longest context of any thread, including the prompt
     widths: list[int]
     depth: int
-    trace: Trace
+    trace: Trace = field(repr=False)  # with every token's id
     tree: list[Row] = field(repr=False)  # the trace as JSON, with each span's text
     seconds: float = field(default=0.0, compare=False)
     history: tuple[Turn, ...] = ()  # the turns before the question

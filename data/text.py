@@ -93,11 +93,16 @@ def conclusion(thread: Thread, vocabulary: Vocabulary, prompt: Ids = ()) -> str:
         if isinstance(part, Span) and part.sampled
     ]
     opening, closing = vocabulary.thinking_marks
-    opened = vocabulary.decode(prompt[-_OPENING_TOKENS:]).rstrip().endswith(opening)
+    opened = opens_thinking(prompt, vocabulary, opening)
     if opening in "".join([opening * opened, *texts]).rpartition(closing)[2]:
         return ""
     last = texts[-1] if thread.parts[-1].sampled else ""
     return last.rpartition(closing)[2].lstrip() if closing in last else last
+
+
+def opens_thinking(prompt: Ids, vocabulary: Vocabulary, opening: str) -> bool:
+    """Whether a prompt ends in this opening of a think block, as some chat templates have it."""
+    return vocabulary.decode(prompt[-_OPENING_TOKENS:]).rstrip().endswith(opening)
 
 
 def _spelled(span: Span, vocabulary: Vocabulary) -> list[str]:

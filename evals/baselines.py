@@ -34,11 +34,11 @@ def read_baseline(name: str) -> Baseline:
     if not (match := re.fullmatch(r"(width|race|vote)(?:=(.*))?", name)):
         near = get_close_matches(name.partition("=")[0], _KINDS, cutoff=0.7)
         if near and "/" not in name and not Path(name).exists():
-            raise UserError(f"--baseline {name} is no folder. Did you mean '{near[0]}'?")
+            raise UserError(f"the baseline '{name}' is no folder. Did you mean '{near[0]}'?")
         return Baseline(model=name)
     kind, number = match.groups("")
     if not re.fullmatch(r"\d{1,3}", number) or not 2 <= (count := int(number)) <= MAX_WIDTH:
-        raise UserError(f"--baseline {kind}=N takes an N from 2 to {MAX_WIDTH}")
+        raise UserError(f"the baseline {kind}=N takes an N from 2 to {MAX_WIDTH}")
     if kind == "vote":
         return Baseline(limits=NO_FORKS, votes=count)
     limits = {"max_width": count, "max_depth": 1}

@@ -178,7 +178,7 @@ def _output(file: str | Path, sources: Iterable[Any]) -> Output:
     path = Path(file).expanduser()
     for source in sources:
         if isinstance(source, str | Path) and path.resolve() == Path(source).expanduser().resolve():
-            raise UserError(f"--rollouts would overwrite the problems in {source}")
+            raise UserError(f"the rollouts would overwrite the problems in {source}")
     return Output(path)
 
 

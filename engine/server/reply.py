@@ -11,11 +11,9 @@ from typing import NamedTuple
 
 from forkwise.data.answers.reply import THINK_MARKS
 from forkwise.data.markup import MARK, unescape
-from forkwise.data.text import render, render_settled, render_span
+from forkwise.data.text import opens_thinking, render, render_settled, render_span
 from forkwise.data.trace import Ids, Span, Thread
 from forkwise.data.vocabulary import ModelVocabulary
-
-_OPENING_TOKENS = 16  # at the end of a prompt, enough to spell the opening of the thinking
 
 
 @dataclass(frozen=True)
@@ -45,8 +43,8 @@ class ReplyReader:
     def __init__(self, vocabulary: ModelVocabulary, prompt: Ids, stops: Sequence[str]) -> None:
         self._vocabulary, self._stops = vocabulary, stops
         self._marks = [vocabulary.thinking_marks, *THINK_MARKS]
-        ending = vocabulary.decode(prompt[-_OPENING_TOKENS:]).rstrip()
-        self._opened = next((marks for marks in self._marks if ending.endswith(marks[0])), None)
+        opened = (marks for marks in self._marks if opens_thinking(prompt, vocabulary, marks[0]))
+        self._opened = next(opened, None)
         # gpt-oss ends its message of thinking, and begins another, before the closing mark.
         lead, found, _ = vocabulary.reply_format().after_thinking.partition(self._marks[0][1])
         self._lead = lead.lstrip() if found else ""

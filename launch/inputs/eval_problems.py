@@ -64,7 +64,7 @@ class ProblemChooser:
 
     def _generated(self, name: str) -> ProblemSet:
         if self.task not in (None, name):
-            raise UserError(f"--task is for files; '{name}' judges its own problems")
+            raise UserError(f"'{name}' judges its own problems: name a task only for a file")
         if not isinstance(task := self._load_task(name), ProceduralTask):
             raise UserError(f"the task '{name}' has no problems of its own: give a file")
         count = self.limit or Eval.problems
@@ -110,7 +110,10 @@ class ProblemChooser:
         if name is None:
             name = next(reversed(trained_on), "math")
             if name not in BUILT_IN:
-                raise UserError(f"the model was trained on '{name}': name the checker with --task")
+                raise UserError(
+                    f"the model was trained on '{name}': name the task that judges its answers, "
+                    "with --task, or with task= in Python"
+                )
         stored = trained_on.get(TaskConfig(name).stored_name(), {})
         options = {key: value for key, value in stored.items() if key != "execute"}
         task = load_task(name, options := options | self.settings.task.options, limits)

@@ -8,11 +8,8 @@ from pathlib import Path
 from forkwise.data.response import Row
 from forkwise.errors import UserError
 from forkwise.launch.run_folder.folder import RunFolder, reading
+from forkwise.launch.run_folder.rollouts import StoredRollouts
 from forkwise.report.record import RunRecord, StageRecord, TrainingRecord
-from forkwise.report.stored import RolloutsOnDisk, StoredRollout, scan
-
-_EVALUATE_AGAIN = "Without that file, the `run` command evaluates its stage again."
-_ANSWER_AGAIN = "Without that file, the `run` command samples its answers again."
 
 
 def load_run(folder: RunFolder) -> RunRecord:
@@ -37,9 +34,9 @@ def with_benchmarks(folder: RunFolder, run: RunRecord) -> RunRecord:
     """Add the final model's answers to each benchmark, which only a comparison needs."""
     records = {}
     for label, score in run.benchmark_scores().items():
-        rows = _rollouts(folder, folder.root / score["rollouts"], score, _ANSWER_AGAIN)
-        summary, outlines = {"name": f"on {label}", "eval": score}, [row.outline for row in rows]
-        records[label] = StageRecord(summary, RolloutsOnDisk(rows), [], [], outlines)
+        rollouts = _rollouts(folder, folder.root / score["rollouts"], score)
+        summary = {"name": f"on {label}", "eval": score}
+        records[label] = StageRecord(summary, rollouts, [], [], rollouts.outlines())
     return replace(run, benchmarks=records)
 
 
@@ -62,10 +59,9 @@ def _metrics(folder: RunFolder, finished: dict[str, Row]) -> dict[str, list[Row]
 
 def _stage(folder: RunFolder, summary: Row, metrics: dict[str, list[Row]]) -> StageRecord:
     name = summary["name"]
-    rows = _rollouts(folder, folder.rollouts(name), summary["eval"], _EVALUATE_AGAIN)
+    rollouts = _rollouts(folder, folder.rollouts(name), summary["eval"])
     steps = [row for row in metrics.get(name, []) if row["step"]]
-    outlines = [row.outline for row in rows]
-    return StageRecord(summary, RolloutsOnDisk(rows), steps, _conflicts(folder, name), outlines)
+    return StageRecord(summary, rollouts, steps, _conflicts(folder, name), rollouts.outlines())
 
 
 def _training(
@@ -87,14 +83,9 @@ def _by_step(parent: Path, prefix: str, suffix: str) -> dict[int, Path]:
     return dict(sorted((int(name[1]), parent / name[0]) for name in found if name))
 
 
-def _rollouts(folder: RunFolder, path: Path, result: Row, advice: str) -> list[StoredRollout]:
-    rules = folder.stored_config().threads
-    with reading(path, advice):
-        rows = list(scan(path, rules))
-    if len(rows) != (count := result["problems"] * result.get("samples", 1)):
-        cause = "rows are missing" if len(rows) < count else "it has too many rows"
-        raise UserError(f"{path} is damaged: {cause}. {advice}")
-    return rows
+def _rollouts(folder: RunFolder, path: Path, score: Row) -> StoredRollouts:
+    count = score["problems"] * score.get("samples", 1)
+    return StoredRollouts(path, count, folder.stored_config().threads)
 
 
 def _conflicts(folder: RunFolder, stage: str) -> list[Row]:

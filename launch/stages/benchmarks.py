@@ -110,7 +110,8 @@ def _score(run: RunContext, label: str, files: Mapping[str, str]) -> Row:
     benchmark, rules = run.inputs.benchmarks[label], run.config.threads
     count = len(benchmark.problems.test) * benchmark.sampling.samples
     sides = {
-        name: StoredRollouts(run.folder.root / file, count, rules) for name, file in files.items()
+        name: StoredRollouts(run.folder.root / file, count, rules).outlines()
+        for name, file in files.items()
     }
     everyone = [rollout for side in sides.values() for rollout in side]
     scores = {
