@@ -34,16 +34,18 @@ def report(runs: Runs, out: Out = None) -> None:
         from forkwise.report.html.page import report_page
 
         page = report_page(load_run(first))
-    output = chosen or first.output(first.report)
+    path = chosen.path if chosen else first.report
     try:
-        if not chosen:
+        if chosen:
+            chosen.write_text(page)
+        else:
             adopt_run(first)
-        output.write_text(page)
+            first.write_report(page)
     except OSError as error:
         raise UserError(
-            f"cannot write {output.path}: {error.strerror}. Give --out a file somewhere else."
+            f"cannot write {path}: {error.strerror}. Give --out a file somewhere else."
         ) from error
-    print(output.path, file=result_stream())
+    print(path, file=result_stream())
 
 
 def _compare(folders: Mapping[Path, RunFolder]) -> str:

@@ -85,7 +85,7 @@ def run_pipeline(
         record = load_run(folder)
         page = report_page(record)
         try:
-            folder.output(folder.report).write_text(page)
+            folder.write_report(page)
         except NotOwned:
             _log.warning(
                 "%s is not as forkwise wrote it, and stays. For a new one, move it away and give "

@@ -47,7 +47,8 @@ class RunResult:
         """Read the result of the finished run in a folder."""
         folder = RunFolder(Path(path).expanduser().absolute())
         config, finished = folder.stored_config(), folder.finished()
-        if [name for name, stage in finished.items() if stage["eval"]] != folder.planned():
+        evaluated = [name for name, stage in finished.items() if stage["eval"]]
+        if evaluated != folder.planned() or folder.in_progress.exists():  # as on its benchmarks
             raise UserError(f"the run in {path} is not finished. Its `run` command goes on.")
         metrics, rules = folder.metrics_file().rows(complete=True), config.threads
         stages = {

@@ -56,6 +56,11 @@ class RunFolder:
         name = ".".join(path.relative_to(self.root).parts)
         return Output(path, self.records / f"{name}.json")
 
+    def write_report(self, page: str) -> None:
+        """Write `report.html`, which the run and a `report` command may do at the same moment."""
+        with FileLock(self.records / "report.lock"):  # or one would remove the other's draft
+            self.output(self.report).write_text(page)
+
     def digests(self, model: Path) -> dict[str, str]:
         """Return the SHA-256 of each file of one of this run's models, as it was saved."""
         written = self.output(model).written()

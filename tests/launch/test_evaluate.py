@@ -125,6 +125,8 @@ def test_several_sets_equal_each_alone_and_give_one_table(smoke, tmp_path, forkw
         ([ROWS], {"top_p": 0}, "top_p must be"),
         ([ROWS], {"temperature": 0, "top_k": 5}, "top_k is 5, but"),
         ([ROWS], {"baselines": [3]}, "not a int"),
+        ([ROWS], {"baselines": ["vote=1"]}, "^the baseline vote=N takes"),
+        (["powers"], {"task": "math"}, "^'powers' judges its own problems"),
         ([ROWS], {"task": object()}, "needs the methods"),
     ],
 )

@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import os
+import pickle
 import random
 import re
 import signal
@@ -126,6 +127,12 @@ def test_a_paused_run_raises_and_has_no_result(run, monkeypatch):
         forkwise.RunResult.load(run)
 
 
+def test_a_run_that_stopped_after_its_last_evaluation_has_no_result(run):
+    RunFolder(run).in_progress.touch()
+    with pytest.raises(forkwise.UserError, match="is not finished"):
+        forkwise.RunResult.load(run)
+
+
 def test_what_cannot_work_in_another_process_is_refused(monkeypatch):
     with pytest.raises(forkwise.UserError, match="process of its own"):
         forkwise.run("smoke", "reward.function=__main__:reward")
@@ -160,6 +167,18 @@ def test_a_result_never_shows_the_rollouts_of_a_later_run(run):
     (file := run / "stages/grpo-merged/rollouts.jsonl").write_text(file.read_text() + " ")
     with pytest.raises(forkwise.UserError, match="has changed since"):
         result.evaluation.rollouts[0]
+
+
+def test_a_result_holds_no_tokens_and_its_rollouts_outlive_a_pickle(smoke):
+    rollouts = forkwise.RunResult.load(smoke).evaluation.rollouts
+    texts = [row["text"] for row in read_rows(smoke / "stages/grpo-merged/rollouts.jsonl")]
+    assert [each.response.text for each in rollouts[-2:]] == texts[-2:]
+    assert "ids=" not in repr(rollouts[0])
+    assert b"Span" not in (stored := pickle.dumps(rollouts))
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer)[0].response.text, end='')"
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], input=stored).decode() == texts[0]
+    )
 
 
 def test_the_package_imports_nothing_and_its_names_are_no_modules():

@@ -2,16 +2,21 @@
 
 import json
 import shutil
+import threading
 
 import pytest
 from selenium.webdriver.support.select import Select
 
 from forkwise import Branch, race
+from forkwise.cli.report import report
 from forkwise.configs.schema import Latency
 from forkwise.data.response import build_response
 from forkwise.data.text import parse
 from forkwise.data.trace import Trace
 from forkwise.data.vocabulary import Characters
+from forkwise.launch.run_folder.loading import load_run
+from forkwise.report.html.page import report_page
+from forkwise.storage import ownership
 from forkwise.storage.files import write_rows
 from tests.commands import read_rows, read_stages
 from tests.report.runs import (
@@ -135,6 +140,24 @@ def test_a_first_stage_reports_while_it_trains_and_its_names_stay_text(browser, 
         ["1", "right", "1.000", "-0.500", "0.250"],
         ["2", "not judged", "no score", "+0.000", "n/a"],
     ]
+
+
+def test_a_report_command_leaves_alone_the_draft_of_the_runs_own_report(tmp_path, monkeypatch):
+    folder, digest = new_run(tmp_path / "run"), ownership.digest
+    command = threading.Thread(target=report, args=[[folder.root]])
+    report_page(load_run(folder))  # so that the command has nothing slow left to import
+
+    def with_draft_written(path):
+        if not command.ident:
+            command.start()
+            command.join(0.5)
+        return digest(path)
+
+    monkeypatch.setattr(ownership, "digest", with_draft_written)
+    folder.write_report("the run's page")
+    command.join()
+    assert "No step has been logged yet" in folder.report.read_text()
+    assert folder.output(folder.report).owns()
 
 
 def test_a_run_with_no_step_or_no_recurring_problem_says_so(tmp_path, forkwise):

@@ -104,7 +104,7 @@ def test_a_stored_rollout_is_read_whole_or_not_at_all(folder):
     stage = load_run(folder).stages[0]
     assert [each.to_json() for each in stage.rollouts] == [each.to_json() for each in rollouts]
     (path := folder.rollouts("sft")).write_text(path.read_text().replace("so 1", "so 2"))
-    with pytest.raises(UserError, match="changed while"):
+    with pytest.raises(UserError, match="has changed since"):
         stage.rollouts[1]
 
 
