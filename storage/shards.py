@@ -24,6 +24,9 @@ def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
 
+    # An earlier model's files may have other names, and transformers would prefer a single file.
+    for earlier in [folder / WEIGHTS, folder / INDEX, *folder.glob("model-*-of-*.safetensors")]:
+        earlier.unlink(missing_ok=True)
     if len(shards) == 1:
         (folder / "0.part").rename(folder / WEIGHTS)
         return

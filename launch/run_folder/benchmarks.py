@@ -12,6 +12,7 @@ from pathlib import Path
 
 from forkwise.configs.schema import Config
 from forkwise.data.response import Row
+from forkwise.launch.run_folder.fingerprints import code_digests, full_digest
 from forkwise.launch.run_folder.folder import RunFolder, with_merges
 from forkwise.tasks.held_out import BenchmarkSet
 
@@ -31,8 +32,8 @@ def answer_files(
 ) -> dict[str, str]:
     """Name the file of answers within the run, for the final model and then for any baseline."""
     settings, problems = config.benchmarks[label], benchmark.problems
-    judge = [Path(settings.task).name, settings.options]
-    terms = [problems.digest(), judge, asdict(benchmark.sampling), config.seed]
+    judge = [Path(settings.task).name, settings.options, [*code_digests([settings.task]).values()]]
+    terms = [full_digest(problems.test), judge, asdict(benchmark.sampling), config.seed]
     # A model from scratch starts with random weights, which are no baseline.
     names = [final_name(config), *[INITIAL] * bool(settings.baseline and config.model.name)]
     files = {}

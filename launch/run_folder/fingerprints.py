@@ -49,9 +49,9 @@ def stage_fingerprint(config: Config, inputs: Inputs, name: str) -> Fingerprint:
     if stage.keep_best:
         found[_VALIDATION] = _validation_digests(inputs, config.tasks_of(name))
     if samples_answers(stage) or name in inputs.assigned:
-        found |= _code(task.name for task in config.tasks_of(name).values())
+        found |= code_digests(task.name for task in config.tasks_of(name).values())
     if isinstance(stage, GrpoStage) and config.reward.function:
-        found |= _code([config.reward.function])
+        found |= code_digests([config.reward.function])
     return found
 
 
@@ -81,9 +81,9 @@ def set_key(label: str) -> str:
 def judge_of(config: Config, label: str) -> list[Any]:
     """Describe the task that judges a held-out set: its name, its options and any own code."""
     if kept := config.retention.get(label):
-        return [kept.task, kept.options, _code([kept.task])]
+        return [kept.task, kept.options, code_digests([kept.task])]
     task = config.all_tasks()[label]
-    return [task.name, task.options, _code([task.name])]
+    return [task.name, task.options, code_digests([task.name])]
 
 
 def full_digest(rows: Iterable[Problem | str]) -> str:
@@ -142,7 +142,7 @@ def _validation_digests(inputs: Inputs, labels: Iterable[str]) -> list[str]:
     return [full_digest(inputs.held_out[label].validation) for label in labels]
 
 
-def _code(names: Iterable[str]) -> Fingerprint:
+def code_digests(names: Iterable[str]) -> Fingerprint:
     """Hash the file of each of the user's own tasks or rewards, though not what that imports."""
     found = {}
     for name in names:

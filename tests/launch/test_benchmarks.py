@@ -130,6 +130,24 @@ def test_a_pause_loses_no_answer(again, answered, scored, tmp_path, monkeypatch,
     assert read_stages(run) == read_stages(scored)
 
 
+def test_an_edited_checker_or_column_is_scored_again(again, tmp_path):
+    def accuracy(expected, verdict):
+        (tmp_path / "judge.py").write_text(
+            "class Judge:\n"
+            "    def trace(self, problem, rng, limits): ...\n"
+            f"    def is_correct(self, response, problem): return {verdict}\n"
+        )
+        rows = [{"question": "Sum A 2^2 B 3^2 mod 12", "answer": 1, "rubric": expected}]
+        own = {"task": tmp_path / "judge.py:Judge", "problems": write(tmp_path / "own.jsonl", rows)}
+        assert again(*(f"benchmarks.own.{key}={x}" for key, x in own.items())).code == 0
+        return read_stages(tmp_path / "run")[-1]["benchmarks"]["own"]["accuracy"]
+
+    by_rubric = "problem.columns['rubric'] == 'yes'"
+    assert accuracy("yes", by_rubric) > 0
+    assert accuracy("no", by_rubric) == 0
+    assert accuracy("no", "True") > 0
+
+
 def test_answers_are_taken_from_a_reused_run(again, answered, scored, tmp_path):
     (file,) = tmp_path.glob("run/benchmarks/exam/initial-*")
     file.unlink()

@@ -57,3 +57,15 @@ def test_no_more_than_a_shard_and_a_layer_are_held(tmp_path, monkeypatch):
     assert most < model.num_parameters() / 3
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 1), (3, 2)])
+def test_weights_replace_those_of_any_number_of_shards(tmp_path, monkeypatch, before, after):
+    def write(folder, count):
+        folder.mkdir(exist_ok=True)
+        shards.write_weights(((str(n), torch.zeros(1)) for n in range(count)), folder)
+        return {path.name for path in folder.iterdir()}
+
+    monkeypatch.setattr(shards, "SHARD_BYTES", 4)
+    write(tmp_path / "used", before)
+    assert write(tmp_path / "used", after) == write(tmp_path / "new", after)
