@@ -112,17 +112,20 @@ def _gather(
     started = folder.begun()  # also the stages that have no trace file
     check_model_and_reward(config)
     benchmarks, segments = load_benchmarks(config), earlier_segments(config, folder)
-    unset = inherit_from_model(config, unset)
-    if not started and config.threads.max_total_tokens is None:
-        unset = {*unset, "threads.max_total_tokens"}
-    key, assigned = fitting_key(config, unset), {}
+    assigned = {}
     # The stored problems follow the recorded segments, which a stage that starts again loses.
     collected = snapshot.load() if started and segments == read_segments(folder) else None
     try:
         with snapshot.recording():
+            # A mistake in a file is named before the Hub is asked about the model.
+            checked = None if collected or source else check_inputs(config, benchmarks)
+            unset = inherit_from_model(config, unset)
+            if not started and config.threads.max_total_tokens is None:
+                unset = {*unset, "threads.max_total_tokens"}
+            key = fitting_key(config, unset)
             borrowed = borrow_problems(config, source, key) if source else None
             if not (collected := collected or borrowed):
-                sources, held_out = check_inputs(config, benchmarks)
+                sources, held_out = checked or check_inputs(config, benchmarks)
                 assigned = assignments(config, sources, started, unset)
                 collect = partial(
                     collect_problems, sources=sources, held_out=held_out, begun=begun, unset=unset

@@ -84,7 +84,7 @@ def test_validation_problems_leave_a_training_file_only_when_they_are_needed(tmp
     assert sorted([*questions(parts[0]), *questions(parts[1])]) == sorted(
         questions(whole.train(0, ""))
     )
-    with pytest.raises(UserError, match="too few problems to choose a merge step"):
+    with pytest.raises(UserError, match="too few problems to hold any out for validation"):
         ProblemSource(Powers(), TaskConfig(train=problem_file(tmp_path / "one.jsonl", [0])), 5)
 
 
