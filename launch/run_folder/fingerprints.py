@@ -111,11 +111,11 @@ def note_stage(config: Config, inputs: Inputs, folder: RunFolder, name: str) -> 
     now = stage_fingerprint(config, inputs, name)
     if name in folder.begun():
         before = read_fingerprint(folder, name)
-        # Its teacher has done its work, and its steps may have been raised.
+        # Its teacher and its checker have made the traces, and its steps may have been raised.
         settled = {k: v for k, v in before.items() if k == ASSIGNED or k.startswith("teacher.")}
         current = {key: now[key] for key in (PROBLEMS, f"stages.{name}.steps")}
         now.pop(ASSIGNED, None)
-        now = _combined(before, now) | settled | current
+        now = before | _combined(before, now) | settled | current
     write_fingerprint(folder, name, now)
 
 

@@ -278,6 +278,27 @@ def test_a_reused_stage_asks_its_teacher_nothing(original, tmp_path, forkwise):
         assert len(server.calls) == asked > 0
 
 
+@pytest.mark.slow
+def test_a_taught_stage_of_the_users_task_is_reused_after_a_pause(tmp_path, monkeypatch):
+    (train := tmp_path / "train.jsonl").write_text('{"question": "Add 1 and 1", "answer": "2"}')
+    (test := tmp_path / "test.jsonl").write_text('{"question": "Half of ten", "answer": "5"}')
+    code = "class Mine:\n    def __init__(self, **options): pass\n"
+    code += "    def is_correct(self, response, problem): return True\n"
+    code += "    def trace(self, problem, rng, limits): return None\n"
+    (task := tmp_path / "task.py").write_text(code)
+    with TeacherServer(lambda call: "It is 2" if call.is_solving else "NO_THREADS") as server:
+        own = ["stages.sft.traces=teacher", f"teacher.url={server.url}", "teacher.model=any"]
+        own += [f"teacher.cache={tmp_path / 'cache'}", f"task.train={train}", GRPO]
+        own += [f"task.name={task}:Mine", f"task.test={test}"]
+        stop_at(monkeypatch, source := tmp_path / "first", "sft", 1)
+        assert [call(*command(source, *own)) for _ in range(2)] == [75, 0]
+    config = load_config("smoke", branch(source, *own, KL)[2:])
+    assert [*gather_inputs(config, {}).reuse.entries] == ["sft", "sft-merged"]
+    task.write_text(code.replace("True", "bool(response)"))
+    with pytest.raises(UserError, match="sft differs in the code of"):
+        gather_inputs(config, {})
+
+
 def test_the_queue_checks_the_match_and_the_space_for_the_rest(source, forkwise, monkeypatch):
     assert "differs in seed" in forkwise(*branch(source, "seed=1", "--slurm")).err
     model = (source / "model" / WEIGHTS).stat().st_size
