@@ -74,9 +74,9 @@ class TeacherClient:
         return replies
 
     def _is_settled(self, reply: TeacherReply) -> bool:
-        """Whether a reply is whole, or has used all the room that `teacher.max_tokens` gives."""
+        """Whether a reply is whole, or was offered all the room that `teacher.max_tokens` gives."""
         if reply.fault() is Fault.CUT_OFF and self._teacher.max_tokens:
-            return reply.completion_tokens >= MORE_ROOM * self._teacher.max_tokens
+            return reply.room >= MORE_ROOM * self._teacher.max_tokens
         return not reply.fault()
 
     def _fetch(

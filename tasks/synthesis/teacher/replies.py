@@ -44,6 +44,7 @@ class TeacherReply:
     prompt_tokens: int = 0  # 0, as is the next, if the server gave no count
     completion_tokens: int = 0
     error: str = ""  # completes the words "the teacher ..."
+    room: int = 0  # of a reply that stayed cut off: the larger limit that did not help
 
     def __post_init__(self) -> None:
         if any(type(getattr(self, field.name)) is not field.type for field in fields(self)):
@@ -60,7 +61,7 @@ class TeacherReply:
 
     def rank(self) -> tuple[bool, int]:
         """Order the replies to one request: a whole one is best, and else the one that got far."""
-        return (False, self.completion_tokens) if self.fault() else (True, 0)
+        return (False, self.room or self.completion_tokens) if self.fault() else (True, 0)
 
 
 def read_completion(body: bytes) -> TeacherReply | None:

@@ -82,7 +82,8 @@ class TeacherService:
             return reply
         again = await self.send(client, request, room)
         # A server refuses a limit that its context cannot hold.
-        return reply if again.error and again.fault() is Fault.REFUSED else again
+        last = reply if again.error and again.fault() is Fault.REFUSED else again
+        return replace(last, room=room) if last.fault() is Fault.CUT_OFF else last
 
     async def send(
         self, client: AsyncOpenAI, request: TeacherRequest, max_tokens: int | None

@@ -261,6 +261,14 @@ def test_a_reply_stays_cut_off_where_the_server_has_no_more_room(server, run):
     assert run([SHOP]).dropped == {Fault.CUT_OFF: 1}
 
 
+@pytest.mark.parametrize("again", [failure(400), streamed("a", "length", tokens=15)])
+def test_a_reply_that_fills_the_servers_context_is_paid_for_once(server, run, again):
+    first = streamed("a", "length", tokens=10)
+    server.script = lambda call: again if call.body["max_tokens"] > 10 else first
+    assert [run([SHOP], max_tokens=10).dropped for _ in range(2)] == [{Fault.CUT_OFF: 1}] * 2
+    assert [call.body["max_tokens"] for call in server.calls] == [10, 20]
+
+
 def test_new_and_cached_tokens_are_counted_apart(server, teaching, capsys):
     replies = [streamed(GOOD, tokens=7), streamed(GOOD, tokens=1500), completion(GOOD)]
     server.script = lambda call: replies[int(call.question)]
