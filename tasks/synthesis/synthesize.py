@@ -17,7 +17,7 @@ from forkwise.data.tokenization import split_thinking
 from forkwise.data.trace import Tag, Thread, forks
 from forkwise.data.vocabulary import CHARACTERS, Stretches
 from forkwise.errors import UserError
-from forkwise.tasks.task import Task, checker_waits, judge_replies, judge_reply, try_judging
+from forkwise.tasks.task import Task, checker_waits, judge_replies, try_judging
 
 UNJUDGED = "that the checker failed on"
 
@@ -51,11 +51,6 @@ def read_trace(problem: Problem, rules: Threads = ANY_SHAPE) -> Thread:
         return parse(problem.text, CHARACTERS, rules)
     except UserError as error:
         raise UserError(f"{problem.place()}: {error}") from None
-
-
-def is_solved(task: Task, root: Thread, problem: Problem) -> bool:
-    """Whether a tree from `read_trace` ends in the problem's answer, if that is known."""
-    return not problem.has_gold() or judge_reply(task, problem, conclusion(root, CHARACTERS))
 
 
 class Draft(NamedTuple):

@@ -11,7 +11,8 @@ from forkwise.data.problems import Problem
 from forkwise.data.trace import critical_path, widths
 from forkwise.errors import UserError
 from forkwise.tasks.builtin.arithmetic import Arithmetic
-from forkwise.tasks.synthesis.synthesize import is_solved, read_trace
+from forkwise.tasks.synthesis.synthesize import read_trace
+from tests.tasks.builtin.support import is_solved
 
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 EQUATION = re.compile(r"(?<![-\d])(\d+)([-+*])(\d+)=(\d+)")

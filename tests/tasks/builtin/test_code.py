@@ -11,7 +11,8 @@ from forkwise.errors import UserError
 from forkwise.tasks.builtin.code.blocks import fenced, last_program
 from forkwise.tasks.builtin.code.puzzles import program, recognise
 from forkwise.tasks.builtin.code.task import Code
-from forkwise.tasks.synthesis.synthesize import is_solved, read_trace, synthesize
+from forkwise.tasks.synthesis.synthesize import read_trace, synthesize
+from tests.tasks.builtin.support import is_solved
 
 TASK = Code(execute=True, seconds=30)
 MBPP = {

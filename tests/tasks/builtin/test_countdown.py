@@ -15,7 +15,8 @@ from forkwise.data.trace import End, Fork, Tag, depth, forks, widths
 from forkwise.data.vocabulary import Characters
 from forkwise.errors import UserError
 from forkwise.tasks.builtin.countdown.task import Countdown
-from forkwise.tasks.synthesis.synthesize import is_solved, read_trace
+from forkwise.tasks.synthesis.synthesize import read_trace
+from tests.tasks.builtin.support import is_solved
 
 TASK = Countdown()
 SEQUENTIAL = Threads(max_width=1)

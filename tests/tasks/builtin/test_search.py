@@ -9,7 +9,8 @@ from forkwise.data.problems import Problem
 from forkwise.data.trace import depth
 from forkwise.errors import UserError
 from forkwise.tasks.builtin.search import Search
-from forkwise.tasks.synthesis.synthesize import is_solved, read_trace
+from forkwise.tasks.synthesis.synthesize import read_trace
+from tests.tasks.builtin.support import is_solved
 
 TASK = Search()
 PROBLEMS = [TASK.draw(Random(seed)) for seed in range(300)]
