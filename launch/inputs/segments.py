@@ -26,8 +26,10 @@ def earlier_segments(config: Config, folder: RunFolder) -> dict[str, list[Segmen
             done = len(read_progress(folder.checkpoints(name)).metrics)
         rows = segments.setdefault(name, [])
         # A kill may have come between the record of this very raise and that of its settings.
-        last = rows.pop() if rows and rows[-1].steps == steps else Segment(steps, done)
-        rows.append(replace(last, done=done))
+        if rows and rows[-1].steps == steps:
+            rows[-1] = replace(rows[-1], done=done)
+        elif not rows or rows[-1].done < done:  # a raise that saved no step leaves no segment
+            rows.append(Segment(steps, done))
     return segments
 
 

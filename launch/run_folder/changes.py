@@ -9,10 +9,7 @@ from forkwise.launch.inputs.gather import Inputs
 from forkwise.launch.inputs.inherit import MAY_CHANGE
 from forkwise.launch.run_folder.dependencies import SAMPLING, all_settings, differing
 from forkwise.launch.run_folder.folder import PUT_BACK, RunFolder, merge_name
-from forkwise.launch.run_folder.segments import (
-    known_steps,
-    raised_stage,
-)
+from forkwise.launch.run_folder.segments import fewest_steps, known_steps, raised_stage
 
 
 def check_steps(folder: RunFolder, config: Config) -> None:
@@ -22,8 +19,12 @@ def check_steps(folder: RunFolder, config: Config) -> None:
         advice = "Choose another run.dir, where run.reuse can take the stages before it"
         if name not in folder.finished():
             advice = f"To start that stage again, delete {folder.checkpoints(name)}"
-        if now < before:
+        if now < (fewest := fewest_steps(folder, name)):
             fault = "can only be raised"
+            if fewest < before:
+                fault = f"has trained too far for fewer than {fewest}"
+            if (kept := folder.stage(merge_name(f"{name}-at-{now}"))).is_dir():
+                advice = f"Its result after {now} steps is in {kept}"
         elif now > before and name != raised_stage(config, folder):
             fault = "cannot be raised, as a later stage has begun"
         else:

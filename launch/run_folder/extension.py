@@ -146,6 +146,9 @@ def _logged_metrics(folder: RunFolder, stage: str, steps: int) -> list[dict[str,
 def _announce(
     config: Config, folder: RunFolder, name: str, last: Segment, kept: Sequence[Path]
 ) -> None:
+    if config.stages[name].steps == last.done:
+        console.print(f"{name} ends at step {last.done} again, and is merged and scored once more.")
+        return
     how = "from its model with a fresh optimizer, as it has no checkpoint" if last.restart else ""
     steps = f"from step {last.done} to {config.stages[name].steps}"
     console.print(f"{name} goes on {steps}, {how or 'from its checkpoint'}.")

@@ -31,11 +31,7 @@ from forkwise.launch.run_folder.matching import likely_names, open_source
 from forkwise.launch.run_folder.migrate import adopt_run, is_legacy_run
 from forkwise.launch.run_folder.pruning import removable_models
 from forkwise.launch.run_folder.reuse import discard_copies
-from forkwise.launch.run_folder.segments import (
-    raised_stage,
-    read_segments,
-    write_summary,
-)
+from forkwise.launch.run_folder.segments import raised_stage, read_segments, write_summary
 from forkwise.models.files import weight_files
 from forkwise.rl.checkpoint import checkpoint_output
 from forkwise.storage.ownership import NotOwned

@@ -9,6 +9,7 @@ from typing import Any
 from forkwise.configs.schema import Config
 from forkwise.launch.run_folder.fingerprints import read_fingerprint
 from forkwise.launch.run_folder.folder import PUT_BACK, RunFolder, reading
+from forkwise.rl.checkpoint import read_progress
 from forkwise.storage.files import versioned_json
 
 _KEY = "raised"  # in summary.json
@@ -47,12 +48,23 @@ def known_steps(folder: RunFolder, stage: str) -> int:
     return int(recorded or folder.stored_config().stages[stage].steps)
 
 
+def fewest_steps(folder: RunFolder, stage: str) -> int:
+    """Return the least `steps` that a begun stage may get. An unfinished raise can be undone."""
+    known, segments = known_steps(folder, stage), read_segments(folder).get(stage)
+    if not segments or stage in folder.finished():
+        return known
+    done = len(read_progress(folder.checkpoints(stage)).metrics)
+    # A last step is validated, so a stage stops at once only where it has ended before.
+    return done if done == segments[-1].steps else min(done + 1, known)
+
+
 def raised_stage(config: Config, folder: RunFolder) -> str | None:
-    """Name the latest stage that has begun, if `config` gives it more steps than it has."""
+    """Name the latest stage that has begun, if `config` raises its steps or corrects a raise."""
     trained = [name for name, stage in folder.begun().items() if stage["kind"] != "merge"]
     if not trained or (name := trained[-1]) not in config.stages:
         return None
-    return name if config.stages[name].steps > known_steps(folder, name) else None
+    steps = config.stages[name].steps
+    return name if known_steps(folder, name) != steps >= fewest_steps(folder, name) else None
 
 
 def restart_model(folder: RunFolder, stage: str) -> Path | None:

@@ -7,6 +7,8 @@ from collections import Counter
 import pytest
 from safetensors.torch import load_file
 
+from forkwise.errors import Paused
+from forkwise.launch import pipeline
 from forkwise.launch.run_folder import resume
 from forkwise.rl import trainer
 from tests.commands import call, read_rows, read_stages, stop_at
@@ -98,6 +100,46 @@ def test_an_unfinished_stage_is_raised_too(steps, runs, tmp_path, monkeypatch):
     assert [call(*steps(tmp_path, count)) for count in (3, 4)] == [75, 0]
     assert_same_run(tmp_path, runs[4])
     assert not [*tmp_path.glob("stages/*-at-*")]
+
+
+def interrupted(monkeypatch, arguments):
+    """Give a command that ends just as its stage would begin to train."""
+
+    def interrupt(*_):
+        raise Paused
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "run_training", interrupt)
+        assert call(*arguments) == 75
+
+
+def test_a_mistaken_raise_is_put_back(steps, runs, short, monkeypatch):
+    interrupted(monkeypatch, steps(short, 400))
+    assert call(*steps(short, 2)) == 0
+    assert_same_run(short, runs[2])
+
+
+@pytest.mark.slow
+def test_a_raise_is_lowered_as_far_as_its_checkpoint(steps, runs, short, forkwise, monkeypatch):
+    stop_at(monkeypatch, short, "grpo", 3)
+    assert call(*steps(short, 400)) == 75
+    refusal = forkwise(*steps(short, 2)).err
+    assert "too far for fewer than 4" in refusal
+    assert f"is in {short / 'stages/grpo-at-2-merged'}" in refusal
+    assert call(*steps(short, 4)) == 0
+    assert_same_run(short, runs[4])
+
+
+@pytest.mark.slow
+def test_a_mistaken_raise_of_release_0_1_is_put_back(tmp_path, monkeypatch):
+    run = copy(RELEASED / "finished", tmp_path / "run")
+    released = ["run", "smoke", f"run.dir={run}", "wandb.mode=disabled"]
+    interrupted(monkeypatch, [*released, "stages.grpo.steps=30"])
+    assert call(*released) == 0
+    assert distance(run / "stages/grpo/model", RELEASED / "finished/stages/grpo/model") == 0
+    assert [s["data"] for s in read_stages(run) if "data" in s] == [
+        s["data"] for s in read_stages(RELEASED / "finished") if "data" in s
+    ]
 
 
 @pytest.mark.parametrize(
