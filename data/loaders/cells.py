@@ -92,7 +92,7 @@ def _python_literal(text: str) -> Any:
 def missing_column(row: Row, part: str) -> UserError:
     return UserError(
         f"no column for the {part} (found: {list_columns(row)}); name it with "
-        f"task.columns.{part}, or choose a task that reads these rows"
+        f"task.columns.{part}, or choose a task that reads these rows (--task or task.name)"
     )
 
 
