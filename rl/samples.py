@@ -1,6 +1,5 @@
 """A stage's `samples/`: its rollouts, a file for each step, within a bound on disk."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from forkwise.data.rollout import Rollout
+from forkwise.storage.files import versioned_json
 from forkwise.storage.ownership import NotOwned, Output
 
 Split = Literal["train", "validation"]
@@ -43,7 +43,7 @@ class SampleStore:
         """Store as many of a step's first groups as fit, each of them whole."""
         text = ""
         for group in groups:
-            rows = "".join(json.dumps(rollout.to_sample(step)) + "\n" for rollout in group)
+            rows = "".join(versioned_json(rollout.to_sample(step)) + "\n" for rollout in group)
             if len(text) + len(rows) > self.max_bytes * (
                 _FILE_SHARE if text else _FIRST_GROUP_SHARE
             ):

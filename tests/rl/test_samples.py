@@ -31,7 +31,7 @@ def test_a_stored_rollout_keeps_its_reward_its_parts_and_its_advantage(tmp_path)
     SampleStore(tmp_path, 10**6).add("train", 7, [group()])
     rows = [*map(json.loads, (tmp_path / "train-7.jsonl").read_text().splitlines())]
     read = [Rollout.from_json(row, Threads()) for row in rows]
-    assert [row["step"] for row in rows] == [7, 7]
+    assert [(row["format_version"], row["step"]) for row in rows] == [(1, 7)] * 2
     assert [(r.sample, r.reward, r.advantage, r.reward_parts) for r in read] == [
         (n, 1.5, -0.5, {"a": 1.5}) for n in (0, 1)
     ]
