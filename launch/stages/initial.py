@@ -72,10 +72,8 @@ def _initial_model(config: Config, inputs: Inputs) -> tuple[PreTrainedModel, Mod
                 f"model.name: {config.model.name} has an adapter. Fold it into its base with "
                 "`forkwise merge BASE ADAPTER --out FOLDER`, and name that folder."
             )
-        metadata = read_metadata(config.model.name)
-        if model.dtype.itemsize < 4:
-            metadata = replace(metadata, base_dtype=str(model.dtype).removeprefix("torch."))
-        else:  # perhaps a model that forkwise trained, which remembers its own base's dtype
+        metadata = read_metadata(config.model.name).stored_in(str(model.dtype))
+        if model.dtype.itemsize >= 4:
             model.float()
         add_tags(model, base_vocabulary.tokenizer)
     enable_trees(model)
