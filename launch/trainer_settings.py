@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from omegaconf import OmegaConf
@@ -14,8 +14,11 @@ from forkwise.configs.load import flatten, override
 from forkwise.configs.validate import check_combinations, check_values
 from forkwise.errors import UserError
 from forkwise.models.metadata import ModelMetadata
+from forkwise.models.precision import compute_dtype
 
 STAGE = "train"
+
+_Arguments = TypeVar("_Arguments", SFTConfig, GRPOConfig)
 
 # The arguments that transformers' training loop acts on as it always does.
 _PASSED_ON = """
@@ -67,8 +70,9 @@ def passed_on(args: SFTConfig | GRPOConfig) -> dict[str, Any]:
     return {name: getattr(args, name) for name in _PASSED_ON}
 
 
-def check_arguments(args: Any, kind: type[SFTConfig | GRPOConfig]) -> None:
-    """Refuse a config that asks for anything which would be ignored."""
+def checked_arguments(args: Any, kind: type[_Arguments]) -> _Arguments:
+    """Return the given config, or else a default one. Refuse anything that would be ignored."""
+    args = args or kind(bf16=compute_dtype(schema.Engine()) == torch.bfloat16)
     if not isinstance(args, kind):
         raise UserError(f"args must be a trl.{kind.__name__}, not a {type(args).__name__}")
     if args.use_cpu and torch.cuda.is_available():
@@ -86,6 +90,7 @@ def check_arguments(args: Any, kind: type[SFTConfig | GRPOConfig]) -> None:
             f"args: forkwise's trainers cannot follow {', '.join(refused)}. Leave that out; the "
             "manual's page on the trainers lists what takes its place"
         )
+    return args
 
 
 def trainer_config(

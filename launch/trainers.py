@@ -5,12 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 from trl import GRPOConfig, SFTConfig
 
-from forkwise.configs.schema import Engine, GrpoStage, InferenceConfig
+from forkwise.configs.schema import GrpoStage, InferenceConfig
 from forkwise.data.template_arguments import set_template_arguments
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.errors import UserError
@@ -23,7 +22,7 @@ from forkwise.launch.trainer_inputs import (
 )
 from forkwise.launch.trainer_settings import (
     STAGE,
-    check_arguments,
+    checked_arguments,
     passed_on,
     step_count,
     trainer_config,
@@ -31,7 +30,6 @@ from forkwise.launch.trainer_settings import (
 )
 from forkwise.models.attention.interface import use_tree_attention
 from forkwise.models.context import check_prompts, usable_prompts
-from forkwise.models.precision import compute_dtype
 from forkwise.models.support import enable_trees
 from forkwise.rewards.own import own_reward
 from forkwise.rl.callbacks import EpochCallback
@@ -154,9 +152,7 @@ class SFTTrainer(_PublicTrainer, TreeSFTTrainer):
         callbacks: list[TrainerCallback] | None = None,
         settings: Sequence[str] = (),
     ) -> None:
-        check_arguments(
-            args := args or SFTConfig(bf16=compute_dtype(Engine()) == torch.bfloat16), SFTConfig
-        )
+        args = checked_arguments(args, SFTConfig)
         self._setup = setup = _Setup(model, args, eval_dataset, processing_class, settings)
         config, stage = setup.config, setup.config.stages[STAGE]
         unset = unset_threads(settings)
@@ -192,9 +188,7 @@ class GRPOTrainer(_PublicTrainer, TreeGRPOTrainer):
         callbacks: list[TrainerCallback] | None = None,
         settings: Sequence[str] = (),
     ) -> None:
-        check_arguments(
-            args := args or GRPOConfig(bf16=compute_dtype(Engine()) == torch.bfloat16), GRPOConfig
-        )
+        args = checked_arguments(args, GRPOConfig)
         given: Any = reward_funcs or []
         functions = [*given] if isinstance(given, list | tuple) else [given]
         self._setup = setup = _Setup(model, args, eval_dataset, processing_class, settings)

@@ -1,7 +1,6 @@
 """What happens around each step: its seed, its metrics, validation and checkpoints."""
 
 import math
-import shutil
 import time
 import warnings
 from contextlib import nullcontext
@@ -26,6 +25,7 @@ from forkwise.rl.checkpoint_tensors import load_masters, load_optimizer, save_ch
 from forkwise.rl.policy import Policy
 from forkwise.rl.spec import Checkpointing, Log
 from forkwise.rl.validation import Validation
+from forkwise.storage.files import copy_files
 
 
 class PolicyCallback(TrainerCallback):
@@ -120,9 +120,7 @@ class StageCallback(TrainerCallback):
                     spec.checkpointing.checkpoints, f"{changed[0]} is missing or has changed"
                 )
             spec.out.mkdir(parents=True, exist_ok=True)
-            for name in best.written():
-                (spec.out / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(best.path / name, spec.out / name)
+            copy_files(best.path, best.written(), spec.out)
 
     def _validate(self, step: int) -> dict[str, float]:
         """Score the validation problems if that is due, as it is after the last step."""

@@ -30,6 +30,12 @@ def copy_file(source: Path, target: Path) -> None:
     shutil.copyfile(source, target)
 
 
+def copy_files(source: Path, names: Iterable[str], target: Path) -> None:
+    for name in names:
+        (target / name).parent.mkdir(exist_ok=True)
+        copy_file(source / name, target / name)
+
+
 def flush(*paths: Path) -> None:
     """Sync files or folders to the disk, so that they survive a crash of the machine."""
     for path in paths:

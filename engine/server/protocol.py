@@ -10,7 +10,6 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from forkwise.data.problems import Turn
 from forkwise.data.response import Response, Row
-from forkwise.data.trace import Status
 from forkwise.engine.episode import Sampling
 from forkwise.engine.server.reply import Reply
 from forkwise.engine.server.service import Choice
@@ -163,7 +162,7 @@ def error_body(status: int, message: str) -> Row:
 
 
 def _finish_reason(response: Response) -> str:
-    return "length" if response.status in (Status.TRUNCATED, Status.CONTEXT_FULL) else "stop"
+    return "length" if response.status.is_cut_off() else "stop"
 
 
 def _metrics(response: Response) -> Row:

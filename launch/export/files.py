@@ -8,9 +8,9 @@ from forkwise.configs.schema import Config, Export
 from forkwise.console import console, quiet_libraries
 from forkwise.launch.export.check import check_reload
 from forkwise.launch.export.privacy import remove_private_values
-from forkwise.launch.run_folder.copies import copy_files
 from forkwise.models.metadata import read_metadata
 from forkwise.report.record import RunRecord
+from forkwise.storage.files import copy_files
 
 _log = logging.getLogger(__name__)
 

@@ -1,17 +1,11 @@
 """Copies of a run's models: those that share their weights' disk space, and those that do not."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from forkwise.launch.run_folder.folder import RunFolder
-from forkwise.storage.files import copy_file
-
-
-def copy_files(model: Path, names: Iterable[str], target: Path) -> None:
-    for name in names:
-        (target / name).parent.mkdir(exist_ok=True)
-        copy_file(model / name, target / name)
+from forkwise.storage.files import copy_files
 
 
 @contextmanager

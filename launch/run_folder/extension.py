@@ -9,7 +9,7 @@ from typing import Any
 from forkwise.configs.schema import Config
 from forkwise.console import console
 from forkwise.errors import UserError
-from forkwise.launch.run_folder.copies import copy_files, link_model, remove_model
+from forkwise.launch.run_folder.copies import link_model, remove_model
 from forkwise.launch.run_folder.folder import RunFolder, merge_name
 from forkwise.launch.run_folder.history import is_plain_merge, merge_inputs, starting_model
 from forkwise.launch.run_folder.segments import (
@@ -30,7 +30,7 @@ from forkwise.rl.checkpoint import (
     read_progress,
     write_bare_checkpoint,
 )
-from forkwise.storage.files import copy_file, versioned_json
+from forkwise.storage.files import copy_file, copy_files, versioned_json
 
 _ROW_KEYS = ("format_version", "stage", "step")
 

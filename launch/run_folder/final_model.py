@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from forkwise.launch.run_folder.copies import copy_files
 from forkwise.launch.run_folder.folder import RunFolder
+from forkwise.storage.files import copy_files
 
 
 def merged_models(folder: RunFolder) -> list[Path]:

@@ -11,7 +11,7 @@ from forkwise.console import console, progress_bar
 from forkwise.errors import UserError
 from forkwise.launch.inputs.gather import Inputs
 from forkwise.launch.run_folder import fingerprints as prints
-from forkwise.launch.run_folder.copies import copy_files, link_model
+from forkwise.launch.run_folder.copies import link_model
 from forkwise.launch.run_folder.folder import RunFolder, merge_name
 from forkwise.launch.run_folder.history import keeps_checkpoint, surplus_models
 from forkwise.launch.run_folder.integrity import is_half_reused, model_damage, reuse_marker
@@ -19,7 +19,7 @@ from forkwise.launch.run_folder.matching import Reuse
 from forkwise.launch.run_folder.segments import read_segments, write_summary
 from forkwise.models.metadata import METADATA_FILE, ModelMetadata, write_metadata
 from forkwise.rl.checkpoint import StageProgress, checkpoint_output, read_progress
-from forkwise.storage.files import copy_file
+from forkwise.storage.files import copy_file, copy_files
 from forkwise.storage.ownership import Output
 
 
