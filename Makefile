@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Two processes of one thread each are faster than one of two. ARGS="-n 0" runs a single one.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: quickstart search widths overflow smollm2 continual walkthrough tables test test-slow test-services gpu-check lint install
+.PHONY: quickstart search widths overflow smollm2 continual walkthrough tables test test-slow test-services gpu-check peer lint install
 
 # Settings go in ARGS: make quickstart ARGS="seed=1 run.dir=runs/seed1"
 quickstart: install
@@ -38,6 +38,11 @@ test-services: install
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) examples/reproduce/gpu_check.py $(ARGS)
 
+# Compiles llama.cpp for this processor, for `forkwise bench peer`. It takes many minutes.
+peer: install
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/pip install --constraint constraints.txt \
+		--no-cache-dir --force-reinstall --no-binary llama-cpp-python llama-cpp-python==0.3.38
+
 lint: install
 	$(BIN)/ruff check . .ci
 	$(BIN)/ruff format --check . .ci
@@ -46,7 +51,7 @@ lint: install
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt models/cpu/_kernels.c models/cpu/_linear.h
+$(VENV)/.installed: pyproject.toml constraints.txt $(wildcard models/cpu/csrc/*)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
 	touch $@

@@ -10,7 +10,7 @@ import numpy as np
 
 from forkwise.bench.replay import ForcedDecoder
 from forkwise.bench.subject import Subject
-from forkwise.bench.workload import PROMPT_TOKENS, RULES, decode, forked, trace
+from forkwise.bench.workload import RULES, decode, forked, trace
 from forkwise.configs.schema import MAX_WIDTH, Latency, Threads
 from forkwise.data.latency import latency
 from forkwise.data.trace import Thread
@@ -36,7 +36,9 @@ def calibrate(subject: Subject, threads: Threads) -> Calibration:
     rng = Random(0)
     rules = replace(RULES, context=threads.context, join=threads.join)
     decoder = ForcedDecoder(subject.ours(), subject.vocabulary, engine=subject.engine)
-    longest = min(PROMPT_TOKENS, decoder.context_length // 8)  # the most tokens in a question
+    longest = min(
+        subject.prompt_tokens, decoder.context_length // 8
+    )  # the most tokens in a question
 
     def run(text: str, workers: int | None = None) -> Thread:
         given = trace(subject, subject.text(rng.randint(1, longest), rng), text)

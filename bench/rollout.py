@@ -23,10 +23,10 @@ def measure(subject: Subject) -> Result:
             found |= zip(batch, rows, strict=True)
         return clock() - start, torch.cat([found[index] for index in sorted(found)])
 
-    return compare_times(subject, ours(subject), baseline)
+    return compare_times(subject, _ours(subject), baseline)
 
 
-def ours(subject: Subject) -> Side:
+def _ours(subject: Subject) -> Side:
     """Build forkwise's side of the comparison. As in training, only CUDA graphs outlive a batch."""
     traces = rollouts(subject)
     new = partial(ForcedDecoder, subject.ours(), subject.vocabulary, 1.0, subject.engine)

@@ -20,7 +20,7 @@ from forkwise.bench.stock import ForcedTokens
 from forkwise.bench.subject import Subject
 from forkwise.bench.timing import Result, clock, compare_times
 from forkwise.bench.train import gradient
-from forkwise.bench.workload import GROUP, PROMPT_TOKENS
+from forkwise.bench.workload import GROUP
 from forkwise.configs.schema import Config, GrpoStage, Reward, TaskConfig, Threads
 from forkwise.data.problems import Problem
 from forkwise.rl.distributed.zero import set_deepspeed_accelerator
@@ -46,7 +46,7 @@ class Parity:
 def measure(subject: Subject) -> Result:
     set_deepspeed_accelerator()
     rng, words = Random(0), subject.words(tags=False)
-    questions = [subject.text(PROMPT_TOKENS, rng) for _ in range(_PROMPTS)]
+    questions = [subject.text(subject.prompt_tokens, rng) for _ in range(_PROMPTS)]
     texts = [subject.text(rng.randint(_SHORTEST, _LONGEST), rng) for _ in range(_PROMPTS * GROUP)]
     rows = [(*words.encode(text), words.end) for text in texts]
     config = Config(

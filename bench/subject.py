@@ -20,11 +20,11 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from forkwise.bench.names import GOAL_SHAPE, GOALS
+from forkwise.bench.names import GOAL_SHAPE, GOALS, PROMPT_TOKENS
 from forkwise.configs.schema import Engine
 from forkwise.data.trace import Tag
 from forkwise.data.vocabulary import ModelVocabulary
-from forkwise.models.cpu import kernels
+from forkwise.models.cpu import library
 from forkwise.models.load import load_model
 from forkwise.models.precision import best_device, compute_dtype, move_to_device
 from forkwise.models.shapes import SHAPES
@@ -38,6 +38,7 @@ class Subject:
     name: str  # a shape, a folder or a Hub id
     engine: Engine
     repeats: int = 3
+    prompt_tokens: int = PROMPT_TOKENS
     progress: Callable[[int, int], None] = lambda done, total: None
 
     @property
@@ -47,12 +48,13 @@ class Subject:
     def describe(self) -> str:
         cuda = torch.cuda.is_available()
         device = torch.cuda.get_device_name() if cuda else f"{torch.get_num_threads()} CPU threads"
-        lacking = "" if cuda or kernels.native else ", without the C kernels"
+        lacking = "" if cuda or library.native else ", without the C kernels"
         return f"{self.name} in {str(self.dtype).removeprefix('torch.')} on {device}{lacking}"
 
     def goal(self, entry: str) -> float | None:
-        subject = self.name, self.dtype, best_device().type
-        return GOALS.get(entry) if subject == (GOAL_SHAPE, torch.float32, "cpu") else None
+        subject = self.name, self.dtype, best_device().type, self.prompt_tokens
+        usual = GOAL_SHAPE, torch.float32, "cpu", PROMPT_TOKENS
+        return GOALS.get(entry) if subject == usual else None
 
     @cached_property
     def weights(self) -> PreTrainedModel:

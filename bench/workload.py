@@ -13,7 +13,6 @@ from forkwise.data.trace import Fork, Ids, Status, Thread, Trace
 from forkwise.engine.scheduler import Scheduler
 from forkwise.errors import UserError
 
-PROMPT_TOKENS = 200
 GROUP = 8
 RULES = Threads(max_width=MAX_WIDTH, max_tokens=2**20)
 
@@ -50,7 +49,7 @@ def rollouts(subject: Subject) -> list[Trace]:
     """Make groups of traces. A third are sequential; others have 2 to 4 threads of 20-60 tokens."""
     rng, traces = Random(0), []
     for _ in range(_PROMPTS):
-        question = subject.text(PROMPT_TOKENS, rng)
+        question = subject.text(subject.prompt_tokens, rng)
         for _ in range(GROUP):
             threads = [rng.randint(20, 60) for _ in range(rng.choice(_WIDTHS))]
             lead = rng.randint(5, 20) if threads else rng.randint(40, 100)

@@ -1,7 +1,6 @@
 """The `bench` and `calibrate` commands, which time this machine."""
 
 import json
-import shutil
 from dataclasses import asdict, dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
@@ -10,7 +9,7 @@ from typing import Annotated
 import rich
 from typer import Argument, Exit, Option
 
-from forkwise.bench.names import ENTRIES, GOAL_SHAPE
+from forkwise.bench.names import ENTRIES, GOAL_SHAPE, INSTALL_PEER, PROMPT_TOKENS
 from forkwise.cli.options import Json, Overrides
 from forkwise.configs.load import override
 from forkwise.configs.schema import Engine, InferenceConfig, Threads
@@ -41,6 +40,9 @@ def bench(
     as_json: Json = False,
     model: Annotated[str, Option(help=_MODEL)] = GOAL_SHAPE,
     repeats: Annotated[int, Option(min=1, help="How many times to time each side.")] = 3,
+    prompt_tokens: Annotated[
+        int, Option(min=1, max=16384, help="The length of the prompts that threads follow.")
+    ] = PROMPT_TOKENS,
 ) -> None:
     """Time forkwise against its baselines."""
     engine = override(_BenchSettings(), [name for name in names or () if "=" in name]).engine
@@ -50,7 +52,7 @@ def bench(
     from forkwise.bench.timing import Mismatch
 
     quiet_libraries()
-    subject, results = Subject(model, engine, repeats), {}
+    subject, results = Subject(model, engine, repeats, prompt_tokens), {}
     console.print(subject.describe())
     try:
         for name in chosen:
@@ -96,11 +98,9 @@ def _choose_benchmarks(names: list[str]) -> list[str]:
     for name in names:
         if name not in ENTRIES:
             raise UserError(f"unknown benchmark '{name}'. {suggest(name, ENTRIES)}")
-    if "llama" in names and not shutil.which("llama-server"):
-        raise UserError("the benchmark 'llama' needs llama.cpp's llama-server on the PATH")
-    if "llama" in names and not find_spec("gguf"):
-        raise UserError("the benchmark 'llama' needs gguf, which the extra forkwise[gguf] installs")
-    return list(dict.fromkeys(names)) or [name for name in ENTRIES if name != "llama"]
+    if "peer" in names and not (find_spec("llama_cpp") and find_spec("gguf")):
+        raise UserError(f"the benchmark 'peer' needs llama.cpp, built for this CPU. {INSTALL_PEER}")
+    return list(dict.fromkeys(names)) or [name for name in ENTRIES if name != "peer"]
 
 
 def _check_model(model: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from forkwise.data.prefixes import split_prompts
 from forkwise.data.trace import Fork, Ids, Thread, Trace, length, total_tokens
 
 
@@ -24,8 +25,9 @@ _Origin = tuple[Seen, int] | None
 
 @dataclass
 class Layout:
-    """A packed row of traces. What they share, above all a group's prompt, is placed only once."""
+    """A packed row of traces. What they share, such as a system prompt, is placed only once."""
 
+    pieces: dict[Ids, list[Ids]]  # of every prompt that may be added, from `split_prompts`
     ids: list[int] = field(default_factory=list)
     # Keyed by their thread, their context and their tokens, and kept in the order of their slots.
     segments: dict[tuple[_Origin, Seen, Ids], Segment] = field(default_factory=dict)
@@ -34,7 +36,9 @@ class Layout:
     targets: list[int] = field(default_factory=list)
 
     def add(self, trace: Trace) -> None:
-        question = self._place(trace.prompt, None, ())
+        question: Seen = ()
+        for piece in self.pieces[trace.prompt]:
+            question = self._place(piece, None, question)
         self._place_thread(trace.root, None, question, question)
 
     def extent(self) -> int:
@@ -43,8 +47,12 @@ class Layout:
 
     def size_with(self, trace: Trace) -> int:
         """An upper bound on the slots after `add`, or on the logit rows, which are never shared."""
-        prompt = 0 if (None, (), trace.prompt) in self.segments else len(trace.prompt)
-        slots = len(self.ids) + prompt + length(trace.root)
+        placed: Seen = ()
+        for piece in self.pieces[trace.prompt]:
+            if (segment := self.segments.get((None, placed, piece))) is None:
+                break
+            placed += (segment,)
+        slots = len(self.ids) + len(trace.prompt) - _end(placed) + length(trace.root)
         return max(slots, len(self.targets) + total_tokens(trace.root))
 
     def _place(self, ids: Ids, origin: _Origin, context: Seen) -> Seen:
@@ -74,7 +82,7 @@ class Layout:
 
 
 def pack(*traces: Trace) -> Layout:
-    layout = Layout()
+    layout = Layout(split_prompts(trace.prompt for trace in traces))
     for trace in traces:
         layout.add(trace)
     return layout
@@ -83,12 +91,13 @@ def pack(*traces: Trace) -> Layout:
 def pack_within(traces: Sequence[Trace], budget: int) -> list[tuple[list[int], Layout]]:
     """Pack traces into rows of at most `budget` slots, each with the indices of its traces.
 
-    Traces of one prompt stay together as far as they fit. One that is over the budget goes alone.
+    Prompts that begin alike stay together as far as they fit. A trace over the budget goes alone.
     """
     rows: list[tuple[list[int], Layout]] = []
+    pieces = split_prompts(trace.prompt for trace in traces)
     for index, trace in sorted(enumerate(traces), key=lambda entry: entry[1].prompt):
         if not rows or rows[-1][1].size_with(trace) > budget:
-            rows.append(([], Layout()))
+            rows.append(([], Layout(pieces)))
         rows[-1][0].append(index)
         rows[-1][1].add(trace)
     return rows

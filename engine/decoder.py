@@ -41,7 +41,7 @@ class Decoder(Protocol):
     context_length: int
 
     def open(self, prefix: Ids) -> int:
-        """Create a context that holds `prefix`."""
+        """Create a context that holds `prefix`. It may share a beginning with other open ones."""
 
     def fork(self, context: int, keep: int | None = None) -> int:
         """Create a context as a copy of an idle one, or of its first `keep` tokens.

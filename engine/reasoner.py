@@ -7,6 +7,7 @@ from dataclasses import is_dataclass, replace
 from random import Random
 from typing import Any, Self
 
+import torch
 from transformers import PreTrainedModel
 
 from forkwise.configs.schema import InferenceConfig
@@ -21,6 +22,7 @@ from forkwise.engine.remote.decoder import RemoteDecoder
 from forkwise.engine.scheduler import Scheduler
 from forkwise.errors import UserError, suggest
 from forkwise.models.context import check_prompts, context_length
+from forkwise.models.cpu.transformer import runs_natively
 from forkwise.models.load import load_model, load_model_config, load_vocabulary
 from forkwise.models.metadata import read_metadata
 from forkwise.models.precision import best_device, compute_dtype, move_to_device
@@ -48,6 +50,7 @@ class Reasoner:
         self.weights: PreTrainedModel | None = None
         self.served_model: str | None = None  # its name on the server, if there is one
         self._rng = Random(seed)
+        self._reads_bfloat16 = False  # as it is stored, with no float32 copy
         self._load()
 
     def using(self, *settings: str, seed: int | None = None, **sections: Any) -> Self:
@@ -169,10 +172,9 @@ class Reasoner:
         return Scheduler(decoder, self.vocabulary, rules, workers=workers, mask_limits=True)
 
     def _load(self) -> None:
-        dtype = compute_dtype(self.inference.engine)
         if self.inference.server.url:
             self.weights, self.config = None, load_model_config(self.name)
-        elif self.weights is None or self.weights.dtype != dtype:
+        elif self.weights is None or self.weights.dtype != self._dtype():
             self.weights = self._load_weights()
             self.config = self.weights.config
         self.vocabulary = load_vocabulary(self.name, self.config, self.inference.template)
@@ -181,8 +183,16 @@ class Reasoner:
     def _load_weights(self) -> PreTrainedModel:
         weights = load_model(self.name, None)[0]  # memory-mapped until each is cast
         enable_trees(weights)
-        move_to_device(weights, compute_dtype(self.inference.engine), best_device())
+        halved = all(weight.dtype is torch.bfloat16 for weight in weights.parameters())
+        self._reads_bfloat16 = halved and best_device().type == "cpu" and runs_natively(weights)
+        move_to_device(weights, self._dtype(), best_device())
         return weights
+
+    def _dtype(self) -> torch.dtype:
+        """Choose how to hold the weights. The C library gets float32's results from bfloat16."""
+        if self._reads_bfloat16 and self.inference.engine.dtype == "auto":
+            return torch.bfloat16
+        return compute_dtype(self.inference.engine)
 
     def _take_decoder(self) -> Decoder:
         return self._idle_decoders.pop() if self._idle_decoders else self._new_decoder()

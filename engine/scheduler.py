@@ -13,6 +13,7 @@ from forkwise.data.trace import End, Fork, Ids, Span, Status, Tag, Thread, Trace
 from forkwise.data.vocabulary import Vocabulary
 from forkwise.engine.decoder import CacheFull, Decoder, Request
 from forkwise.engine.episode import Episode, Sampling, ThreadState, TokenBudget
+from forkwise.engine.prompts import OpenPrompts
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class Scheduler:
         self._mask_limits = mask_limits
         self._stops = vocabulary.ends | vocabulary.tags.keys()
         self._owners: dict[int, tuple[Episode, ThreadState]] = {}  # by context
-        self._prompts: dict[Ids, int] = {}  # contexts that later episodes will start from
+        self._prompts = OpenPrompts(decoder)
         self._numbers = count()
 
     def run(
@@ -62,7 +63,7 @@ class Scheduler:
     def steps(
         self, episodes: Iterable[Episode], at_once: int | None = None
     ) -> Iterator[list[Episode]]:
-        """Run episodes, yielding after each step those that it ended. Equal prompts share KV.
+        """Run episodes, yielding after each step those that it ended.
 
         At most `at_once` episodes are under way, and the next starts as soon as one has ended.
         """
@@ -77,17 +78,19 @@ class Scheduler:
             if live:
                 ended |= self.advance()
                 live -= ended
+            if not (queue or live):
+                self._prompts.close()
             yield sorted(ended, key=lambda episode: episode.number)
 
     def start(self, episode: Episode, *, keep_prompt: bool = False) -> None:
+        """Start an episode. Recent prompts stay open until `steps` ends, or until `cancel_all`."""
         prompt, root = episode.prompt, episode.root
         episode.start_time = time.perf_counter()
         if len(prompt) >= self._decoder.context_length:
             episode.status = Status.CONTEXT_FULL
             return
-        if prompt not in self._prompts:
-            self._prompts[prompt] = self._decoder.open(prompt)
-        self._attach(episode, root, self._decoder.fork(self._prompts[prompt]), len(prompt))
+        context = self._prompts.fork(prompt, needed_again=keep_prompt)
+        self._attach(episode, root, context, len(prompt))
         fixed = episode.sampling.fixed
         opening = tuple(self._vocabulary.ids[tag] for tag in (fixed.tag, Tag.TASK)) if fixed else ()
         for token in opening:  # they count as sampled, since the model would have had to
@@ -95,8 +98,6 @@ class Scheduler:
             root.clock += 1
         self._submit(episode, root, opening)
         self._check_budget(episode)
-        if not keep_prompt:
-            self._decoder.close(self._prompts.pop(prompt))
 
     def advance(self) -> set[Episode]:
         """Run one decoding step, and return the episodes that it ended."""
@@ -122,8 +123,7 @@ class Scheduler:
     def cancel_all(self) -> None:
         for episode in {episode for episode, _ in self._owners.values()}:
             self.cancel(episode)
-        while self._prompts:
-            self._decoder.close(self._prompts.popitem()[1])
+        self._prompts.close()
 
     def threads(self) -> int:
         """Count the threads that hold a decoder context."""

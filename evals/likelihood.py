@@ -1,6 +1,7 @@
 """Scoring how likely a local model finds given traces or text."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -13,7 +14,9 @@ from forkwise.data.trace import Fork, Span, Tag, Thread, Trace, total_tokens
 from forkwise.engine.reasoner import Reasoner
 from forkwise.models.context import context_length
 from forkwise.models.logprobs import collate
+from forkwise.models.precision import compute_dtype
 from forkwise.models.scores import Statistic, TokenScores, token_scores
+from forkwise.models.upcast import in_float32
 
 _SCORED_TOKENS = 1024  # the limit for one forward pass, and for one passage
 
@@ -77,7 +80,11 @@ def _loss(reasoner: Reasoner, traces: Sequence[Trace]) -> float:
 def _scored(
     reasoner: Reasoner, traces: Sequence[Trace], statistic: Statistic | None = None
 ) -> Iterator[TokenScores]:
-    assert reasoner.weights is not None
+    weights = reasoner.weights
+    assert weights is not None
+    widened = weights.dtype != compute_dtype(reasoner.inference.engine)
     for _, layout in pack_within(traces, _SCORED_TOKENS):
-        batch = collate(layout, reasoner.weights.device)
-        yield token_scores(reasoner.weights, batch, reasoner.vocabulary, statistic=statistic)
+        batch = collate(layout, weights.device)
+        with in_float32(weights) if widened else nullcontext():
+            scores = token_scores(weights, batch, reasoner.vocabulary, statistic=statistic)
+        yield scores

@@ -12,6 +12,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     for name, values in {
         "tiny": ("llama", 2, 64, 128, 4, 2, 16, 512, True),
         "smollm2-135m": ("llama", 30, 576, 1536, 9, 3, 64, 49152, True),
+        "qwen2.5-0.5b": ("qwen2", 24, 896, 4864, 14, 2, 64, 151936, True),
         "qwen3-1.7b": ("qwen3", 28, 2048, 6144, 16, 8, 128, 151936, True),
         "qwen3-8b": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, False),
         "qwen3-32b": ("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, False),

@@ -13,12 +13,15 @@ from forkwise.configs.schema import Engine
 from forkwise.data.trace import Ids, Span
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Request
-from forkwise.engine.local.filters import filtered_probs
+from forkwise.engine.local.filters import filtered_probs, inverse_cdf
 from forkwise.engine.local.kv_cache import Admission, Context, KVCache
 from forkwise.engine.local.model_runner import ModelRunner
+from forkwise.engine.local.native_runner import NativeRunner
+from forkwise.engine.local.prefix_cache import PrefixCache
 from forkwise.errors import UserError
 from forkwise.models.attention.tiles import TokenRange
 from forkwise.models.context import context_length
+from forkwise.models.cpu.transformer import runs_natively
 from forkwise.models.logprobs import policy
 
 # The KV cache starts small on a GPU, which commits memory on allocation, not on the first write.
@@ -59,7 +62,8 @@ class LocalDecoder:
         self._vocabulary = vocabulary
         self._temperature = temperature
         self._admission = Admission(self.cache)
-        self._runner = ModelRunner(model, self.cache)
+        self._prefixes = PrefixCache()
+        self._runner = (NativeRunner if runs_natively(model) else ModelRunner)(model, self.cache)
         if self.uses_graphs:
             from forkwise.engine.local.paged_runner import PagedRunner  # it needs Triton
 
@@ -69,10 +73,7 @@ class LocalDecoder:
         self._numbers = count()
 
     def open(self, prefix: Ids) -> int:
-        context = Context()
-        if prefix:
-            context.extend(prefix)
-        return self._add(context)
+        return self._add(self._prefixes.open(prefix, self._contexts.values()))
 
     def fork(self, context: int, keep: int | None = None) -> int:
         return self._add(self._contexts[context].fork(keep))
@@ -92,7 +93,8 @@ class LocalDecoder:
         return state.span() if state else Span((), sampled=True)
 
     def close(self, context: int) -> Span:
-        self._contexts.pop(context).close(self.cache)
+        self._prefixes.close(closed := self._contexts.pop(context))
+        closed.close(self.cache)
         span = self.peek(context)
         self._running.pop(context, None)
         if not self._contexts:
@@ -155,10 +157,8 @@ class LocalDecoder:
         greedy = [row for row, state in enumerate(batch) if not state.temperature]
         if len(greedy) == len(batch):
             return log_probs.max(1, keepdim=True).indices
-        # `multinomial` takes a random number for every token of the vocabulary; this takes one.
-        cdf = _probs(log_probs, batch).cumsum(1, dtype=torch.float64)
-        quantile = cdf.new_tensor([[1 - state.rng.random()] for state in batch])
-        chosen = torch.searchsorted(cdf, quantile * cdf[:, -1:]).clamp_(max=cdf.shape[1] - 1)
+        quantiles = [1 - state.rng.random() for state in batch]
+        chosen = inverse_cdf(_probs(log_probs, batch), quantiles)
         if greedy:
             chosen[greedy] = log_probs[greedy].max(1, keepdim=True).indices
         return chosen

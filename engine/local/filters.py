@@ -1,10 +1,41 @@
-"""Top-k and top-p sampling, with settings for each row, as transformers' logits warpers do it."""
+"""Drawing tokens, under each row's own top-k and top-p, as transformers' warpers apply them."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+_BLOCK = 128  # tokens
+_FEW_TOKENS = 4096  # for which one search is faster than two
+_LEAST_SHARE = 1e-12  # above 0, so that a token with no mass is never found
+
+
+def inverse_cdf(probs: Tensor, quantiles: Sequence[float]) -> Tensor:
+    """Find the token at each row's quantile, in (0, 1]: [rows, vocabulary] -> [rows, 1].
+
+    `multinomial` would take a random number for every token, and a cumulative sum over all of them
+    is slow as well. So this finds the block of tokens first, and then the token in it.
+    """
+    rows, size = probs.shape
+    share = torch.tensor(quantiles, dtype=torch.float64, device=probs.device)[:, None]
+    if size <= _FEW_TOKENS:
+        return _search(probs, share)[0]
+    padded = nn.functional.pad(probs, (0, -size % _BLOCK)) if size % _BLOCK else probs
+    blocks = padded.view(rows, -1, _BLOCK)
+    block, excess = _search(masses := blocks.sum(2), share)
+    share = 1 - excess.gather(1, block) / masses.gather(1, block)
+    inside = blocks.gather(1, block[:, :, None].expand(-1, -1, _BLOCK))[:, 0]
+    found = _search(inside, share.clamp_(_LEAST_SHARE, 1))[0]
+    return (block * _BLOCK + found).clamp_(max=size - 1)
+
+
+def _search(masses: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """Find the entry at a share of each row's mass, and by how much each running sum passes it."""
+    cdf = masses.cumsum(1, dtype=torch.float64)
+    target = share * cdf[:, -1:]
+    index = torch.searchsorted(cdf, target).clamp_(max=masses.shape[1] - 1)  # past it with NaN
+    return index, cdf.sub_(target)
 
 
 def filtered_probs(log_probs: Tensor, top_k: Sequence[int], top_p: Sequence[float]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from array import array
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -67,18 +68,25 @@ class KVCache:
 
     def writer(self, slots: Tensor) -> Callable[[Tensor], Tensor]:
         """Return the function by which each layer of one forward pass in turn fills `slots`."""
-        layer_indices, rows = count(), self.allocated()
+        layer_indices = count()
+        return lambda new: self._layer(next(layer_indices), new).index_copy_(0, slots, new)
 
-        def write(new: Tensor) -> Tensor:
-            index = next(layer_indices)
-            if index == len(self._layers):
-                # Left unwritten, so that on a CPU a slot takes memory only once it is used.
-                self._layers.append(new.new_empty(rows, *new.shape[1:]))
-            elif more := rows - len(layer := self._layers[index]):
-                self._layers[index] = torch.cat([layer, new.new_empty(more, *new.shape[1:])])
-            return self._layers[index].index_copy_(0, slots, new)
+    def float32_layers(self, count: int, heads: int, width: int) -> list[Tensor]:
+        """Return the tensors of all layers on a CPU, for a forward pass that fills them itself."""
+        if not self._layers:  # stored head by head, so that attention reads memory in order
+            shape = heads, self.allocated(), width
+            by_head = (torch.empty(shape, dtype=torch.float32) for _ in range(count))
+            self._layers = [layer.transpose(0, 1) for layer in by_head]
+        return [self._layer(index, layer) for index, layer in enumerate(self._layers)]
 
-        return write
+    def _layer(self, index: int, like: Tensor) -> Tensor:
+        rows = self.allocated()
+        if index == len(self._layers):
+            # Left unwritten, so that on a CPU a slot takes memory only once it is used.
+            self._layers.append(like.new_empty(rows, *like.shape[1:]))
+        elif more := rows - (layer := self._layers[index]).shape[0]:
+            self._layers[index] = torch.cat([layer, like.new_empty(more, *like.shape[1:])])
+        return self._layers[index]
 
 
 @dataclass(eq=False, slots=True)
@@ -160,7 +168,7 @@ class Admission:
             needed = sum(unread.values())
             threads += len(by_episode[episode])
             if served and episode not in before:
-                if needed + threads * _HEADROOM > cache.room():
+                if not self._evict(needed + threads * _HEADROOM, max(by_episode), contexts):
                     break
             elif needed > cache.room() and not self._evict(needed, episode, contexts):
                 if served:
@@ -179,11 +187,20 @@ class Admission:
         return served, to_read
 
     def _evict(self, needed: int, episode: int, contexts: Collection[Context]) -> bool:
-        """Evict the latest episodes until `needed` slots are free. Return whether they are."""
-        priorities = {c: float("inf") if c.episode is None else c.episode for c in contexts}
-        kept = {segment for c in contexts if priorities[c] <= episode for segment in c.segments}
-        for context in sorted(priorities, key=priorities.__getitem__)[::-1]:
-            for segment in reversed(context.segments):
-                if segment not in kept and needed > self._cache.room():
-                    segment.drop(self._cache)
+        """Evict what only episodes after `episode` hold, until `needed` slots are free.
+
+        Return whether they are. Prompts that no episode uses go first, then the latest episodes.
+        Of each, the end goes before the beginning, which other prompts may share.
+        """
+        if needed <= self._cache.room():
+            return True
+        earliest: dict[CachedSegment, float] = {}
+        for context in contexts:
+            holder = math.inf if context.episode is None else context.episode
+            for segment in context.segments:
+                earliest[segment] = min(earliest.get(segment, holder), holder)
+        later = [segment for segment, holder in earliest.items() if holder > episode]
+        for segment in sorted(later, key=lambda s: (earliest[s], s.position), reverse=True):
+            if needed > self._cache.room():
+                segment.drop(self._cache)
         return needed <= self._cache.room()

@@ -14,15 +14,16 @@ from forkwise.models.attention import tiles
 from forkwise.models.attention.interface import Attention, tree_logits
 from forkwise.models.attention.sdpa import build_tiled
 from forkwise.models.attention.tiles import TokenRange, positions
-from forkwise.models.cpu import kernels
+from forkwise.models.cpu import kernels, library
 
-_MAX_FORWARD_TOKENS = 2048  # it bounds the activations of long prompts
 # Tokens in a tile. Threads share few keys with each other, and the tokens of a prompt nearly all.
 _THREADS_HEIGHT, _PROMPT_HEIGHT = 16, 128
 
 
 class ModelRunner:
-    """Runs the model with the C kernel or SDPA, on any device."""
+    """Runs any model through transformers, on any device."""
+
+    max_forward_tokens = 2048  # it bounds the activations of long prompts
 
     def __init__(self, model: PreTrainedModel, cache: KVCache) -> None:
         self._model = model
@@ -45,7 +46,7 @@ class ModelRunner:
         """
         rows: dict[CachedSegment, int] = {}
         asked, found = set(wanted), []
-        for ranges in tiles.chunks(list(unread.values()), _MAX_FORWARD_TOKENS):
+        for ranges in tiles.chunks(list(unread.values()), self.max_forward_tokens):
             ends, offset = [], 0
             for segment, start, stop in cast(list[tuple[CachedSegment, int, int]], ranges):
                 offset += stop - start
@@ -67,7 +68,7 @@ class ModelRunner:
         wanted = torch.tensor(ends or [0], device=self._device)
         write_kv = self._cache.writer(slots)
         attention: Attention
-        if decoding and kernels.native and self._device.type == "cpu":
+        if decoding and library.native and self._device.type == "cpu":
             attention = kernels.InPlaceAttention(ranges, height, write_kv)
         else:
             attention = build_tiled(ranges, height, self._device, write_kv)

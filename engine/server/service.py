@@ -9,7 +9,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
 
 from forkwise.data.problems import Turn
 from forkwise.data.response import Response, build_response
@@ -104,6 +103,8 @@ class Service:
             with self._changed:
                 self._changed.wait_for(lambda: self._requests or self._stopping)
             if self._stopping:
+                if not self._broken:
+                    self._scheduler.cancel_all()
                 return
             try:
                 self._admit()
@@ -134,11 +135,9 @@ class Service:
         answers = (self._active | self._waiting).values()
         for request in {answer.request for answer in answers if answer.request.cancelled}:
             self._abort(request, None)
-        starting = list(self._waiting)[: self._batch_size - len(self._active)]
-        for episode, following in zip_longest(starting, starting[1:]):
+        for episode in list(self._waiting)[: self._batch_size - len(self._active)]:
             self._active[episode] = self._waiting.pop(episode)
-            shared = following is not None and following.prompt is episode.prompt
-            self._scheduler.start(episode, keep_prompt=shared)
+            self._scheduler.start(episode)
 
     def _prompt(self, turns: Sequence[Turn]) -> Ids:
         vocabulary, limit = self._reasoner.vocabulary, context_length(self._reasoner.config)

@@ -32,7 +32,7 @@ class TreeMask:
         numbers = {segment: number for number, segment in enumerate(layout.segments.values())}
         segments, rows, positions = np.zeros((3, length), dtype=np.int32)
         lowest = np.full(length, length, dtype=np.int32)  # the first slot that a token sees
-        # A segment's row of the table runs from its prompt to itself: other prompts take no room.
+        # A segment's row of the table runs from the first segment that it sees to itself.
         true_cells: list[int] = []
         cells = 0
         overlaps = np.zeros((len(numbers), length // BLOCK), dtype=np.uint8)  # in tokens

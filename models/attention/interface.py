@@ -64,14 +64,14 @@ def _attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     attention: Attention = attention_mask.tree_attention
-    window = others["sliding_window"] if "sliding_window" in others else _window(module)
+    window = others["sliding_window"] if "sliding_window" in others else sliding_window(module)
     if query.dtype != value.dtype:  # under autocast, RoPE leaves queries and keys in float32
         query, key = query.to(value.dtype), key.to(value.dtype)
     return attention.attend(query, key, value, Variant(scaling, window, softcap, s_aux)), None
 
 
-def _window(module: Any) -> int | None:
-    """Find the sliding window of a layer that leaves it to transformers' mask."""
+def sliding_window(module: Any) -> int | None:
+    """Find the sliding window that transformers' mask gives an attention layer."""
     config = getattr(module, "config", None)
     if not hasattr(type(config), "sliding_window"):
         return None

@@ -1,1 +1,1 @@
-"""Faster matrix products, attention and memory allocation on CPUs."""
+"""Faster decoding, matrix products and memory allocation on CPUs."""

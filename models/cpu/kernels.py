@@ -1,42 +1,80 @@
-"""Decoding with the C kernels of `_kernels.c`. Whatever they do not take is left to PyTorch.
-
-They are built at installation where there is a compiler with OpenMP, and need x86-64 with AVX2.
-"""
+"""The C kernels for one layer's product and attention, which serve any architecture in decoding."""
 
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
-from importlib import import_module
-from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from forkwise.models.attention.sdpa import KVWriter, TiledAttention, Variant, build_tiled, concat_kv
 from forkwise.models.attention.tiles import TokenRange
+from forkwise.models.cpu import library
 
-_NAME = "forkwise.models.cpu._kernels"
-_LANES = 8
-_CAPABILITY = torch.backends.cpu.get_cpu_capability()
-AVX512 = _CAPABILITY == "AVX512"
+PANEL_ROWS = 32  # the kernels pad the rows of a product to a multiple of this, or of a divisor
+MAX_HEAD_DIM = 256
 
-native = import_module(_NAME) if _CAPABILITY in ("AVX2", "AVX512") and find_spec(_NAME) else None
+
+def address(values: "array[int]") -> int:
+    return values.buffer_info()[0]
+
+
+def matrix(weight: Tensor, bias: Tensor | None = None) -> library.Matrix:
+    """Describe a contiguous weight in float32 or bfloat16, and its bias in float32."""
+    pointers = weight.data_ptr(), None if bias is None else bias.data_ptr()
+    return library.Matrix(*pointers, *weight.shape, weight.dtype is torch.bfloat16)
 
 
 def supports_linear(x: Tensor, weight: Tensor) -> bool:
-    """Say whether `linear` can multiply these two contiguous float32 CPU tensors."""
-    return native is not None and x.shape[-1] == weight.shape[1] and not x.shape[-1] % _LANES
+    """Say whether `linear` can multiply these two contiguous CPU tensors."""
+    inner = weight.shape[1]
+    return bool(library.native and x.shape[-1] == inner and library.native.instruction_set(inner))
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    assert native
+    """Multiply x, in float32, by the transpose of a weight."""
+    assert library.native
     outer, inner = weight.shape
-    y = x.new_empty(*x.shape[:-1], outer)
-    if rows := x.numel() // inner:
-        addresses = x.data_ptr(), weight.data_ptr(), y.data_ptr()
-        wide = AVX512 and inner % (2 * _LANES) == 0
-        native.linear(*addresses, rows, inner, outer, torch.get_num_threads(), wide)
+    rows = x.numel() // inner
+    y, packed = x.new_empty(*x.shape[:-1], outer), x.new_empty(rows + PANEL_ROWS, inner)
+    if rows:
+        call = library.LinearCall(
+            matrix=matrix(weight),
+            x=x.data_ptr(),
+            y=y.data_ptr(),
+            packed=packed.data_ptr(),
+            rows=rows,
+        )
+        function = f"linear_{library.native.instruction_set(inner)}"
+        library.native.run(function, call, rows * weight.numel())
     return y
+
+
+class TokenTable:
+    """The tokens of a forward pass, and the spans of KV slots that each attends to.
+
+    It points into the segments' arrays of slots, which must not change while it is used.
+    """
+
+    def __init__(self, ranges: Sequence[TokenRange]) -> None:
+        tokens: list[int] = []
+        spans: list[int] = []
+        for segment, start, stop in ranges:
+            first = len(spans) // 3
+            seen: Any
+            for seen in (*segment.sees, segment):
+                spans += *seen.slots.buffer_info(), seen.position
+            for index in range(start, stop):
+                tokens += segment.position + index, segment.slots[index], first, len(spans) // 3
+        self._tokens, self._spans = array("q", tokens), array("q", spans)
+        self.count = len(tokens) // 4
+        self.keys = sum(spans[1::3])  # that the last tokens of the ranges see
+
+    def batch(self, cache: Tensor) -> library.Batch:
+        """Describe the tokens to the kernels, for layers whose KV cache is laid out as this is."""
+        tables = address(self._tokens), address(self._spans)
+        return library.Batch(*tables, self.count, *cache.stride()[:2])
 
 
 class InPlaceAttention:
@@ -46,36 +84,31 @@ class InPlaceAttention:
         self._ranges = ranges
         self._height = height  # of the tiles, for a layer that the kernel does not take
         self._cache = cache
-        self._slots, self._spans = array("q"), array("q")
-        for segment, start, stop in ranges:
-            first = len(self._slots)
-            for seen in segment.sees:
-                self._slots.extend(seen.slots)
-            before = len(self._slots) - first
-            self._slots.extend(segment.slots)
-            for own in range(start + 1, stop + 1):
-                self._spans.extend((first, before + own))
-        self._max_keys = max(self._spans[1::2])
+        self._table = TokenTable(ranges)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
-        assert native
+        assert library.native
         _, heads, tokens, head_dim = query.shape
-        kv_heads = key.shape[1]
-        plain = variant.window is None and variant.softcap is None and variant.sinks is None
-        shaped = key.shape == value.shape == (1, kv_heads, len(self._spans) // 2, head_dim)
-        fits = shaped and not (head_dim % _LANES or heads % kv_heads or tokens != key.shape[2])
-        if not (plain and fits and query.dtype is torch.float32):
+        kv_heads, table = key.shape[1], self._table
+        plain = variant.softcap is None and variant.sinks is None and query.dtype is torch.float32
+        shaped = key.shape == value.shape == (1, kv_heads, tokens, head_dim)
+        fits = tokens == table.count and head_dim <= MAX_HEAD_DIM and not heads % kv_heads
+        instruction_set = library.native.instruction_set(head_dim)
+        if not (plain and shaped and fits and instruction_set):
             return self._tiled.attend(query, key, value, variant)
         kv = self._cache(concat_kv(key, value))
         query = query.transpose(1, 2).contiguous()
         output = torch.empty_like(query)
-        native.attend(
-            *(query.data_ptr(), kv.data_ptr()),
-            *(self._slots.buffer_info()[0], self._spans.buffer_info()[0], output.data_ptr()),
-            *(tokens, heads, kv_heads, head_dim, self._max_keys),
-            head_dim**-0.5 if variant.scale is None else variant.scale,
-            torch.get_num_threads(),
+        scale = head_dim**-0.5 if variant.scale is None else variant.scale
+        call = library.AttendCall(
+            batch=table.batch(kv),
+            attention=library.Attention(heads, kv_heads, head_dim, variant.window or 0, scale),
+            query=query.data_ptr(),
+            cache=kv.data_ptr(),
+            output=output.data_ptr(),
         )
+        work = 2 * table.keys * heads * head_dim
+        library.native.run(f"attend_{instruction_set}", call, work)
         return output
 
     @cached_property

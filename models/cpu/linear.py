@@ -7,8 +7,10 @@ from torch import Tensor, nn
 
 from forkwise.models.cpu import kernels
 
+AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
 # With more rows, repacking the weights pays, and the libraries are as fast as the C kernel.
-_MAX_KERNEL_ROWS = 64 if kernels.AVX512 else 128
+_MAX_KERNEL_ROWS = 64 if AVX512 else 128
 # oneDNN compiles a kernel for each shape, which a smaller matrix never earns back.
 _MIN_ONEDNN_WEIGHTS = 2**16
 
@@ -31,7 +33,7 @@ def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     few = x.numel() <= _MAX_KERNEL_ROWS * weight.shape[1]
     if few and torch.is_inference_mode_enabled() and kernels.supports_linear(x, weight):
         y = kernels.linear(x, weight)
-    elif not few and kernels.AVX512 and weight.numel() >= _MIN_ONEDNN_WEIGHTS:
+    elif not few and AVX512 and weight.numel() >= _MIN_ONEDNN_WEIGHTS:
         y = _OneDnn.apply(x.flatten(0, -2), weight)  # type: ignore[no-untyped-call]
         y = y.unflatten(0, x.shape[:-1])
     else:

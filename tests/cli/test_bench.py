@@ -7,7 +7,7 @@ from forkwise.bench.names import ENTRIES
 from forkwise.configs.load import load_config
 from forkwise.engine.local import model_runner as reader
 from forkwise.models import logprobs as scoring
-from tests.commands import needs_llama
+from forkwise.models.cpu import library
 
 TINY = ("--model", "tiny", "--repeats", 1)
 
@@ -18,7 +18,7 @@ def test_every_entry_agrees_with_its_baseline_and_a_ratio_favours_the_better_sid
 ):
     monkeypatch.setattr(memory, "LENGTHS", (200, 800))
     (results,) = forkwise("bench", "--json", *TINY).rows()
-    assert list(results) == [name for name in ENTRIES if name != "llama"]
+    assert list(results) == [name for name in ENTRIES if name != "peer"]
     for name, result in results.items():
         share = result["ours"] / result["baseline"]
         more_is_better = name in ("threads", "answer")
@@ -32,6 +32,7 @@ def test_an_engine_with_wrong_positions_gets_no_figure(forkwise, monkeypatch, na
     right = scoring.positions
     for module in (reader, scoring):  # late ones, or the check on loading would refuse the model
         monkeypatch.setattr(module, "positions", lambda runs: [min(p, 20) for p in right(runs)])
+    monkeypatch.setattr(library, "native", None)  # or a decoder would not use these positions
     result = forkwise("bench", name, *TINY)
     assert (result.code, result.out) == (1, "")
     assert f"error: {name}: forkwise and its baseline differ" in result.err
@@ -53,21 +54,6 @@ def test_a_ratio_is_shown_against_its_goal(forkwise, monkeypatch, goal, verdict)
     monkeypatch.setattr(subject, "GOAL_SHAPE", "tiny")
     monkeypatch.setitem(subject.GOALS, "merge", goal)
     assert verdict in forkwise("bench", "merge", "engine.dtype=float32", *TINY).out
-
-
-@pytest.mark.slow
-@needs_llama
-def test_llama_cpp_computes_the_same_from_the_converted_weights(forkwise):
-    (results,) = forkwise("bench", "llama", "--json", *TINY).rows()
-    assert list(results) == ["llama"]
-
-
-@needs_llama
-def test_a_server_that_cannot_start_is_quoted(forkwise, monkeypatch):
-    monkeypatch.setattr("gguf.GGUFWriter.add_block_count", lambda *_: None)
-    result = forkwise("bench", "llama", *TINY)
-    assert result.code == 2
-    assert "llama-server did not start" in result.err
 
 
 def test_calibration_prints_settings_that_a_recipe_takes(forkwise, smoke):

@@ -12,11 +12,11 @@ from transformers import PreTrainedTokenizerFast
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN
 
 from forkwise import UserError
-from forkwise.bench.llama_server import serving
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.models.gguf import check_gguf, write_gguf
 from forkwise.models.init import add_tag_tokens
 from tests.commands import needs_llama
+from tests.llama_server import serving
 from tests.support import plain_model
 
 LLAMA3 = QWEN.replace(r"\p{N}|", r"\p{N}{1,3}|")

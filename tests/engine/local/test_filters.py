@@ -9,7 +9,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from forkwise.engine.decoder import Request
 from forkwise.engine.local import filters
 from forkwise.engine.local.decoder import LocalDecoder
-from forkwise.engine.local.filters import filtered_probs
+from forkwise.engine.local.filters import filtered_probs, inverse_cdf
 from tests.support import model_pair, vocabulary
 
 WORDS = vocabulary()
@@ -95,3 +95,26 @@ def test_a_requests_filters_change_no_other_requests_samples():
     together = first_tokens(settings, 20).tolist()
     assert together == [first_tokens([fields], 20)[0].tolist() for fields in settings]
     assert len(set(map(tuple, together))) == len(settings)
+
+
+@pytest.mark.parametrize("size", [5, 4096, 4224, 5001])
+@pytest.mark.parametrize("kept", [0.002, 1.0])
+def test_a_quantile_finds_the_token_of_a_plain_search_and_never_one_without_mass(size, kept):
+    torch.manual_seed(0)
+    probs = torch.rand(size) * (torch.rand(size) < kept)
+    probs[2] = 0.5
+    cdf, possible = probs.double().cumsum(0), probs.nonzero()[:, 0]
+    tokens = possible[torch.randperm(len(possible))[:50]]
+    tokens = tokens[probs[tokens] > 0.01]
+
+    def found(quantiles):
+        return inverse_cdf(probs.expand(len(quantiles), -1).contiguous(), quantiles)[:, 0].tolist()
+
+    for share in (0.01, 0.99):
+        assert found(((cdf - share * probs) / cdf[-1])[tokens].tolist()) == tokens.tolist()
+    assert found([1e-16, 1.0]) == possible[[0, -1]].tolist()
+    assert probs[found((cdf / cdf[-1])[tokens].tolist())].all()
+
+
+def test_probabilities_that_are_not_numbers_give_a_token_of_the_vocabulary():
+    assert 0 <= inverse_cdf(torch.full((1, 5001), torch.nan), [0.5]) < 5001

@@ -17,7 +17,7 @@ from forkwise.engine.local import decoder as decoder_module
 from forkwise.engine.local.cuda_graphs import CudaGraphs
 from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.engine.scheduler import Scheduler
-from forkwise.models.cpu import kernels
+from forkwise.models.cpu import library
 from forkwise.rl.distributed.gather import InferenceModel
 from forkwise.rl.distributed.world import World
 from forkwise.rl.engines.local import LocalRollouts
@@ -91,7 +91,7 @@ def recorded(as_on_gpu, monkeypatch):
     monkeypatch.setattr(CudaGraphs, "_capture", capture)
     opaque = torch.library.custom_op("forkwise_tests::attend", paged._attend, mutates_args=())
     monkeypatch.setattr(paged, "_attend", opaque)
-    monkeypatch.setattr(kernels, "native", None)
+    monkeypatch.setattr(library, "native", None)
     return graphs
 
 
@@ -116,7 +116,7 @@ def sample(decoder, prompts, tokens):
 
 
 def test_samples_are_the_cpu_paths_through_chunked_prefills_and_evictions(as_on_gpu, monkeypatch):
-    monkeypatch.setattr("forkwise.engine.local.model_runner._MAX_FORWARD_TOKENS", 7)
+    monkeypatch.setattr(paged_runner.PagedRunner, "max_forward_tokens", 7)
     monkeypatch.setattr("forkwise.engine.local.kv_cache._HEADROOM", 0)
     monkeypatch.setattr(paged_runner, "_MAX_GRAPH_TOKENS", 4)
     monkeypatch.setattr(paged_runner, "_PREFILL_MULTIPLE", 4)
@@ -124,6 +124,15 @@ def test_samples_are_the_cpu_paths_through_chunked_prefills_and_evictions(as_on_
     expected = sample(roomy := LocalDecoder(model, WORDS, 1.0, TILES), prompts, 6)
     small = Engine(cache_tokens=roomy.cache.peak - 4)
     assert_same(sample(LocalDecoder(model, WORDS, 1.0, small), prompts, 6), expected)
+
+
+def test_a_prompt_starts_from_the_slots_of_an_earlier_one(as_on_gpu):
+    model, prompts = small_model(), [WORDS.prompt("b" * 9 + end) for end in ("cc", "e")]
+    rules, decoders = (
+        Threads(max_tokens=2),
+        [LocalDecoder(model, WORDS, 1.0, e) for e in (None, TILES)],
+    )
+    assert_same(*(Scheduler(d, WORDS, rules, mask_limits=True).run(prompts, 1) for d in decoders))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -128,7 +128,8 @@ def test_a_client_that_leaves_frees_its_threads_and_their_keys(smoke, rows, step
             until(lambda: service.load()["threads"] == 1 + row["widths"][0])
         until(lambda: service.load() == {"active": 0, "waiting": 0, "threads": 0})
         cache = service._scheduler._decoder.cache
-        assert cache.room() == cache.capacity
+        prompt = service._reasoner.vocabulary.prompt(row["question"])
+        assert cache.capacity - cache.room() == len(prompt)  # which is kept for later requests
         steps.release(10**6)
         assert ask(client, row["question"]).choices[0].message.content == row["text"]
 

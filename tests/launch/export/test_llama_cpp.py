@@ -9,7 +9,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from forkwise import Reasoner, UserError
-from forkwise.bench.llama_server import serving
 from forkwise.data.loaders.passages import read_passages
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.models.gguf import check_gguf, write_gguf
@@ -17,6 +16,7 @@ from forkwise.models.init import add_tag_tokens
 from tests.commands import needs_llama, read_rows
 from tests.engine.local.test_filters import warped
 from tests.engine.server import test_serve
+from tests.llama_server import serving
 from tests.support import GROUPED, plain_model, vocabulary
 
 EXACT = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--threads", 1)

@@ -14,8 +14,6 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import torch
 
-from forkwise.errors import UserError
-
 _HOST = "127.0.0.1"
 _SECONDS = 600  # to start, or to answer
 
@@ -58,7 +56,7 @@ def serving(weights: Path, *flags: object) -> Iterator[LlamaServer]:
                 time.sleep(0.1)
             else:
                 log.seek(0)
-                raise UserError(f"llama-server did not start:\n{''.join(log.readlines()[-5:])}")
+                raise RuntimeError(f"llama-server did not start:\n{''.join(log.readlines()[-5:])}")
             yield LlamaServer(f"http://{_HOST}:{port}/v1", key, complete)
         finally:
             server.kill()

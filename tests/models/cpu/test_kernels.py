@@ -12,39 +12,34 @@ from forkwise.configs.schema import Threads
 from forkwise.data.packing import Segment
 from forkwise.models.attention.sdpa import Variant
 from forkwise.models.attention.tiles import TokenRange
-from forkwise.models.cpu import kernels
+from forkwise.models.cpu import kernels, library, linear
 from forkwise.models.cpu.linear import use_fast_linear
 from tests.engine.trees import MODES, assert_invariant, decode, nest
 from tests.support import FAMILIES, model_pair
 
-built = pytest.mark.skipif(kernels.native is None, reason="the kernels are not built")
+built = pytest.mark.skipif(library.native is None, reason="the kernels are not built")
 
 
-@pytest.fixture(autouse=True, scope="module")
-def two_threads():
-    """The kernels share their work among threads, and the test run gives each process one."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
-@built
 @given(
-    rows=st.integers(0, 70),
-    inner=st.sampled_from([8, 12, 16, 24, 96, 576]),
-    outer=st.integers(1, 50),
-    bias=st.booleans(),
-    strided=st.booleans(),
-    wide=st.booleans(),
+    rows=st.integers(0, 70) | st.sampled_from([97, 200]),
+    inner=st.sampled_from([16, 48, 96, 576, 656, 1296]),
+    outer=st.integers(1, 80),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
 )
-def test_a_product_of_any_shape(rows, inner, outer, bias, strided, wide):
+def test_a_product_of_any_shape(each_library, rows, inner, outer, dtype):
     torch.manual_seed(0)
-    layer, x = nn.Linear(inner, outer, bias), torch.randn(1, rows, inner * 2)[..., :inner]
+    x, weight = torch.randn(rows, inner), (torch.randn(outer, inner) * inner**-0.5).to(dtype)
+    expected = x.double() @ weight.double().T
+    torch.testing.assert_close(kernels.linear(x, weight), expected.float(), atol=1e-5, rtol=0)
+
+
+@given(inner=st.sampled_from([8, 12, 16, 24]), bias=st.booleans(), strided=st.booleans())
+def test_a_layer_leaves_to_pytorch_what_the_kernel_does_not_take(inner, bias, strided):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(inner, 7, bias), torch.randn(1, 5, inner * 2)[..., :inner]
     expected = x.double() @ layer.weight.double().T + (layer.bias if bias else 0)
     use_fast_linear(layer)
-    with torch.inference_mode(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels, "AVX512", kernels.AVX512 and wide)
+    with torch.inference_mode():
         actual = layer(x if strided else x.contiguous())
     torch.testing.assert_close(actual, expected.float(), atol=1e-5, rtol=0)
 
@@ -52,7 +47,7 @@ def test_a_product_of_any_shape(rows, inner, outer, bias, strided, wide):
 @pytest.mark.parametrize(("inner", "outer"), [(256, 256), (100, 701), (701, 100)])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_large_product_and_its_gradients(inner, outer, frozen, monkeypatch):
-    monkeypatch.setattr(kernels, "AVX512", True)
+    monkeypatch.setattr(linear, "AVX512", True)
     torch.manual_seed(0)
     layer, x = nn.Linear(inner, outer), torch.randn(2, 77, inner, requires_grad=True)
     layer.weight.requires_grad_(not frozen)
@@ -66,11 +61,10 @@ def test_a_large_product_and_its_gradients(inner, outer, frozen, monkeypatch):
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-5)
 
 
-@built
-@pytest.mark.parametrize("size", [8, 24, 40, 64, 128])
+@pytest.mark.parametrize("size", [8, 24, 48, 80, 256])
 @pytest.mark.parametrize("seen", [0, 1, 6, 301])
 @pytest.mark.parametrize("scale", [0.1, 30.0])
-def test_attention_reads_scattered_slots_and_no_others(size, seen, scale):
+def test_attention_reads_scattered_slots_and_no_others(each_library, size, seen, scale):
     torch.manual_seed(0)
     query, key, value = (torch.randn(1, heads, seen + 3, size) for heads in (6, 2, 2))
     slots = torch.randperm(400)[: seen + 3]
@@ -91,24 +85,17 @@ def test_attention_reads_scattered_slots_and_no_others(size, seen, scale):
 
 
 @built
-def test_decoding_goes_through_both_kernels(monkeypatch):
-    used, native = set(), kernels.native
-
-    class Spy:
-        def __getattr__(self, name):
-            used.add(name)
-            return getattr(native, name)
-
-    model = model_pair("llama")[1]
-    monkeypatch.setattr(kernels, "native", Spy())
+def test_another_architecture_decodes_through_both_kernels(monkeypatch):
+    model, used, run = model_pair("stablelm")[1], set(), library.native.run
+    monkeypatch.setattr(library.native, "run", lambda name, *a: used.add(name) or run(name, *a))
     decode(model, [("q", nest(("spawn",)))], Threads())
-    assert used == {"linear", "attend"}
+    assert {name.partition("_")[0] for name in used} == {"linear", "attend"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_invariant_holds_without_them(family, monkeypatch):
     model = model_pair(family)[1]
-    monkeypatch.setattr(kernels, "native", None)
+    monkeypatch.setattr(library, "native", None)
     for context, join in MODES[::5]:
         rules = Threads(context=context, join=join)
         episodes = [("q", nest(("race", "spawn"))), ("add", nest(("spawn", "race")))] * 2

@@ -1,0 +1,37 @@
+"""What prompts begin with in common, such as a chat template's head and a system prompt."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+from forkwise.data.trace import Ids
+
+# Fewer tokens are not worth a segment of their own, and prompts share a few by chance.
+MIN_SHARED = 8
+
+
+def common_length(first: Ids, second: Ids) -> int:
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+def split_prompts(prompts: Iterable[Ids]) -> dict[Ids, list[Ids]]:
+    """Cut each prompt where it parts from the others, so that what they share is equal pieces."""
+    ordered = sorted(set(prompts))
+    common = [common_length(*pair) for pair in pairwise(ordered)]
+    before, after = _branch_points(common), _branch_points(common[::-1])[::-1]
+    pieces = {}
+    for prompt, left, right in zip(ordered, before, after, strict=False):
+        cuts = [0]
+        for cut in sorted({*left, *right} - {len(prompt)}):
+            if cut - cuts[-1] >= MIN_SHARED:
+                cuts.append(cut)
+        pieces[prompt] = [prompt[start:stop] for start, stop in pairwise([*cuts, len(prompt)])]
+    return pieces
+
+
+def _branch_points(common: list[int]) -> list[list[int]]:
+    """List the lengths that each sorted prompt shares with earlier ones, given its neighbours'."""
+    points: list[list[int]] = [[]]
+    for length in common:
+        points.append([*(point for point in points[-1] if point < length), length])
+    return points
