@@ -152,6 +152,46 @@ _WIDTHS = [
     *((f"Tokens a second at a width of {n}", f"threads_{n}", ".1f") for n in (1, 2, 4, 8, 16)),
     ("Cost of a step of 8 threads, in steps of one thread", "step_cost_8", ".2f"),
 ]
+_LIMITS = [
+    ("Memory bandwidth in GB/s", "bandwidth_gb_s", ".1f"),
+    ("Matmul rate in GFLOP/s", "matmul_gflops", ".0f"),
+]
+_DTYPES = "float32", "bfloat16"
+_PEER_WIDTHS = [
+    *(
+        field
+        for dtype in _DTYPES
+        for field in (
+            (f"forkwise, {dtype}", f"forkwise_{dtype}", ".1f"),
+            (f"llama.cpp, {dtype}", f"llama_{dtype}", ".1f"),
+            (f"**Ratio, {dtype}**", f"ratio_{dtype}", ".2f"),
+            (f"forkwise's share of the limit, {dtype}", f"share_of_limit_{dtype}", ".0%"),
+        )
+    ),
+    ("llama.cpp, Q8_0", "llama_q8_0", ".1f"),
+]
+_PEER_WHOLE = [
+    *((f"Forked answer, times sooner, {d}", f"speed_up_answer_{d}", ".2f") for d in _DTYPES),
+    ("Spread of forkwise's answers, float32", "ours_spread", ".0%"),
+    ("Spread of llama.cpp's answers, float32", "baseline_spread", ".0%"),
+    *((f"First token, times sooner, {d}", f"speed_up_prompt_{d}", ".2f") for d in _DTYPES),
+    ("Four threads over llama.cpp's one stream, float32", "four_threads_over_one_stream", ".2f"),
+    *_LIMITS,
+]
+_PEER_HEADLINE = [
+    ("Seconds, forked in forkwise", "forkwise", ".2f"),
+    ("Seconds, in sequence in llama.cpp", "llama", ".2f"),
+    ("Times sooner", "speed_up", ".1f"),
+]
+_AGAINST = [("Seconds", "ours", ",.1f"), _ENTRIES[2], ("In the other checkout", "baseline", ",.1f")]
+_WAYS = [("Tokens a second", "rate", ".0f"), ("Seconds before the first step", "wait", ".0f")]
+_SCHEDULES = [
+    ("Lowest accuracy", "accuracy", ".1%"),
+    ("Longest path, over the best plans'", "excess_path", "+.1%"),
+    ("Fewest spawns on hard problems", "spawns_on_hard", ".1%"),
+    ("Meets every goal", "meets_goals", ""),
+    ("With the margin", "chosen", ""),
+]
 _CALIBRATION = [
     ("`latency.workers`", "workers", "d"),
     ("`latency.spawn_cost`", "spawn_cost", "g"),
@@ -166,6 +206,11 @@ BLOCKS = {
         shows_goals=False,
     ),
     "quickstart": Block("quickstart", [Table("seeds", "", _SEEDS)]),
+    "quickstart-length": Block(
+        "quickstart_length",
+        [Table("schedules", "Steps of base, SFT and GRPO", _SCHEDULES, by_row=True)],
+        shows_goals=False,
+    ),
     "search": Block(
         "search",
         [
@@ -217,6 +262,24 @@ BLOCKS = {
     ),
     "large_data": Block("large_data", [Table("rows", "Rows in the file", _LARGE_DATA)]),
     "rounding": Block("rounding", [Table("updates", "Update", _ROUNDING, by_row=True)]),
+    "peer-headline": Block(
+        "peer", [Table("headline", "Weights", _PEER_HEADLINE, by_row=True)], shows_goals=False
+    ),
+    "peer": Block(
+        "peer",
+        [
+            Table("usual", "SmolLM2-135M, by width", _PEER_WIDTHS),
+            Table("larger", "Qwen2.5-0.5B, by width", _PEER_WIDTHS),
+            Table("long", "SmolLM2-135M, long prompt, by width", _PEER_WIDTHS),
+            Table("whole", "", _PEER_WHOLE),
+        ],
+    ),
+    "compilers": Block("compilers", [Table("ways", "A step by", _WAYS, by_row=True)]),
+    "against": Block(
+        "against",
+        [Table("entries", "Work", [*_AGAINST, *_ENTRIES[4:]], by_row=True)],
+        arguments="CHECKOUT",
+    ),
     "speed": Block(
         "speed",
         [

@@ -22,9 +22,10 @@ from experiment import (
 )
 from oracle import best_response
 
-from forkwise import Reasoner, Response
+from forkwise import Problem, Reasoner, Response
 from forkwise.configs.schema import Latency
 
+SCORED_STAGES = "base", "sft", "sft-merged", "grpo-merged"
 _HEADLINE = {
     "base": "Sequential base",
     "sft-merged": "After SFT",
@@ -114,16 +115,21 @@ def behaviour(responses: Sequence[Response]) -> Behaviour:
 
 
 def measure(run: Path) -> tuple[Learning, Learning]:
-    """Measure a run on its test problems as they were drawn, and again without the repeats.
+    """Measure a run on the answers to its test problems that it stored."""
+    stages = read_stages(run)
+    problems = [rollout.problem for rollout in stages["grpo-merged"].rollouts]
+    drawn = {name: [r.response for r in stages[name].rollouts] for name in SCORED_STAGES}
+    return learnings(run, problems, drawn)
+
+
+def learnings(
+    run: Path, problems: Sequence[Problem], drawn: dict[str, list[Response]]
+) -> tuple[Learning, Learning]:
+    """Measure each stage's answers to problems as they were drawn, and without the repeats.
 
     The simplest questions are drawn many times, so the goals must hold on both lists.
     """
-    stages, vocabulary = read_stages(run), Reasoner(run / "model").vocabulary
-    problems = [rollout.problem for rollout in stages["grpo-merged"].rollouts]
-    drawn = {
-        name: [rollout.response for rollout in stages[name].rollouts]
-        for name in ("base", "sft", "sft-merged", "grpo-merged")
-    }
+    vocabulary = Reasoner(run / "model").vocabulary
     drawn["oracle"] = [best_response(problem, vocabulary, Latency()) for problem in problems]
     distinct = {name: [*{r.question: r for r in drawn[name]}.values()] for name in drawn}
     held_out = not trained_questions(run) & {problem.question for problem in problems}
