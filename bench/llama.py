@@ -86,14 +86,15 @@ def load(weights: Path, resources: ExitStack) -> Any:
 
 
 class Session:
-    """A context of llama.cpp for `sequences` sequences, each of at most `length` tokens."""
+    """A context of llama.cpp, for sequences that add at most `room` tokens each to one prompt."""
 
     def __init__(
-        self, model: Any, settings: Settings, sequences: int, length: int, resources: ExitStack
+        self, model: Any, settings: Settings, sequences: int, prompt: int, room: int
     ) -> None:
         api = self._api = _api()
         given = api.llama_context_default_params()
-        given.n_ctx, given.n_seq_max, given.n_batch = sequences * length, sequences, _BATCH
+        given.n_ctx = prompt * (1 if settings.unified_cache else sequences) + room * sequences
+        given.n_seq_max, given.n_batch = sequences, _BATCH
         given.n_threads = given.n_threads_batch = torch.get_num_threads()
         given.flash_attn_type, given.kv_unified = settings.flash_attention, settings.unified_cache
         given.type_k = given.type_v = (
@@ -102,12 +103,16 @@ class Session:
         self._context = api.llama_init_from_model(model, given)
         if not self._context:
             raise UserError(f"llama.cpp could not start with {settings}")
-        resources.callback(api.llama_free, self._context)
         self._batch = api.llama_batch_init(_BATCH, 0, 1)
-        resources.callback(api.llama_batch_free, self._batch)
         self._memory = api.llama_get_memory(self._context)
         self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
         self._held: Ids = ()  # the start of sequence 0, which a later call need not read again
+
+    def close(self) -> None:
+        if self._context:
+            self._api.llama_batch_free(self._batch)
+            self._api.llama_free(self._context)
+            self._context = None
 
     def clear(self) -> None:
         self._held = ()

@@ -1,10 +1,10 @@
 """Decoding against a llama.cpp that was compiled for this processor, at its best settings."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise, product
 from pathlib import Path
 from statistics import median
@@ -27,7 +27,7 @@ WIDTHS = (1, 4, 8, 16)
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 _QUANTIZED = "q8_0"
 _TRIAL_STEPS = 6
-_ROOM = 512  # in a sequence, beyond the prompt
+_THREAD_ROOM, _ANSWER_ROOM = 128, 512  # tokens in a sequence, beyond the prompt
 # Relative errors. llama.cpp may keep its KV cache in float16, and rounds inputs as it does weights.
 _TOLERANCES = {"float32": 1e-2, "bfloat16": 0.1, _QUANTIZED: 0.2}
 
@@ -52,10 +52,11 @@ def measure(subject: Subject) -> Result:
                 new = partial(ForcedDecoder, models[name], subject.vocabulary, 1.0, subject.engine)
                 cold, warm = new(), new()
                 warm.open(prompt.prompt)  # so that it is read only once, as llama.cpp's is
+            rates = peer.threads({width: threads.children(tree) for width, tree in forks.items()})
             for width, tree in forks.items():
                 if name in models:
                     sides[f"forkwise_{name}_{width}"] = partial(threads.ours, warm, subject, tree)
-                sides[f"llama_{name}_{width}"] = peer.threads(threads.children(tree))
+                sides[f"llama_{name}_{width}"] = rates[width]
             if name in models:
                 sides[f"forkwise_prompt_{name}"] = partial(answer.ours, cold, subject, prompt)
                 sides[f"llama_prompt_{name}"] = peer.prompt(*calls([prompt]))
@@ -99,21 +100,22 @@ class _Peer:
     """llama.cpp on one file. Each side that it builds has the settings that suit its work best."""
 
     def __init__(self, subject: Subject, weights: Path, resources: ExitStack) -> None:
-        self._vocabulary, length = subject.vocabulary, subject.prompt_tokens + _ROOM
-        model = llama.load(weights, resources)
-        new = partial(llama.Session, model, length=length, resources=resources)
-        self._shared = [new(settings, max(WIDTHS)) for settings in llama.SETTINGS]
-        self._single = [new(settings, 1) for settings in llama.SETTINGS if settings.unified_cache]
+        self._subject, self._resources = subject, resources
+        self._model = llama.load(weights, resources)
 
-    def threads(self, children: Sequence[Call]) -> Side:
-        """Build a side that returns the tokens a second of these threads."""
-        session = min(self._shared, key=partial(_step_seconds, children))
-
-        def side() -> tuple[float, Tensor]:
-            logits, steps = session.generate(children)
-            return len(children) * threads.step_rate(steps), self._logprobs(logits, children[-1])
-
-        return side
+    def threads(self, spawns: Mapping[int, Sequence[Call]]) -> dict[int, Side]:
+        """Build a side for each width, which returns its threads' tokens a second."""
+        best: dict[int, tuple[float, llama.Session]] = {}
+        opened = []
+        for settings in llama.SETTINGS:
+            opened.append(session := self._session(settings, max(spawns), _THREAD_ROOM))
+            for width, children in spawns.items():
+                seconds = _step_seconds(children, session)
+                if width not in best or seconds < best[width][0]:
+                    best[width] = seconds, session
+            for beaten in set(opened) - {winner for _, winner in best.values()}:
+                beaten.close()  # its KV cache can take gigabytes
+        return {n: partial(self._rate, winner, spawns[n]) for n, (_, winner) in best.items()}
 
     def prompt(self, call: Call) -> Side:
         """Build a side that returns the seconds until the first token."""
@@ -124,6 +126,19 @@ class _Peer:
         """Build a side that returns the seconds of a whole answer, with its prompt."""
         return partial(self._whole, min(self._single, key=partial(_step_seconds, [call])), call)
 
+    @cached_property
+    def _single(self) -> list[llama.Session]:
+        return [self._session(s, 1, _ANSWER_ROOM) for s in llama.SETTINGS if s.unified_cache]
+
+    def _session(self, settings: llama.Settings, sequences: int, room: int) -> llama.Session:
+        session = llama.Session(self._model, settings, sequences, self._subject.prompt_tokens, room)
+        self._resources.callback(session.close)
+        return session
+
+    def _rate(self, session: llama.Session, children: Sequence[Call]) -> tuple[float, Tensor]:
+        logits, steps = session.generate(children)
+        return len(children) * threads.step_rate(steps), self._logprobs(logits, children[-1])
+
     def _whole(self, session: llama.Session, call: Call) -> tuple[float, Tensor]:
         session.clear()
         start = clock()
@@ -132,7 +147,7 @@ class _Peer:
 
     def _logprobs(self, logits: Tensor, call: Call) -> Tensor:
         tokens = torch.tensor(call.sampled)[:, None]
-        return policy(logits, self._vocabulary, 1.0).gather(1, tokens)[:, 0]
+        return policy(logits, self._subject.vocabulary, 1.0).gather(1, tokens)[:, 0]
 
 
 def _step_seconds(children: Sequence[Call], session: llama.Session) -> float:

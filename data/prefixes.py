@@ -7,11 +7,20 @@ from forkwise.data.trace import Ids
 
 # Fewer tokens are not worth a segment of their own, and prompts share a few by chance.
 MIN_SHARED = 8
+_STRIDE = 64  # tokens that are compared at once
 
 
 def common_length(first: Ids, second: Ids) -> int:
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+    length, start = min(len(first), len(second)), 0
+    while start < length and first[start : start + _STRIDE] == second[start : start + _STRIDE]:
+        start += _STRIDE
+    return next((i for i in range(start, length) if first[i] != second[i]), length)
+
+
+def distinct_tokens(prompts: Iterable[Ids]) -> int:
+    """Count the tokens of some prompts, and those that several begin with only once."""
+    ordered = sorted(prompts)
+    return sum(map(len, ordered)) - sum(common_length(*pair) for pair in pairwise(ordered))
 
 
 def split_prompts(prompts: Iterable[Ids]) -> dict[Ids, list[Ids]]:

@@ -1,5 +1,6 @@
 """The prompts that a scheduler keeps open, so that later episodes start from their KV entries."""
 
+from forkwise.data.prefixes import distinct_tokens
 from forkwise.data.trace import Ids
 from forkwise.engine.decoder import Decoder
 
@@ -23,7 +24,7 @@ class OpenPrompts:
         recent = self._recent
         (self._needed if needed_again else recent)[prompt] = context
         while len(recent) > _MAX_RECENT or (
-            len(recent) > 1 and sum(map(len, recent)) > _MAX_RECENT_TOKENS
+            len(recent) > 1 and distinct_tokens(recent) > _MAX_RECENT_TOKENS
         ):
             self._decoder.close(recent.pop(next(iter(recent))))
         return self._decoder.fork(context)

@@ -20,7 +20,7 @@ from forkwise.tasks.registry import load_task
 from forkwise.tasks.splits import Split, sample_problems
 
 _STAGES = "base", "sft", "grpo"
-_SCHEDULES = [(600, 400, 60), (600, 400, 120), (900, 400, 120), (900, 900, 120), (900, 900, 300)]
+_SCHEDULES = [(600, 400, 60), (600, 400, 120), (600, 800, 120), (900, 900, 120), (900, 900, 300)]
 _PROBLEMS = 1000
 
 

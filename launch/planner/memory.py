@@ -80,7 +80,7 @@ def _cache_bytes(config: Config, episodes: int, sizes: ModelSizes, device: Devic
     """Count the local engine's KV cache, which grows with its episodes and holds at least one."""
     tree = largest_tree(config.threads)
     tokens = min(max(config.engine.cache_tokens, tree), episodes * tree)
-    return tokens * sizes.kv_elements() * device.dtype_bytes
+    return tokens * sizes.kv_elements() * (FLOAT32 if device.cpu else device.dtype_bytes)
 
 
 def _data_ranks(config: Config) -> int:

@@ -12,6 +12,7 @@ import torch
 
 _LANES = {"avx512": 16, "avx2": 8, "neon": 4}  # float32 numbers in a register
 _WORTH_A_THREAD = 2**18  # multiplications
+_TORCH = ctypes.CDLL(torch._C.__file__)  # with the libraries that it links
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -84,7 +85,7 @@ class Library:
         self._functions = ctypes.CDLL(path)
         # PyTorch's OpenMP threads spin after its work, and would take the cores from any others.
         # GNU's and LLVM's runtimes both have this function, so the compiler needs no OpenMP.
-        self._parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        self._parallel = _TORCH.GOMP_parallel
         self._parallel.argtypes, self._parallel.restype = (c_void_p, c_void_p, c_uint, c_uint), None
 
     def instruction_set(self, *sizes: int) -> str | None:
@@ -101,8 +102,9 @@ def _load() -> Library | None:
     on_x86 = {"AVX512": ("avx512", "avx2"), "AVX2": ("avx2",)}
     on_arm = ("neon",) if platform.machine() in ("arm64", "aarch64") else None
     instruction_sets = on_x86.get(torch.backends.cpu.get_cpu_capability(), on_arm)
-    built = find_spec("forkwise.models.cpu._kernels")
-    if built and built.origin and instruction_sets and torch.backends.openmp.is_available():
+    built = find_spec("forkwise.models.cpu._native")
+    has_threads = hasattr(_TORCH, "GOMP_parallel")
+    if built and built.origin and instruction_sets and has_threads:
         return Library(built.origin, instruction_sets)
     return None
 

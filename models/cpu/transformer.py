@@ -18,6 +18,7 @@ from forkwise.models.cpu.linear import Linear
 
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 _FIXED_ROPE = ("default", "linear", "llama3", "yarn")  # the others change with the length
+_HARMLESS_HOOKS = {"make_inputs_require_grads"}  # which training by transformers leaves behind
 _SCRATCH_ARRAYS = 8
 
 
@@ -140,7 +141,9 @@ def _is_plain(module: Any) -> bool:
 
 
 def _is_altered(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
+    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    names = {getattr(hook, "__name__", None) for hook in hooks}
+    return bool(names - _HARMLESS_HOOKS) or "forward" in vars(module)
 
 
 def _instruction_set(model: Any) -> str | None:

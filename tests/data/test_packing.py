@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forkwise.data.packing import pack, pack_within
-from forkwise.data.prefixes import MIN_SHARED
+from forkwise.data.prefixes import MIN_SHARED, common_length, distinct_tokens
 from forkwise.data.trace import Span, Thread, Trace
 
 
@@ -52,6 +52,13 @@ def test_every_beginning_that_prompts_share_is_packed_once(words):
     layout = pack(*(sequential(prompt, 9 + n) for n, prompt in enumerate(prompts)))
     beginnings = {prompt[:stop] for prompt in prompts for stop in range(1, len(prompt) + 1)}
     assert len(layout.ids) == len(beginnings) + len(prompts)
+    assert distinct_tokens(prompts) == len(beginnings)
+
+
+@given(st.integers(0, 200), st.sampled_from([(), (1,), (1,) * 70]), st.sampled_from([(), (2,)]))
+def test_the_common_length_is_that_of_the_shared_beginning(length, first, second):
+    shared = tuple(range(length))
+    assert common_length(shared + first, shared + second) == length
 
 
 @given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=30), min_size=1, max_size=8))

@@ -98,6 +98,13 @@ def test_only_the_latest_prompts_are_kept(monkeypatch, limit):
     assert decoder.cache.capacity - decoder.cache.room() == 3 * len(WORDS.prompt("A" * 50))
 
 
+def test_what_kept_prompts_share_counts_once_against_the_limit(monkeypatch):
+    monkeypatch.setattr(prompts, "_MAX_RECENT_TOKENS", 250)
+    batch = [WORDS.prompt(head * 80 + end * 2) for end in "ABCD" for head in "bc"]
+    scheduler_of(decoder := Counting()).run(batch, 1)
+    assert decoder.read < 2 * len(batch[0]) + 6 * 10
+
+
 def test_kept_prompts_give_way_to_requests():
     scheduler = scheduler_of(decoder := Counting(cache_tokens=400), tokens=1)
     for letter in "ABCDEFG":

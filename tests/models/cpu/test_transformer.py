@@ -108,6 +108,13 @@ def test_a_model_that_computes_something_else_takes_the_general_path(changes, al
     assert_as_transformers(plain, decode(model, EPISODES[:2], Threads(max_depth=2)))
 
 
+def test_a_model_that_transformers_has_trained_still_runs_in_one_call():
+    model = as_tree_model(model_of("llama", {}))
+    model.enable_input_require_grads()
+    assert model.get_input_embeddings()._forward_hooks
+    assert runs_natively(model)
+
+
 def test_a_decoder_that_was_idle_reads_the_new_weights():
     model = as_tree_model(model_of("llama", {}))
     decoder = LocalDecoder(model, WORDS)
