@@ -1,4 +1,5 @@
 # A tiny model from random weights, on a CPU. Only the reward tells it when to spawn.
+# The steps are those that examples/reproduce/quickstart_length.py chose on validation problems.
 model:
   scratch: {layers: 3, width: 96, heads: 4, mlp: 192}
 task:
@@ -8,7 +9,7 @@ stages:
   base:  # learns the arithmetic, with no threads
     kind: sft
     spawn_share: 0
-    steps: 900
+    steps: 600
     optimizer: muon
     learning_rate: 4e-3
     warmup_steps: 50
@@ -16,14 +17,14 @@ stages:
   sft:  # learns the format, from plans that are chosen at random
     kind: sft
     spawn_share: 0.5
-    steps: 900
+    steps: 600
     optimizer: muon
     learning_rate: 4e-3
     warmup_steps: 20
     decay_share: 0.5
   grpo:  # learns when to spawn, and how wide
     kind: grpo
-    steps: 300
+    steps: 160
     prompts: 16
     rollouts: 4
     learning_rate: 5e-4

@@ -1,17 +1,16 @@
 """Choose the number of steps of the quickstart's stages, on validation problems.
 
-It tries longer and longer schedules, and stops at the first with which every seed meets the
+It tries some schedules in turn, and stops at the first with which every seed meets the
 quickstart's goals with a margin. The seeds are not those whose test scores the docs give.
 The runs are runs/length-<steps>-<seed>, and the figures go to results/quickstart_length.json.
 """
 
-import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from experiment import RUNS, Figures, answer, argument_parser, train, write_results
+from experiment import RUNS, Figures, answer, argument_parser, train, use_one_thread, write_results
 from quickstart import SCORED_STAGES, Learning, learnings
 
 from forkwise import Reasoner
@@ -20,7 +19,7 @@ from forkwise.tasks.registry import load_task
 from forkwise.tasks.splits import Split, sample_problems
 
 _STAGES = "base", "sft", "grpo"
-_SCHEDULES = [(600, 400, 60), (600, 400, 120), (600, 800, 120), (900, 900, 120), (900, 900, 300)]
+_SCHEDULES = [(600, 400, 60), (600, 400, 120), (600, 800, 120), (600, 600, 160), (900, 900, 300)]
 _PROBLEMS = 1000
 
 
@@ -34,7 +33,8 @@ def train_schedule(index: int, seed: int) -> Path:
     return train("quickstart", name, f"seed={seed}", *steps, *reuse)
 
 
-def validate(run: Path) -> tuple[Learning, Learning]:
+def validate(index: int, seed: int) -> tuple[Learning, Learning]:
+    run = train_schedule(index, seed)
     problems = sample_problems(load_task("powers", {}), Split.VALIDATION, _PROBLEMS, 0)
     models = {name: Reasoner(RunFolder(run).stage_model(name)) for name in SCORED_STAGES}
     return learnings(run, problems, {name: answer(models[name], problems) for name in models})
@@ -59,11 +59,12 @@ def worst(measured: list[Learning]) -> Figures:
 
 
 def main(seeds: list[int]) -> int:
+    use_one_thread()
     table: dict[str, Figures] = {}
     for index, schedule in enumerate(_SCHEDULES):
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            runs = list(pool.map(partial(train_schedule, index), seeds))
-        figures = worst([learning for run in runs for learning in validate(run)])
+        with ProcessPoolExecutor() as pool:
+            pairs = pool.map(partial(validate, index), seeds)
+            figures = worst([learning for pair in pairs for learning in pair])
         print(schedule, figures, flush=True)
         table[", ".join(map(str, schedule))] = figures
         if figures["chosen"]:
