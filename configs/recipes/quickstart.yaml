@@ -5,6 +5,7 @@ model:
 task:
   name: powers
 threads: {max_width: 4, max_tokens: 180}
+reward: {latency_weight: 3}  # so that few steps also teach the forks that save little
 stages:
   base:  # learns the arithmetic, with no threads
     kind: sft
@@ -24,7 +25,7 @@ stages:
     decay_share: 0.5
   grpo:  # learns when to spawn, and how wide
     kind: grpo
-    steps: 160
+    steps: 80
     prompts: 16
     rollouts: 4
     learning_rate: 5e-4

@@ -1,6 +1,6 @@
 """Choose the number of steps of the quickstart's stages, on validation problems.
 
-It tries some schedules in turn, and stops at the first with which every seed meets the
+It tries longer and longer schedules, and stops at the first with which every seed meets the
 quickstart's goals with a margin. The seeds are not those whose test scores the docs give.
 The runs are runs/length-<steps>-<seed>, and the figures go to results/quickstart_length.json.
 """
@@ -19,7 +19,7 @@ from forkwise.tasks.registry import load_task
 from forkwise.tasks.splits import Split, sample_problems
 
 _STAGES = "base", "sft", "grpo"
-_SCHEDULES = [(600, 400, 60), (600, 400, 120), (600, 800, 120), (600, 600, 160), (900, 900, 300)]
+_SCHEDULES = [(600, 600, 80), (600, 600, 160), (900, 900, 300)]
 _PROBLEMS = 1000
 
 
@@ -52,7 +52,7 @@ def worst(measured: list[Learning]) -> Figures:
         "spawns_on_hard": min(final.spawns_on_hard for final in finals),
         "meets_goals": all(all(learning.goals().values()) for learning in measured),
     }
-    margin = figures["accuracy"] >= 0.98 and figures["spawns_on_hard"] >= 0.92
+    margin = figures["accuracy"] >= 0.98 and figures["spawns_on_hard"] >= 0.94
     return figures | {
         "chosen": figures["meets_goals"] and margin and figures["excess_path"] <= 0.04
     }
