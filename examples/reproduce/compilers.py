@@ -104,6 +104,7 @@ def main(width: int, repeats: int) -> int:
         built = build(module)
         check_same(built(ids)[-1], expected, torch.float32)
         sides[name], waits[name] = partial(rate_of, built, ids), time.perf_counter() - start
+        print(f"{name} is ready after {waits[name]:.0f} s", flush=True)
     sides["forkwise, layer by layer"] = engine_rate(subject, width, general=True)
     sides["forkwise, in one call"] = engine_rate(subject, width, general=False)
     rounds = [{name: side() for name, side in sides.items()} for _ in range(repeats)]
