@@ -17,11 +17,33 @@ from omegaconf.errors import OmegaConfBaseException
 
 from forkwise.configs.deepspeed import adopt_deepspeed_file
 from forkwise.configs.hostfile import read_hosts
-from forkwise.configs.schema import STAGE_KINDS, Benchmark, Config, Retention, Stage, TaskConfig
+from forkwise.configs.schema import (
+    RETIRED_METHODS,
+    STAGE_KINDS,
+    Benchmark,
+    Config,
+    Merge,
+    Retention,
+    Stage,
+    TaskConfig,
+)
 from forkwise.configs.validate import check_combinations, check_values
 from forkwise.errors import UserError, suggest
 
 RECIPES = Path(__file__).parent / "recipes"
+
+# A stored config spells out every section, as no recipe does.
+STORED_SECTIONS = {
+    "run",
+    "model",
+    "task",
+    "threads",
+    "teacher",
+    "stages",
+    "slurm",
+    "vllm",
+    "export",
+}
 
 Section = TypeVar("Section")
 
@@ -154,6 +176,11 @@ def _read(path: Path) -> DictConfig:
         raise UserError(f"{path}: not a UTF-8 YAML recipe: {reason}") from None
     if not isinstance(recipe, DictConfig):
         raise UserError(f"{path}: a recipe maps keys to values; this is a list")
+    if (
+        recipe.keys() >= STORED_SECTIONS
+        and OmegaConf.select(recipe, "merge.method") in RETIRED_METHODS
+    ):
+        recipe.merge.method = Merge.method  # for the merges that a stored run has yet to make
     return recipe
 
 

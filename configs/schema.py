@@ -14,7 +14,8 @@ _VALIDATION_PROBLEMS = 100
 
 ContextMode = Literal["inherit", "isolated"]
 Join = Literal["results", "full", "cache"]
-MergeMethod = Literal["gcwm-protect", "gcwm", "sum", "ties"]
+MergeMethod = Literal["gcwm-activations", "gcwm", "sum"]
+RETIRED_METHODS = ("gcwm-protect", "ties")  # which stored runs may name
 Memory = Literal["all_history", "current_anchor"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]  # of stored weights
 
@@ -245,14 +246,27 @@ class Auto:
 
 
 @dataclass
+class Check:
+    """The test that a merge by activations has to pass on held-out problems."""
+
+    problems: int = _within(64, 1)  # of each of the stage's tasks
+    keep: float = _within(0.9, 0, 1)  # of the stage's gain in loss, accuracy and latency
+
+
+@dataclass
 class Merge:
-    method: MergeMethod = "sum"  # at a step of 1, the stage's own weights
+    method: MergeMethod = "gcwm-activations"
+    strength: float = _within(1.0, 0, 1000)  # of protected inputs, against the stage's
+    tokens: int | None = _within(None, 1)  # of each side; with none, by the model's width
+    check: Check = field(default_factory=Check)
     memory: Memory = "all_history"
     max_correction: Any = AUTO  # a number, the method's own cap, or none
     step: Any = field(default=1.0, metadata=_STEP)
     auto: Auto = field(default_factory=Auto)
 
     def __post_init__(self) -> None:
+        if self.method in RETIRED_METHODS:
+            raise UserError(f"merge.method: {self.method} is removed. Set it to {Merge.method}")
         cap = self.max_correction
         if cap not in (AUTO, None) and not (type(cap) in (int, float) and 0 <= cap < float("inf")):
             wanted = f"{AUTO}, null or a number of at least 0"

@@ -147,6 +147,15 @@ class Reasoner:
         for index, trace, seconds in self._answer(asked, batch_size, watch):
             yield index, build_response(questions[index], trace, self.vocabulary, hardware, seconds)
 
+    def complete(self, prompts: Sequence[Ids], max_tokens: int) -> list[Trace]:
+        """Continue each of these token sequences at a temperature of 1, with no chat template."""
+        asked = {
+            index: (prompt, Sampling(self._rng.getrandbits(60), 1.0, max_tokens))
+            for index, prompt in enumerate(prompts)
+        }
+        traces = {index: trace for index, trace, _ in self._answer(asked, None, None)}
+        return [traces[index] for index in asked]
+
     def _answer(
         self, questions: Questions, batch_size: int | None, watch: Watch | None
     ) -> Iterator[Answer]:

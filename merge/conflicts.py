@@ -17,6 +17,9 @@ class Conflict:
     update: float
     weight: float  # of the base
     correction: float  # what the method adds to the plain sum of all the stages merged at once
+    # Of `gcwm-activations`: the shares of the update's effect on each side's inputs.
+    kept: float | None = None  # on the stage's
+    removed: float | None = None  # on the protected ones
 
 
 def summarize(conflicts: Sequence[Conflict]) -> dict[str, float | None]:
@@ -24,9 +27,11 @@ def summarize(conflicts: Sequence[Conflict]) -> dict[str, float | None]:
     levels = [row.conflict for row in conflicts if row.conflict is not None]
     gates = [row.gate for row in conflicts if row.gate is not None]
     updates = math.hypot(*(row.update for row in conflicts))
+    shares = {key: [getattr(row, key) for row in conflicts] for key in ("kept", "removed")}
+    known = {key: [share for share in each if share is not None] for key, each in shares.items()}
     return {
         "matrices": len(corrections),
         "conflict": fmean(levels) if levels else None,
         "gate": fmean(gates) if gates else None,
         "correction": math.hypot(*corrections.values()) / updates if updates else 0.0,
-    }
+    } | {key: fmean(each) for key, each in known.items() if each}

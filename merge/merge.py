@@ -12,6 +12,7 @@ from torch import Tensor
 
 from forkwise.merge.conflicts import Conflict
 from forkwise.merge.devices import map_on_devices
+from forkwise.merge.io.checkpoint import Checkpoint
 from forkwise.merge.io.roles import MATRICES
 from forkwise.merge.io.sources import Update
 from forkwise.merge.io.writer import amend_config, copy_side_files
@@ -30,11 +31,16 @@ def write_merge(
     folder: Path,
     dtype: torch.dtype | None = None,
     progress: Progress | None = None,
+    like: Checkpoint | None = None,
 ) -> list[Conflict]:
-    """Merge into an empty folder, by default in the last stage's dtype if it loses no update."""
+    """Merge into an empty folder, by default in the last stage's dtype if it loses no update.
+
+    With `like`, that checkpoint's dtype is the default.
+    """
     merger = Merger(plan)
     entries, conflicts = merger.template.entries, []
-    dtype = dtype or _wider_dtype(merger, plan)
+    stored = (like or merger.template).entry(merger.matrices[0]).dtype
+    dtype = dtype or _wider_dtype(merger, plan, stored) or (stored if like else None)
 
     results = map_on_devices(partial(merger.merge, dtype=dtype), entries, plan.devices)
 
@@ -48,10 +54,17 @@ def write_merge(
                 progress(done, len(entries))
 
     copy_side_files(merger.template, folder)
-    amend_config(folder, merger.template.architecture, dtype or entries[merger.matrices[0]].dtype)
+    amend_config(folder, merger.template.architecture, dtype or stored)
     with closing(results):
         write_weights(tensors(), folder)
     return conflicts
+
+
+def merged_tensors(plan: MergePlan) -> Iterator[tuple[str, Tensor]]:
+    """Yield each merged tensor under its stored name, on the first device and with no report."""
+    merger = Merger(plan)
+    for key, entry in merger.template.entries.items():
+        yield entry.name, merger.merge(key, plan.devices[0], None)[0]
 
 
 def update_sizes(update: Update) -> list[Conflict]:
@@ -65,10 +78,9 @@ def update_sizes(update: Update) -> list[Conflict]:
     return rows
 
 
-def _wider_dtype(merger: Merger, plan: MergePlan) -> torch.dtype | None:
+def _wider_dtype(merger: Merger, plan: MergePlan, stored: torch.dtype) -> torch.dtype | None:
     """Return float32 if the stored dtype would blur an update in its smallest changed matrix."""
     entries = merger.template.entries
-    stored = entries[merger.matrices[0]].dtype
     if stored.itemsize >= 4 or not plan.step:
         return None
 

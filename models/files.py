@@ -9,6 +9,8 @@ from safetensors import SafetensorError, safe_open
 from forkwise.configs.hub_ids import split_revision
 from forkwise.errors import UserError
 
+MOMENTS = "moments"  # the folder in which a merged model remembers its stages' activations
+
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _NAMES = re.compile(
     r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
@@ -22,6 +24,11 @@ def model_files(folder: Path) -> list[str]:
     """List the files in a folder whose names are those of a saved model or tokenizer."""
     paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
     return sorted(filter(_NAMES.fullmatch, (p.relative_to(folder).as_posix() for p in paths)))
+
+
+def is_moment(name: str) -> bool:
+    """Whether a file of a model's folder is for later merges alone, and no part of the model."""
+    return name.startswith(f"{MOMENTS}/")
 
 
 def weight_files(folder: Path) -> list[str]:

@@ -22,7 +22,6 @@ stages:
     learning_rate: 4e-3
     warmup_steps: 50
     decay_share: 0.3
-    merge_step: 1
   first: &specialist
     kind: sft
     tasks: [powers]
@@ -32,9 +31,4 @@ stages:
     decay_share: 0.5
   second: {<<: *specialist, tasks: [search]}
   third: {<<: *specialist, tasks: [arithmetic]}
-merge:
-  method: gcwm-protect
-  step: auto
-  # Every task counts alike, the stage's own among them.
-  auto: {steps: [0.2, 0.4, 0.6, 0.8, 1], problems: 150, keep: 0, accuracy_drop: 1}
 eval: {problems: 300, batch_size: 150}

@@ -29,8 +29,4 @@ stages:
     decay_share: 0.3
     temperature: 0.7
     kl: 0.02
-merge:
-  method: gcwm-protect
-  step: auto  # the gate damps GRPO's update too, which a step above 1 can make up for
-  auto: {steps: [0.7, 0.8, 0.9, 1, 1.25, 1.5], problems: 64, accuracy_drop: 0.02}
 eval: {problems: 200}

@@ -8,10 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 
-from compare_merges import METHODS, TITLES, train_ways
+from compare_merges import OURS, title, train_ways
 from experiment import Figures, Goals, Tables, argument_parser, write_results
 
 from forkwise.launch.run_folder.folder import RunFolder
+
+SUMS = ["sum-0.4", "sum-0.6", "sum-0.8"]
+GOAL = 0.836  # two thirds of the way from 75.3% to 87.8%
 
 
 def mean_accuracy(run: Path, stage: int) -> float:
@@ -22,27 +25,38 @@ def mean_accuracy(run: Path, stage: int) -> float:
 
 def measure(seeds: list[Mapping[str, Path]]) -> tuple[Tables, Goals]:
     """Measure the runs of each seed, which are given by their way of merging."""
+    final = {way: [mean_accuracy(runs[way], -1) for runs in seeds] for way in seeds[0]}
+    best_sum = [max(each) for each in zip(*(final[way] for way in ("none", *SUMS)), strict=True)]
+    low, high = fmean(final["none"]), fmean(final["joint"])
 
-    def over_seeds(way: str, stage: int) -> Figures:
-        values = [mean_accuracy(runs[way], stage) for runs in seeds]
-        return {"accuracy": fmean(values), "by_seed": values}
+    def figures(values: list[float]) -> Figures:
+        closed = (fmean(values) - low) / (high - low)
+        return {"accuracy": fmean(values), "by_seed": values, "closed": closed}
 
-    final = {way: over_seeds(way, -1) for way in seeds[0]}
-    table = {"Before the three stages": over_seeds(METHODS[0], 0)}
-    table |= {TITLES[way]: figures for way, figures in final.items()}
-    best = max(final[way]["accuracy"] for way in ("gcwm", "gcwm-protect"))
+    before = [mean_accuracy(runs["none"], 0) for runs in seeds]
+    table = {"Before the three stages": figures(before) | {"closed": None}}
+    table |= {title(way): figures(final[way]) for way in ("none", *SUMS)}
+    table["The best of these on each seed"] = figures(best_sum)
+    table |= {title(way): figures(final[way]) for way in (OURS, "joint")}
     goals = {
-        "A GCWM method has a higher mean accuracy than `sum`.": best > final["sum"]["accuracy"]
+        f"`{OURS}` beats the best sum on every seed.": all(
+            map(float.__gt__, final[OURS], best_sum)
+        ),
+        f"Its mean accuracy is at least {GOAL:.1%}.": fmean(final[OURS]) >= GOAL,
+        "It closes two thirds of the gap from no merge to joint training.": (
+            table[title(OURS)]["closed"] >= 2 / 3
+        ),
     }
     return {"ways": table}, goals
 
 
 def main(seeds: list[int]) -> int:
-    runs = [train_ways("continual", f"continual-{seed}", "joint", seed) for seed in seeds]
-    return write_results("continual", seeds, *measure(runs), ["--seeds", *map(str, seeds)])
+    ways = [*SUMS, OURS, "joint"]
+    runs = [train_ways("continual", f"continual-{seed}", ways, f"seed={seed}") for seed in seeds]
+    return write_results("continual", seeds, *measure([*runs]), ["--seeds", *map(str, seeds)])
 
 
 if __name__ == "__main__":
     parser = argument_parser(__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
     sys.exit(main(parser.parse_args().seeds))

@@ -32,7 +32,9 @@ def measure(run: Path) -> Tables:
 
 
 def main(train_file: Path, test_file: Path) -> int:
-    run = train("gsm8k", "gsm8k", f"task.train={train_file}", f"task.test={test_file}")
+    run = train(
+        "gsm8k", "gsm8k", "merge.method=sum", f"task.train={train_file}", f"task.test={test_file}"
+    )
     return write_results("gsm8k", [SEED], measure(run), {}, [train_file.name, test_file.name])
 
 

@@ -96,7 +96,12 @@ def measure(run: Path) -> Tables:
 
 
 def main(data: Path) -> int:
-    run = train("imported", "imported", *(f"{key}={data / name}" for key, name in FILES.items()))
+    run = train(
+        "imported",
+        "imported",
+        "merge.method=sum",
+        *(f"{key}={data / name}" for key, name in FILES.items()),
+    )
     forkwise("export", run)
     return write_results("imported", [SEED], measure(run), {}, ["DATA"])
 

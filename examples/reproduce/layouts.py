@@ -95,23 +95,48 @@ _POLICIES = [
 _FITTED = ("Settings fitted to the traces", "fitted", "")
 _STOCK = [("Prompts", "prompts", "d"), ("Replies that stop by themselves", "stopped", "d")]
 _SMOLLM2 = [
-    ("Merge steps", "steps", "g"),
+    _PROBLEMS,
     ("Accuracy", "correct", ".1%"),
     ("Forked", "forked", ".1%"),
     _PATH,
-    ("Seconds for an answer", "seconds", ".2f"),
-    ("Perplexity", "perplexity", ".2f"),
-    ("Won back", "won_back", ".0%"),
-    ("Gain kept", "gain_kept", ".0%"),
+    ("Perplexity of prose", "perplexity/prose", ".2f"),
+    ("Perplexity of Python", "perplexity/python", ".3f"),
 ]
-_LEADS = [
-    ("Difference in accuracy", "accuracy", "+.1%"),
-    ("Its interval", "accuracy_interval", "+.1%"),
-    ("Times shorter", "speed_up", ".2f"),
-    ("Its interval", "speed_up_interval", ".2f"),
+_AGAINST_NONE = [
+    field
+    for label, key, style in (
+        ("Won back on prose", "won_back/prose", ".0%"),
+        ("Won back on Python", "won_back/python", ".0%"),
+        ("Difference in accuracy", "accuracy", "+.1%"),
+        ("Gain kept", "gain_kept", ".1%"),
+    )
+    for field in ((label, key, style), ("Its interval", f"{key}/interval", style))
 ]
-_CONTINUAL = [("Mean accuracy", "accuracy", ".1%"), ("By seed", "by_seed", ".1%")]
-_STREAMING = [("Seconds", "seconds", ",.0f"), ("Peak memory in GiB", "peak_gib", ".2f")]
+_CURVES = [
+    _ACCURACY,
+    ("Won back on prose", "won_back/prose", ".0%"),
+    ("Won back on Python", "won_back/python", ".0%"),
+]
+_CONTINUAL = [
+    ("Mean accuracy", "accuracy", ".1%"),
+    ("By seed", "by_seed", ".1%"),
+    ("Share of the gap closed", "closed", ".0%"),
+]
+_MERGE_TIMES = [
+    ("Seconds", "seconds", ".0f"),
+    ("Peak memory in GiB", "peak_gib", ".1f"),
+]
+_BLOCKED = [
+    ("Won back on prose", "won_back", ".0%"),
+    ("Loss on held-out traces", "loss", ".4f"),
+    ("Error of the update, in norm", "error", ".0%"),
+]
+_WIDE = [
+    ("Tokens on each side", "tokens", ",d"),
+    ("Seconds for the block", "seconds", ".0f"),
+    ("Peak memory in GiB", "peak_gib", ".1f"),
+    ("Planned GiB", "planned_gib", ".1f"),
+]
 _GROWTH = [
     ("GiB at 1,000 tokens", "short", ".2f"),
     ("GiB at 10,000 tokens", "long", ".2f"),
@@ -248,11 +273,20 @@ BLOCKS = {
         "smollm2",
         [
             Table("ways", "", _SMOLLM2, by_row=True),
-            Table("leads", "`gcwm-protect` against", _LEADS, by_row=True),
+            Table("against_none", "Against no merge", _AGAINST_NONE),
         ],
     ),
+    "smollm2-curves": Block(
+        "smollm2", [Table("curves", "", _CURVES, by_row=True)], shows_goals=False
+    ),
     "continual": Block("continual", [Table("ways", "", _CONTINUAL, by_row=True)]),
-    "streaming": Block("streaming", [Table("layers", "Layers", _STREAMING, by_row=True)]),
+    "merge_cost": Block(
+        "merge_cost",
+        [
+            Table("smollm2", "SmolLM2's SFT stage", [*_MERGE_TIMES, *_BLOCKED], by_row=True),
+            Table("wide", "One block", _WIDE, by_row=True),
+        ],
+    ),
     "memory": Block(
         "memory",
         [

@@ -1,117 +1,204 @@
 """Teach SmolLM2 to spawn on arithmetic, and compare what each way of merging keeps and forgets.
 
 The runs are under runs/smollm2-merges, and take several hours on a CPU. The figures go to
-results/smollm2.json.
+results/smollm2.json, and their plot to docs/retention.svg.
 """
 
+import json
 import math
 import sys
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from operator import sub
 from pathlib import Path
+from random import Random
+from statistics import fmean
+from tempfile import TemporaryDirectory
 
-from compare_merges import METHODS, TITLES, train_ways
-from experiment import Figures, Goals, Tables, argument_parser, outcomes, read_stages, write_results
+from compare_merges import OURS, configure, title, train_config, train_ways
+from experiment import (
+    ROOT,
+    Figures,
+    Goals,
+    Tables,
+    argument_parser,
+    outcomes,
+    read_stages,
+    write_results,
+)
+from replay import train_with_replay
+from retention import held_out_texts, paired, passage_losses, share_of_way
+from retention_plot import plot
 
 from forkwise import Reasoner
+from forkwise.configs.schema import Auto
 from forkwise.data.rollout import Rollout
-from forkwise.evals.bootstrap import compare
+from forkwise.data.trace import Tag, critical_path
+from forkwise.evals.evaluate import evaluate, write_rollouts
+from forkwise.evals.likelihood import tokenized
+from forkwise.launch.inputs.sources import check_inputs
 from forkwise.launch.run_folder.folder import RunFolder
+from forkwise.launch.run_folder.rollouts import StoredRollouts
+from forkwise.merge.io.sources import open_updates
+from forkwise.merge.merge import write_merge
+from forkwise.merge.methods.continual import Method
+from forkwise.merge.tensors import MergePlan
+from forkwise.storage.files import atomic_dir
+from forkwise.tasks.held_out import ProblemSet
+from forkwise.tasks.synthesis.synthesize import synthesize
 
 SEED = 0
-OURS = METHODS[0]  # the method that the recipe names
-TIMED_QUESTIONS = 40
+TEST_PROBLEMS = 500
+SETTINGS = (f"seed={SEED}", f"eval.problems={TEST_PROBLEMS}", "eval.subset=first")
+FEW_PROBLEMS = 8  # for the merged run's own tests, as only its final model is compared
+CURVE_PROBLEMS = 64  # the first of the test problems
+TAGS = [tag.value for tag in Tag]
 
 
-def seconds_per_answer(runs: Sequence[Path], questions: Sequence[str]) -> list[float]:
-    """Time each run's model on one question at a time. They take turns, so noise hits all alike."""
-    reasoners, totals = [Reasoner(run / "model") for run in runs], [0.0] * len(runs)
-    for reasoner in reasoners:
-        reasoner.generate(questions[0])  # the first answer is slow
-    for question in questions:
-        for index, reasoner in enumerate(reasoners):
-            start = time.perf_counter()
-            reasoner.generate(question)
-            totals[index] += time.perf_counter() - start
-    return [total / len(questions) for total in totals]
+def remembered(file: Path, measure: Callable[[], Figures]) -> Figures:
+    """Measure once, so that an interrupted experiment goes on where it was."""
+    if not file.exists():
+        file.write_text(json.dumps(measure()))
+    return dict(json.loads(file.read_bytes()))
 
 
-def describe(run: Path) -> Figures:
-    stages = read_stages(run)
-    final = stages["grpo-merged"]
-    return outcomes(final.rollouts) | {
-        "latency": final.summary["eval"]["latency"],
-        "perplexity": final.summary["retention"]["prose"]["perplexity"],
-        "steps": [s.summary["merge"]["step"] for s in stages.values() if "merge" in s.summary],
-    }
+def text_losses(reasoner: Reasoner) -> Figures:
+    return {kind: passage_losses(reasoner, texts) for kind, texts in held_out_texts().items()}
 
 
-def lead_over(ours: Sequence[Rollout], theirs: Sequence[Rollout]) -> Figures:
-    """Compare two models on the same problems, with 95% intervals from a paired bootstrap."""
-    found = compare(ours, theirs)
-    return {
-        "accuracy": found["accuracy"]["value"],
-        "accuracy_interval": found["accuracy"]["interval"],
-        "speed_up": found["speed_up"]["value"],
-        "speed_up_interval": found["speed_up"]["interval"],
-    }
+def losses_of(model: Path) -> Figures:
+    file = model.parent.with_name(f"{model.parent.name}-{model.name}.json")
+    return remembered(file, lambda: text_losses(Reasoner(model)))
 
 
-def share(part: float, whole: float) -> float | None:
-    return part / whole if whole else None
+def problems_of(run: Path) -> ProblemSet:
+    (source,) = check_inputs(RunFolder(run).stored_config())[0].values()
+    return source.held_out
+
+
+def final_answers(run: Path, unmerged: Path) -> list[Rollout]:
+    """Have a run's final model answer the test problems of the run with no merge, once."""
+    if run == unmerged:
+        return [*read_stages(run)["grpo-merged"].rollouts]
+    if not (file := run.with_suffix(".jsonl")).exists():
+        problems = problems_of(unmerged)
+        rollouts = evaluate(Reasoner(run / "model"), problems.task, problems.test, batch_size=64)
+        write_rollouts(file, rollouts)
+    return [*StoredRollouts(file, TEST_PROBLEMS, RunFolder(run).stored_config().threads)]
+
+
+def sequential_paths(run: Path) -> list[float]:
+    """Count the tokens of the task's sequential trace for each test problem."""
+    problems, reasoner = problems_of(run), Reasoner(run / "initial")
+    rules = replace(reasoner.inference.threads, max_width=1)
+    traces = synthesize(problems.task, problems.test, 0, rules, Random(SEED)).traces
+    return [critical_path(trace.root) for trace in tokenized(reasoner, traces)]
+
+
+def scaled_merge(unmerged: Path, method: str, step: float) -> Figures:
+    """Merge the stages of the run that had no merges by a method that reads weights alone."""
+    base, whole = unmerged / "initial", unmerged / "model"
+    if method == "gcwm" and not (whole := unmerged.with_name("gcwm-whole")).exists():
+        updates = open_updates(
+            base, [unmerged / f"stages/{s}/model" for s in ("sft", "grpo")], True
+        )
+        with atomic_dir(whole) as draft:
+            write_merge(MergePlan(updates, method=Method("gcwm")), draft)
+    with TemporaryDirectory(dir=unmerged.parent) as name:
+        plan = MergePlan(open_updates(base, [whole], True), step=step, whole_tokens=TAGS)
+        write_merge(plan, Path(name))
+        return point_of(Path(name), unmerged)
+
+
+def point_of(model: Path, unmerged: Path) -> Figures:
+    reasoner, problems = Reasoner(model), problems_of(unmerged)
+    rollouts = evaluate(reasoner, problems.task, problems.test[:CURVE_PROBLEMS], batch_size=64)
+    return {"accuracy": outcomes(rollouts)["correct"], **text_losses(reasoner)}
+
+
+def replay_point(unmerged: Path) -> Figures:
+    model = train_with_replay(unmerged)
+    return remembered(unmerged.with_name("replay.json"), partial(point_of, model, unmerged))
+
+
+def curve_point(unmerged: Path, method: str, step: float) -> Figures:
+    file = unmerged.with_name(f"{method}-{step:g}.json")
+    return remembered(file, partial(scaled_merge, unmerged, method, step))
 
 
 def measure(runs: Mapping[str, Path]) -> tuple[Tables, Goals]:
     """Measure the runs, which are given by their way of merging."""
-    ways = {way: describe(run) for way, run in runs.items()}
-    ours, twin, none = ways[OURS], ways["twin"], ways["none"]
-    initial = RunFolder(runs[OURS]).scores()["initial"]["prose"]["perplexity"]
-    for figures in (ways[way] for way in (*METHODS, "none")):
-        figures["won_back"] = share(
-            math.log(none["perplexity"] / figures["perplexity"]),
-            math.log(none["perplexity"] / initial),
-        )
-        figures["gain_kept"] = share(
-            twin["latency"] - figures["latency"], twin["latency"] - none["latency"]
-        )
+    answers = {way: final_answers(run, runs["none"]) for way, run in runs.items()}
+    correct = {way: [float(bool(r.correct)) for r in rows] for way, rows in answers.items()}
+    latency = {way: [r.response.latency for r in rows] for way, rows in answers.items()}
+    losses = {way: losses_of(run / "model") for way, run in runs.items()}
+    before, sequential = losses_of(runs["none"] / "initial"), sequential_paths(runs["none"])
 
-    stages = read_stages(runs[OURS])
-    final = stages["grpo-merged"].rollouts
-    others = {"Its own SFT stage": stages["sft-merged"].rollouts} | {
-        TITLES[way]: read_stages(run)["grpo-merged"].rollouts
-        for way, run in runs.items()
-        if way != OURS
+    def perplexities(found: Figures) -> Figures:
+        return {f"perplexity/{kind}": math.exp(fmean(found[kind])) for kind in before}
+
+    def won_back(found: Figures) -> dict[str, tuple[float, list[float]]]:
+        columns = {kind: (losses["none"][kind], found[kind], before[kind]) for kind in before}
+        return {f"won_back/{kind}": paired(share_of_way, *each) for kind, each in columns.items()}
+
+    def against_none(way: str) -> Figures:
+        found = won_back(losses[way]) | {
+            "accuracy": paired(sub, correct[way], correct["none"]),
+            "gain_kept": paired(share_of_way, sequential, latency[way], latency["none"]),
+        }
+        intervals = {f"{key}/interval": interval for key, (_, interval) in found.items()}
+        return {key: value for key, (value, _) in found.items()} | intervals
+
+    points = {
+        title(way): losses[way] | {"accuracy": fmean(correct[way][:CURVE_PROBLEMS])} for way in runs
     }
-    questions = [rollout.problem.question for rollout in final[:TIMED_QUESTIONS]]
-    ours["seconds"], twin["seconds"] = seconds_per_answer([runs[OURS], runs["twin"]], questions)
+    points[title("replay")] = replay_point(runs["none"])
+    for method in ("sum", "gcwm"):
+        steps = [step for step in reversed(Auto().steps) if (method, step) != ("sum", 1)]
+        points |= {f"`{method}` at {s:g}": curve_point(runs["none"], method, s) for s in steps}
+    curves = {
+        name: {"accuracy": point["accuracy"]} | {k: v for k, (v, _) in won_back(point).items()}
+        for name, point in points.items()
+    }
     tables = {
-        "ways": {"Before training": {"perplexity": initial}} | {TITLES[w]: ways[w] for w in ways},
-        "leads": {title: lead_over(final, theirs) for title, theirs in others.items()},
+        "ways": {"Before training": perplexities(before)}
+        | {"The task's sequential traces": {"critical_path": fmean(sequential)}}
+        | {title(way): outcomes(answers[way]) | perplexities(losses[way]) for way in runs},
+        "against_none": {title(way): against_none(way) for way in runs if way != "none"},
+        "curves": curves,
+    }
+    return tables, goals_of(tables["against_none"][title(OURS)], curves)
+
+
+def goals_of(ours: Figures, curves: Mapping[str, Figures]) -> Goals:
+    point = curves[title(OURS)]
+    rivals = [figures for name, figures in curves.items() if " at " in name]
+    return {
+        f"`{OURS}` wins back at least 80% on prose.": ours["won_back/prose"] >= 0.8,
+        "It wins back at least 80% on Python.": ours["won_back/python"] >= 0.8,
+        "It costs at most 1 point of accuracy.": ours["accuracy"] >= -0.01 - 1e-9,
+        "It keeps at least 95% of the gain in latency.": ours["gain_kept"] >= 0.95,
+        "Any step of `sum` or `gcwm` that wins back as much of a text is less accurate.": all(
+            rival["accuracy"] < point["accuracy"]
+            for rival in rivals
+            for key in ("won_back/prose", "won_back/python")
+            if rival[key] >= point[key]
+        ),
     }
 
-    def is_close_to(other: Figures) -> bool:
-        return bool(other["correct"] - ours["correct"] <= 0.02 + 1e-9)
 
-    goals = {
-        f"With `{OURS}`, the model is at most 2 points less accurate than the twin.": (
-            is_close_to(twin)
-        ),
-        "Its critical path is at least 1.3 times shorter than the twin's.": (
-            twin["critical_path"] >= 1.3 * ours["critical_path"]
-        ),
-        "It answers in fewer seconds than the twin.": ours["seconds"] < twin["seconds"],
-        "Merging wins back at least half of the rise in log-perplexity.": (
-            (ours["won_back"] or 0) >= 0.5
-        ),
-        "Merging costs at most 2 points of accuracy.": is_close_to(none),
-        "Merging keeps at least 90% of the gain in latency.": (ours["gain_kept"] or 0) >= 0.9,
-    }
-    return tables, goals
+def train_merged(unmerged: Path) -> Path:
+    config = configure("smollm2", unmerged.parent, OURS, SETTINGS)
+    config.run.reuse, config.eval.problems = str(unmerged), FEW_PROBLEMS
+    return train_config(config, unmerged.parent.name, OURS)
 
 
 def main() -> int:
-    runs = train_ways("smollm2", "smollm2-merges", "twin", SEED)
-    return write_results("smollm2", [SEED], *measure(runs))
+    none = train_ways("smollm2", "smollm2-merges", [], *SETTINGS)["none"]
+    tables, goals = measure({"none": none, OURS: train_merged(none)})
+    (ROOT / "docs/retention.svg").write_text(plot(tables["curves"]))
+    return write_results("smollm2", [SEED], tables, goals)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from forkwise.launch.run_folder.final_model import is_copy, merged_models
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.launch.run_folder.loading import load_run
 from forkwise.launch.run_folder.migrate import adopt_copies
-from forkwise.models.files import broken_file
+from forkwise.models.files import broken_file, is_moment
 from forkwise.report.record import RunRecord
 from forkwise.stdout import result_stream
 from forkwise.storage.files import files_in, versioned_json
@@ -62,7 +62,8 @@ def is_exported(folder: RunFolder, settings: Export) -> bool:
 
 
 def _weights(digests: Mapping[str, str]) -> dict[str, str]:
-    return {name: digests[name] for name in sorted(digests) if name.endswith(".safetensors")}
+    names = [name for name in sorted(digests) if name.endswith(".safetensors")]
+    return {name: digests[name] for name in names if not is_moment(name)}
 
 
 def _source_record(folder: RunFolder, dtype: str) -> str:
@@ -138,7 +139,7 @@ def _write(folder: RunFolder, record: RunRecord, settings: Export) -> list[str]:
     """Write the export folder, and return its file names. Other files there are the user's."""
     adopt_copies(folder, folder.export, [folder.model, *merged_models(folder)])
     keep = [_CARD] * _keeps_card(folder)
-    saved = folder.digests(folder.model)
+    saved = {n: sha for n, sha in folder.digests(folder.model).items() if not is_moment(n)}
     check_files(folder.model, saved, folder.stage_model(record.stages[-1].name))
     dtype = export_dtype(folder.model, settings)
     with folder.output(folder.export).folder(keep=keep) as draft:

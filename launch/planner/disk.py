@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from forkwise.configs.schema import AUTO, Config
+from forkwise.launch.planner.merge import stored_moment_bytes
 from forkwise.launch.planner.sizes import FLOAT32, ModelSizes
 from forkwise.launch.run_folder.folder import merge_name, with_merges
-from forkwise.launch.run_folder.history import keeps_checkpoint, merge_method, surplus_models
+from forkwise.launch.run_folder.history import is_corrected, keeps_checkpoint, surplus_models
 
-KINDS = ("initial", "stages", "checkpoints", "vllm_weights", "final", "export")
+KINDS = ("initial", "stages", "moments", "checkpoints", "vllm_weights", "final", "export")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,11 @@ def moments(
         held = at_rest(config, sizes, base_dtype_bytes, count)
         result = Stored("stages", f"stages/{name}", model)
         if name not in config.stages:
-            yield [*held, *[result] * _merge_copies(config, names[count - 1])]
+            yield [
+                *held,
+                *[result] * _merge_copies(config, names[count - 1]),
+                *_stored_moments(config, f"stages/{name}", sizes),
+            ]
             continue
         saves = config.stages[name].steps - (not keeps_checkpoint(config, name))
         checkpoints = [checkpoint(config, name, sizes)] * min(saves, 2)
@@ -57,19 +62,21 @@ def moments(
     width = {"auto": base_dtype_bytes, "float32": FLOAT32}.get(config.export.dtype, 2)
     exported = 2 if config.export.gguf else int(config.export.repo is not None)
     export = Stored("export", "export", exported * width * sizes.elements())
-    yield [*held, Stored("final", "model", model), export]
+    yield [*held, Stored("final", "model", model), *_stored_moments(config, "model", sizes), export]
 
 
 def at_rest(config: Config, sizes: ModelSizes, base_dtype_bytes: int, done: int) -> list[Stored]:
     """List the weights on disk between two steps, once `done` stages and merges have finished."""
     finished = with_merges(config.stages)[:done]
     shared = {merge_name(name): name for name in config.stages if not _merge_copies(config, name)}
-    kept = {shared.get(name, name) for name in {*finished} - {*surplus_models(config, finished)}}
+    present = {*finished} - {*surplus_models(config, finished)}
+    kept, merges = {shared.get(name, name) for name in present}, sorted(present - {*config.stages})
     resumable = [name for name in finished if keeps_checkpoint(config, name)]
     model = FLOAT32 * sizes.elements()
     return [
         Stored("initial", "initial", base_dtype_bytes * sizes.elements()),
         *(Stored("stages", f"stages/{name}", model) for name in sorted(kept)),
+        *(item for name in merges for item in _stored_moments(config, f"stages/{name}", sizes)),
         *(checkpoint(config, name, sizes) for name in resumable),
         *(best for name in resumable for best in _best_model(config, name, sizes)),
     ]
@@ -89,11 +96,15 @@ def _best_model(config: Config, stage: str, sizes: ModelSizes) -> list[Stored]:
 
 
 def _merge_copies(config: Config, stage: str) -> int:
-    """Count the models that a merge writes. The sum at a step of 1 links to its stage's weights."""
-    is_sum, step = merge_method(config, stage) == "sum", config.step_of(stage)
-    if step == AUTO and (config.retention or len(config.all_tasks()) > 1):
-        return 1 if is_sum else 2  # the candidate, and the method's result at a step of 1
-    return 0 if is_sum and step in (AUTO, 1) else 1
+    """Count the models that a merge writes. With nothing to change, it links to its stage's."""
+    step, searches = config.step_of(stage), bool(config.retention or len(config.all_tasks()) > 1)
+    is_scaled = searches if step == AUTO else step != 1
+    return is_corrected(config, stage) + is_scaled  # the method's result, and that at the step
+
+
+def _stored_moments(config: Config, place: str, sizes: ModelSizes) -> list[Stored]:
+    stored = Stored("moments", place, stored_moment_bytes(sizes))
+    return [stored] * (config.merge.method == "gcwm-activations")
 
 
 def _vllm_weights(config: Config, stage: str, sizes: ModelSizes) -> list[Stored]:

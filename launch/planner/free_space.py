@@ -25,6 +25,7 @@ from forkwise.rl.checkpoint import has_tensors, latest_checkpoint
 _LABELS = {
     "initial": "initial/",
     "stages": "the models of stages and merges",
+    "moments": "the merges' moments",
     "checkpoints": "checkpoints",
     "vllm_weights": "vLLM's weights",
     "final": "model/",

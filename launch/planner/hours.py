@@ -5,9 +5,12 @@ from math import ceil
 from forkwise.configs.schema import Config, GrpoStage, SftStage, Stage
 from forkwise.launch.planner.activations import has_kl
 from forkwise.launch.planner.memory import sampling_cache_bytes
+from forkwise.launch.planner.merge import merge_tokens
 from forkwise.launch.planner.sizes import Device, ModelSizes
 
 _FLOPS, _BANDWIDTH = 989e12, 3.35e12  # of an H100 SXM in bfloat16, a second
+_FLOAT32_FLOPS = 67e12
+_MERGE_PASSES = 7  # the arithmetic of a fit by activations, in forward passes over one side
 _EFFICIENCY = 0.25  # with which these formulas give about the throughput that NeMo RL reports
 _MEAN_SHARE = 0.5  # of `threads.max_tokens`, in a trace
 
@@ -18,12 +21,12 @@ def basis(config: Config) -> str:
         f"The hours are computed, not measured. They assume traces of {_mean_tokens(config):,} "
         f"tokens in one thread (half of threads.max_tokens), and H100s in bfloat16 at "
         f"{_EFFICIENCY:.0%} of their peak arithmetic and memory bandwidth, as published GRPO runs "
-        "reach. Loading, checkpoints, merges, benchmarks, a teacher and rewards are left out."
+        "reach. Loading, checkpoints, `gcwm`, benchmarks, a teacher and rewards are left out."
     )
 
 
 def stage_hours(config: Config, stage: Stage, sizes: ModelSizes, device: Device) -> float:
-    """Estimate the hours that a stage takes to sample, to train, and to be evaluated once."""
+    """Estimate the hours that a stage takes to sample, to train, to merge and to be evaluated."""
     ranks = config.launch.ranks
     samplers = 1 if config.vllm.mode == "none" else ranks  # outside GRPO
     step = _training_seconds(config, stage, sizes)
@@ -34,12 +37,23 @@ def stage_hours(config: Config, stage: Stage, sizes: ModelSizes, device: Device)
         answers = config.eval.samples * sum(map(config.validation_problems, tasks))
         times = 1 + ceil(stage.steps / stage.eval_every)
         once += times * _decoding_seconds(config, answers / ranks, sizes, device)
+    if config.merge.method == "gcwm-activations":
+        once += _merge_seconds(config, stage, samplers, sizes, device)
     if isinstance(stage, GrpoStage):
         step += _decoding_seconds(config, stage.traces_per_step() / ranks, sizes, device)
     elif isinstance(stage, SftStage) and stage.traces == "self":
         answers = stage.prompts * (stage.samples + 1)  # and one with no forks
         once += _decoding_seconds(config, answers / samplers, sizes, device)
     return (stage.steps * step + once) / _EFFICIENCY / 3600
+
+
+def _merge_seconds(
+    config: Config, stage: Stage, samplers: int, sizes: ModelSizes, device: Device
+) -> float:
+    """Time a merge's fit on one device, and its check of two models."""
+    fit = _MERGE_PASSES * merge_tokens(config, sizes) * 2 * sizes.matrix_elements()
+    checked = config.merge.check.problems * max(len(stage.tasks), 1)
+    return fit / _FLOAT32_FLOPS + 2 * _decoding_seconds(config, checked / samplers, sizes, device)
 
 
 def _mean_tokens(config: Config) -> int:

@@ -22,6 +22,7 @@ from forkwise.launch.planner.disk import disk_bytes
 from forkwise.launch.planner.free_space import base_dtype_bytes
 from forkwise.launch.planner.hours import basis, stage_hours
 from forkwise.launch.planner.memory import plan_stage
+from forkwise.launch.planner.merge import merge_plan
 from forkwise.launch.planner.sizes import Device, ModelSizes, sizes_of
 from forkwise.models.cpu.malloc import return_freed_memory
 from forkwise.models.files import check_model_name
@@ -87,6 +88,7 @@ def plan_run(config: Config, model: Any, device: Device) -> dict[str, Any]:
         "sharding": _as_json(config.sharding),
         **_summary(config, sizes, device),
         "micro_batch_tokens": max(micro_batch_tokens(config, s) for s in config.stages.values()),
+        "merge": merge_plan(config, sizes),
         "disk_bytes": disk_bytes(config, sizes, base_dtype_bytes(config, model)),
         "hours": {"stages": hours, "total": sum(hours.values()), "basis": basis(config)},
         "splits": _splits(sizes, config.sharding.tensor),

@@ -17,6 +17,7 @@ Settings = dict[str, Any]  # by dotted key
 
 SAMPLING = ("eval.samples", "eval.temperature", "eval.top_p", "eval.top_k")
 _ANSWERING = ("seed", "engine.dtype", "threads.", "latency.", *SAMPLING)
+_BY_ACTIVATIONS = ("merge.strength", "merge.tokens", "merge.check.")
 _TEACHER_CONNECTION = ("url", "key_variable", "concurrency", "retries", "timeout", "cache")
 
 
@@ -52,7 +53,9 @@ def merge_settings(config: Config, stage: str) -> Settings:
     method, step = merge_method(config, stage), config.step_of(stage)
     step_key = f"merge.step of {stage}"  # which `stages.<name>.merge_step` may set too
     settings: Settings = {"merge.method": method, step_key: step}
-    if method != "sum":
+    if method == "gcwm-activations":
+        settings |= {k: v for k, v in all_settings(config).items() if k.startswith(_BY_ACTIVATIONS)}
+    if method == "gcwm":
         settings["merge.memory"] = config.merge.memory
         settings["merge.max_correction"] = config.merge.max_correction
     if step == AUTO:

@@ -22,6 +22,7 @@ from forkwise.launch.run_folder.dependencies import (
     stage_settings,
 )
 from forkwise.launch.run_folder.folder import RunFolder, merge_name
+from forkwise.launch.run_folder.history import is_corrected
 from forkwise.storage.files import versioned_json
 from forkwise.storage.manifest import digest
 from forkwise.storage.ownership import NotOwned, Output
@@ -57,6 +58,8 @@ def stage_fingerprint(config: Config, inputs: Inputs, name: str) -> Fingerprint:
 
 def merge_fingerprint(config: Config, inputs: Inputs, stage: str) -> Fingerprint:
     found = merge_settings(config, stage)
+    if config.merge.method == "gcwm-activations" and is_corrected(config, stage):
+        found[_VALIDATION] = _validation_digests(inputs, config.tasks_of(stage))
     if config.step_of(stage) == AUTO:
         names = [*config.stages]
         tasks = [label for n in names[: names.index(stage) + 1] for label in config.tasks_of(n)]

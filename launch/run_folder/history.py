@@ -7,18 +7,36 @@ from forkwise.launch.run_folder.folder import merge_name, with_merges
 
 
 def merge_method(config: Config, stage: str) -> MergeMethod:
-    """Return the method of a stage's merge. Random weights hold nothing worth protecting."""
+    """Return the method of a stage's merge. To `gcwm`, a stage on random weights is the base."""
     from_random = config.model.name is None and stage == next(iter(config.stages))
-    return "sum" if from_random else config.merge.method
+    return "sum" if from_random and config.merge.method == "gcwm" else config.merge.method
 
 
 def merged_stages(config: Config, stage: str) -> list[str]:
     """List the stages whose updates a stage's merge reads, ending with that stage."""
-    if merge_method(config, stage) == "sum":
+    if merge_method(config, stage) != "gcwm":
         return [stage]
     names = list(config.stages)
-    # After random weights, the first stage counts as the base.
     return names[config.model.name is None : names.index(stage) + 1]
+
+
+def remembered_merge(config: Config, stage: str) -> str | None:
+    """Name the merge whose stored moments a stage's merge protects.
+
+    That is the latest one on some other task, since a stage is meant to change its own tasks.
+    """
+    if config.merge.method != "gcwm-activations":
+        return None
+    names, own = list(config.stages), config.tasks_of(stage).keys()
+    others = [name for name in names[: names.index(stage)] if config.tasks_of(name).keys() - own]
+    return merge_name(others[-1]) if others else None
+
+
+def is_corrected(config: Config, stage: str) -> bool:
+    """Whether a stage's merge may change its update. Random weights hold nothing to protect."""
+    if (method := merge_method(config, stage)) == "gcwm-activations":
+        return bool(config.model.name or remembered_merge(config, stage))
+    return method != "sum"
 
 
 def starting_model(config: Config, stage: str) -> str | None:
@@ -30,12 +48,13 @@ def starting_model(config: Config, stage: str) -> str | None:
 def merge_inputs(config: Config, stage: str) -> list[str]:
     """Name the models of stages and merges that a stage's merge reads."""
     pairs = [(starting_model(config, name), name) for name in merged_stages(config, stage)]
-    return [name for pair in pairs for name in pair if name]
+    models = [remembered_merge(config, stage), *(name for pair in pairs for name in pair)]
+    return [name for name in dict.fromkeys(models) if name]
 
 
 def is_plain_merge(config: Config, stage: str) -> bool:
     """Whether a stage's merge is sure to have the stage's own weights."""
-    return merge_method(config, stage) == "sum" and config.step_of(stage) == 1
+    return not is_corrected(config, stage) and config.step_of(stage) == 1
 
 
 def keeps_checkpoint(config: Config, stage: str) -> bool:

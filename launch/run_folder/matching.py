@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from forkwise.configs.schema import Config
+from forkwise.configs.schema import RETIRED_METHODS, Config
 from forkwise.errors import UserError
 from forkwise.launch.run_folder import fingerprints as prints
 from forkwise.launch.run_folder.dependencies import (
@@ -122,7 +122,10 @@ def _leading(
 def _recorded(source: RunFolder, name: str, stage: str) -> prints.Fingerprint:
     own = stage_settings if name == stage else merge_settings
     recorded = prints.read_fingerprint(source, name) if name in source.begun() else {}
-    return own(source.stored_config(), stage) | recorded
+    # A stored config that names a removed method is read as if it named the default.
+    method = source.finished().get(name, {}).get("merge", {}).get("method")
+    retired = {"merge.method": method} if method in RETIRED_METHODS else {}
+    return own(source.stored_config(), stage) | recorded | retired
 
 
 def _changed(config: Config, inputs: Inputs, source: RunFolder, name: str, stage: str) -> list[str]:

@@ -10,14 +10,12 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from forkwise.configs.load import STORED_SECTIONS
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.models.files import model_files
 from forkwise.rl.checkpoint import checkpoint_output, latest_checkpoint
 from forkwise.storage.manifest import ITSELF, digest
 from forkwise.storage.ownership import Output
-
-# A stored config spells out every section, as no recipe does.
-_SECTIONS = {"run", "model", "task", "threads", "teacher", "stages", "slurm", "vllm", "export"}
 
 
 def is_legacy_run(folder: RunFolder) -> bool:
@@ -90,7 +88,7 @@ def _has_every_setting(config: Path) -> bool:
         values = yaml.safe_load(config.read_bytes())
     except (OSError, yaml.YAMLError):
         return False
-    return isinstance(values, dict) and values.keys() >= _SECTIONS
+    return isinstance(values, dict) and values.keys() >= STORED_SECTIONS
 
 
 def _is_as_dumped(config: Path) -> bool:

@@ -11,12 +11,13 @@ from forkwise.console import console, progress_bar
 from forkwise.errors import UserError
 from forkwise.launch.inputs.gather import Inputs
 from forkwise.launch.run_folder import fingerprints as prints
-from forkwise.launch.run_folder.copies import link_model
+from forkwise.launch.run_folder.copies import linked_model
 from forkwise.launch.run_folder.folder import RunFolder, merge_name
 from forkwise.launch.run_folder.history import keeps_checkpoint, surplus_models
 from forkwise.launch.run_folder.integrity import is_half_reused, model_damage, reuse_marker
 from forkwise.launch.run_folder.matching import Reuse
 from forkwise.launch.run_folder.segments import read_segments, write_summary
+from forkwise.models.files import is_moment
 from forkwise.models.metadata import METADATA_FILE, ModelMetadata, write_metadata
 from forkwise.rl.checkpoint import StageProgress, checkpoint_output, read_progress
 from forkwise.storage.files import copy_file, copy_files
@@ -74,8 +75,11 @@ def _copy_model(
     """Copy a model with the new run's settings, or link a merge to its stage's same weights."""
     digests = _without_metadata(source.digests(model))
     stage = folder.stage_model(_stage_of(target.parent.name))
-    if stage != target and _without_metadata(folder.output(stage).written()) == digests:
-        link_model(folder, stage, target)
+    moments = {name for name in digests if is_moment(name)}
+    weights = {name: sha256 for name, sha256 in digests.items() if name not in moments}
+    if stage != target and _without_metadata(folder.output(stage).written()) == weights:
+        with linked_model(folder, stage, target) as draft:
+            copy_files(model, moments, draft)
         return
     with folder.output(target).folder(digests) as draft:
         copy_files(model, digests, draft)

@@ -8,6 +8,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from forkwise.configs.schema import Config
 from forkwise.data.response import Row
 from forkwise.launch.run_folder.folder import RunFolder, with_merges
 from forkwise.launch.tracking.wandb import WandbGroup
+from forkwise.models.files import is_moment
 from forkwise.report.html.page import pick_varied
 from forkwise.report.record import RunRecord
+from forkwise.storage.files import files_in
 
 _SAMPLES = 16  # rollouts logged for each model
 _SAMPLE_COLUMNS = ("question", "answer", "text", "correct", "critical_path", "total_tokens")
@@ -87,7 +90,8 @@ class Tracker:
                 except wandb.Error as error:
                     _log.warning("W&B does not have the model before %s (%s).", stage, error)
             artifact = wandb.Artifact(self._artifact_name(name), "model", metadata=metadata)
-            artifact.add_dir(str(model), policy="immutable", skip_cache=True)
+            for file in filterfalse(is_moment, files_in(model)):
+                artifact.add_file(str(model / file), file, policy="immutable", skip_cache=True)
             self._group.upload(run, artifact)
 
         self._group.send(stage, send)

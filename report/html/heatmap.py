@@ -25,16 +25,24 @@ _PALE, _DEEP = (241, 245, 249), (153, 27, 27)
 _NUMBER = re.compile(r"(?<![^.])\d+\.")
 
 
-def conflict_files(method: Method, step: float, conflicts: Sequence[Conflict]) -> dict[str, str]:
+def conflict_files(
+    method: Method, step: float, conflicts: Sequence[Conflict], checks: Sequence[Row] = ()
+) -> dict[str, str]:
     """Return the text of each file of a conflict report, by file name."""
     rows = [asdict(conflict) for conflict in conflicts]
-    values = {"method": method.name, "memory": method.memory, "step": step, "rows": rows}
+    values: dict[str, Any] = {
+        "method": method.name,
+        "memory": method.memory,
+        "step": step,
+        "rows": rows,
+    }
+    values |= {"checks": checks} if checks else {}
     report = versioned_json(values, indent=1) + "\n"
     return {"conflicts.json": report, "conflicts.svg": heat_map(rows)}
 
 
 def heat_map(rows: Sequence[Row]) -> str:
-    """Draw three panels for each stage. Experts of one layer share a cell, as their mean."""
+    """Draw a row of panels for each stage. Experts of one layer share a cell, as their mean."""
     cells: dict[str, dict[Cell, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         cells[row["stage"]][_cell_of(row["matrix"])].append(row)
@@ -43,7 +51,7 @@ def heat_map(rows: Sequence[Row]) -> str:
     left = _LETTER * max(map(len, kinds)) + _GAP
     panel, band = max(layers * _CELL, _PANEL) + _GAP, len(kinds) * _CELL + 3 * _LINE + _GAP
 
-    shapes = []
+    shapes, columns = [], max(len([*_panels(stage)]) for stage in cells.values())
     for number, (stage, stage_cells) in enumerate(cells.items()):
         top = number * band + 2 * _LINE + _CELL
         shapes.append(_text(_CELL, top - _LINE - 8, stage, 'font-weight="bold"'))
@@ -51,7 +59,7 @@ def heat_map(rows: Sequence[Row]) -> str:
             shapes.append(_text(left - 6, top + line * _CELL - 3, kind, 'text-anchor="end"'))
         for column, (title, values) in enumerate(_panels(stage_cells)):
             shapes += _panel(left + column * panel, top, title, values, kinds, layers)
-    width, height = left + 3 * panel, len(cells) * band
+    width, height = left + columns * panel, len(cells) * band
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12">\n'
@@ -67,9 +75,13 @@ def _cell_of(matrix: str) -> Cell:
 
 
 def _panels(cells: Mapping[Cell, Sequence[Row]]) -> Iterator[tuple[str, dict[Cell, float]]]:
-    for key in ("conflict", "gate"):
-        known = {cell: rows for cell, rows in cells.items() if rows[0][key] is not None}
-        yield key, {cell: fmean(row[key] for row in rows) for cell, rows in known.items()}
+    for key in ("conflict", "gate", "kept", "removed"):
+        values = {
+            cell: [r[key] for r in rows if r.get(key) is not None] for cell, rows in cells.items()
+        }
+        known = {cell: fmean(each) for cell, each in values.items() if each}
+        if known or key in ("conflict", "gate"):
+            yield key, known
     sizes = {
         cell: fmean(row["update"] / row["weight"] if row["weight"] else 0 for row in rows)
         for cell, rows in cells.items()
@@ -85,7 +97,9 @@ def _panel(
             left, top - 6, "conflict: not measured" if title == "conflict" else f"no {title}"
         )
         return
-    pale, deep = sorted([min(values.values()), max(values.values())], reverse=title == "gate")
+    pale, deep = sorted(
+        [min(values.values()), max(values.values())], reverse=title in ("gate", "kept")
+    )
     yield _text(left, top - 6, f"{title}: {pale:.2g} (pale) to {deep:.2g}")
     for (kind, layer), value in values.items():
         share = (value - pale) / (deep - pale) if deep != pale else 0

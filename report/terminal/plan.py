@@ -20,9 +20,15 @@ def plan_pages(plan: Mapping[str, Any]) -> Iterator[Table | Text]:
     rows += [("offloaded to the host", plan["offloaded_bytes"])]
     rows += [("sent in a step", plan["communicated_bytes"])]
     yield table(["for each device", ""], [(name, _size(size)) for name, size in rows])
+    if merge := plan["merge"]:
+        yield Text(
+            f"A merge reads about {merge['tokens']:,} tokens on each side. It needs "
+            f"{_size(merge['device_bytes'])} on one device, and {_size(merge['host_bytes'])} of "
+            "the host's memory."
+        )
     disk = [(name.replace("_", " "), _size(size)) for name, size in plan["disk_bytes"].items()]
     yield table(["on disk, at the peak", ""], disk)
-    yield Text("That counts the weights alone, on a file system with hard links.")
+    yield Text("That counts weights and moments alone, on a file system with hard links.")
     hours = [*plan["hours"]["stages"].items(), ("total", plan["hours"]["total"])]
     yield table(["stage", "hours"], [(name, f"{value:,.1f}") for name, value in hours])
     yield Text(plan["hours"]["basis"])

@@ -113,7 +113,7 @@ def test_a_retention_set_that_is_added_later_is_scored_on_the_finished_stages(fu
     for old, new in zip(before, read_stages(further.folder), strict=True):
         assert new["retention"].pop("prose")["perplexity"] > 1
         assert new == old
-    changed = further("retention.prose.text=prose", "merge.method=ties")
+    changed = further("retention.prose.text=prose", "merge.method=gcwm")
     assert "other settings: merge.method" in changed.err
 
 
@@ -144,6 +144,7 @@ def test_every_task_is_scored_after_every_stage(tmp_path, forkwise):
         *stages,
         *small,
         "stages.base.steps=60",
+        "merge.step=auto",
         "merge.auto={problems: 4, steps: [0.5, 1]}",
     ]
     result = forkwise("run", "continual", f"run.dir={tmp_path}", *settings, *QUIET)
@@ -173,6 +174,8 @@ def test_every_task_is_scored_after_every_stage(tmp_path, forkwise):
         ("stages.sft.merge_step=-1", "stages.sft.merge_step must be"),
         ("merge.auto.steps=[]", "merge.auto.steps must list"),
         ("merge.method=mean", "merge.method"),
+        ("merge.method=ties", "ties is removed. Set it to gcwm-activations"),
+        ("merge.strength=-1", "merge.strength"),
         ("stages.sft.tasks=[sums]", "'sums' is no key of `tasks`"),
         ("retention.powers.text=prose", "retention.powers: a task's scores"),
         ("retention.a={text: prose, task: powers}", "either text, or problems"),
@@ -194,9 +197,7 @@ def test_a_bad_setting_is_named(tmp_path, forkwise, setting, message):
 
 def test_the_command_writes_a_conflict_report(smoke, tmp_path, forkwise):
     chain = [smoke / "initial", *(smoke / f"stages/{name}/model" for name in ("sft", "grpo"))]
-    assert (
-        forkwise("merge", *chain, "--out", tmp_path / "out", "--method", "gcwm-protect").code == 0
-    )
+    assert forkwise("merge", *chain, "--out", tmp_path / "out", "--method", "gcwm").code == 0
     report = json.loads((tmp_path / "out/conflicts.json").read_text())
     rows = [row for row in report["rows"] if row["matrix"] == MATRIX]
     base, sft, grpo = (weights(folder)[MATRIX] for folder in chain)
@@ -205,7 +206,7 @@ def test_the_command_writes_a_conflict_report(smoke, tmp_path, forkwise):
         [float((sft - base).norm()), float((grpo - sft).norm())]
     )
     picture = ElementTree.parse(tmp_path / "out/conflicts.svg")
-    assert len(picture.findall(".//{*}title")) == 3 * len(report["rows"]) == 3 * 2 * 15
+    assert len(picture.findall(".//{*}title")) == 3 * len(report["rows"]) == 3 * 2 * 14
 
 
 def test_a_runs_conflicts_reach_wandb_as_a_table(smoke):

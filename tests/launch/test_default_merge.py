@@ -1,4 +1,4 @@
-"""A merge with no settings returns the stage as it was trained, and a cap binds every method."""
+"""With nothing to protect, or no data, a merge returns the stage as it was. A cap binds `gcwm`."""
 
 import json
 
@@ -9,8 +9,7 @@ from transformers import AutoTokenizer
 
 from forkwise.configs.load import load_config
 from forkwise.errors import UserError
-from forkwise.merge import embeddings as tables
-from forkwise.merge.methods.continual import Method, merge_increment
+from forkwise.models.metadata import ModelMetadata, write_metadata
 from tests.commands import read_stages
 from tests.merge.models import WORDS, save, save_chain, stored, tiny, trained
 from tests.merge.test_adapters import adapter, same_output
@@ -38,9 +37,9 @@ def test_a_run_from_random_weights_keeps_every_stage(smoke):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 2])
-def test_a_run_from_a_trained_model_keeps_every_stage(smoke, tmp_path, forkwise, rank):
+def test_the_sum_keeps_every_stage_of_a_trained_model(smoke, tmp_path, forkwise, rank):
     settings = [f"run.dir={tmp_path}", f"model.name={smoke / 'model'}", f"lora.rank={rank}"]
-    result = forkwise("run", "smoke", *settings, *SHORT)
+    result = forkwise("run", "smoke", *settings, *SHORT, "merge.method=sum")
     assert result.code == 0, result.err
     assert_every_stage_is_kept(tmp_path)
 
@@ -55,8 +54,10 @@ def test_the_command_returns_the_last_stage(tmp_path, forkwise, dtype, stages):
         chain.append(save(model, tmp_path / f"stage{seed}", [*WORDS, "<spawn>"]))
     (chain[-1] / "generation_config.json").write_text('{"eos_token_id": [1, 7]}')
     (chain[-1] / "chat_template.jinja").write_text("{{ messages }}")
-    (chain[-1] / "forkwise.json").write_text('{"threads": {"join": "full"}}')
-    assert forkwise("merge", *chain, "--out", tmp_path / "out").code == 0
+    write_metadata(chain[-1], ModelMetadata(tasks={"math": {}}))
+    result = forkwise("merge", *chain, "--out", tmp_path / "out")
+    assert result.code == 0, result.err
+    assert "With no --data, the merge is the plain `sum`" in result.err
     assert_same_model(tmp_path / "out", chain[-1])
 
 
@@ -79,16 +80,14 @@ def test_an_adapters_template_in_the_older_format_beats_the_bases(tmp_path, fork
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == "the stage's"
 
 
-@pytest.mark.parametrize("method", ["gcwm-protect", "gcwm", "ties"])
-def test_the_cap_holds_for_every_method_and_for_the_head(tmp_path, forkwise, monkeypatch, method):
-    monkeypatch.setattr(tables, "_CHUNK", 7 * 16)
+def test_the_cap_holds_in_every_matrix(tmp_path, forkwise):
     chain, cap = save_chain(tiny(), tmp_path, [0.002, 0.002]), 0.01
     for name, options in {"free": [], "capped": ["--max-correction", cap]}.items():
-        result = forkwise("merge", *chain, "--out", tmp_path / name, "--method", method, *options)
+        result = forkwise("merge", *chain, "--out", tmp_path / name, "--method", "gcwm", *options)
         assert result.code == 0, result.err
     base, last, free, capped = (stored(tmp_path / n) for n in ("base", "stage2", "free", "capped"))
     changed = [key for key in last if not torch.equal(free[key], last[key])]
-    assert len(changed) == 7 + (method == "gcwm-protect")
+    assert len(changed) == 7
     for key in changed:
         correction = free[key] - last[key]
         share = cap * (last[key] - base[key]).norm() / correction.norm()
@@ -102,30 +101,9 @@ def test_the_cap_holds_for_every_method_and_for_the_head(tmp_path, forkwise, mon
 
 def test_a_run_applies_the_cap(smoke, tmp_path, forkwise):
     settings = [f"run.dir={tmp_path}", f"model.name={smoke / 'model'}", *SHORT]
-    result = forkwise("run", "smoke", *settings, "merge={method: ties, max_correction: 0.05}")
+    result = forkwise("run", "smoke", *settings, "merge={method: gcwm, max_correction: 0.001}")
     assert result.code == 0, result.err
-    assert read_stages(tmp_path)[1]["merge"]["correction"] == pytest.approx(0.05, rel=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("recipe", "method", "cap"),
-    [
-        ("smollm2", "gcwm-protect", None),
-        ("continual", "gcwm-protect", None),
-        ("quickstart", "gcwm", 0.25),
-    ],
-)
-def test_a_measured_recipe_merges_as_it_was_measured(recipe, method, cap):
-    merge = load_config(recipe).merge
-    base, first, second = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0))
-    found, expected = (
-        merge_increment(base, [0.01 * first, 1e-4 * second], 1, how).correction
-        for how in (
-            Method(merge.method, merge.memory, merge.max_correction),
-            Method(method, max_correction=cap),
-        )
-    )
-    assert torch.equal(found, expected)
+    assert read_stages(tmp_path)[3]["merge"]["correction"] == pytest.approx(0.001, rel=0.02)
 
 
 @pytest.mark.parametrize("value", ["-1", "none", "true", ".inf", ".nan", "[1]"])

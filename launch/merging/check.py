@@ -1,0 +1,96 @@
+"""Checking on held-out data that a merged model has kept what its stage gained."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean, stdev
+
+from forkwise.data.trace import Tag
+from forkwise.engine.reasoner import Reasoner
+from forkwise.evals.evaluate import evaluate
+from forkwise.evals.likelihood import token_logprobs, tokenized
+from forkwise.launch.merging.stage_data import StageData
+from forkwise.models.context import context_length, prompt_fault
+from forkwise.models.precision import release_device
+
+Values = dict[str, list[float]]  # by metric: its value on each held-out row
+
+_FORKS_KEPT = 0.5  # GRPO needs some forks to explore, and not SFT's exact rate
+_SLACK = 0.01  # of the stage's value, so that a stage with no gain is not held to its last digit
+_LOWER_IS_BETTER = ("loss", "latency")
+
+
+class GainCheck:
+    """Compares models with the stage's, row by row. The starting model runs only if needed."""
+
+    def __init__(
+        self,
+        start: Path,
+        end: Path,
+        data: StageData,
+        keep: float,
+        load: Callable[[Path], Reasoner],
+    ) -> None:
+        self._start, self._end, self._data, self._keep, self._load = start, end, data, keep, load
+        self._known: dict[tuple[Path, str], Values] = {}
+
+    def missed(self, model: Path) -> tuple[str | None, dict[str, float]]:
+        """Name the first metric in which a model has lost the gain, and give its mean in each."""
+        means: dict[str, float] = {}
+        for measure in (self._likelihoods, self._answers):
+            ours = self._measure(model, measure)
+            means |= {metric: fmean(values) for metric, values in ours.items()}
+            for metric, values in ours.items():
+                if self._has_lost(metric, values, measure):
+                    return metric, means
+        return None, means
+
+    def stage_means(self) -> dict[str, float]:
+        known = [values for (model, _), values in self._known.items() if model == self._end]
+        return {metric: fmean(each) for values in known for metric, each in values.items()}
+
+    def _has_lost(
+        self, metric: str, values: list[float], measure: Callable[[Reasoner], Values]
+    ) -> bool:
+        stage = self._remembered(self._end, measure)[metric]
+        if metric == "forks":
+            return fmean(values) < _FORKS_KEPT * fmean(stage)
+        sign = -1 if metric in _LOWER_IS_BETTER else 1
+        drops = [sign * (theirs - ours) for theirs, ours in zip(stage, values, strict=True)]
+        noise = stdev(drops) / math.sqrt(len(drops)) if len(drops) > 1 else 0
+        if (drop := fmean(drops) - noise) <= _SLACK * fmean(stage):
+            return False
+        gain = sign * (fmean(stage) - fmean(self._remembered(self._start, measure)[metric]))
+        return drop > (1 - self._keep) * gain
+
+    def _remembered(self, model: Path, measure: Callable[[Reasoner], Values]) -> Values:
+        if (key := (model, measure.__name__)) not in self._known:
+            self._known[key] = self._measure(model, measure)
+        return self._known[key]
+
+    def _measure(self, model: Path, measure: Callable[[Reasoner], Values]) -> Values:
+        if not (self._data.scored if measure == self._likelihoods else self._data.judged):
+            return {}
+        found = measure(self._load(model))
+        release_device()
+        return {metric: values for metric, values in found.items() if values}
+
+    def _likelihoods(self, reasoner: Reasoner) -> Values:
+        """Measure each trace's loss, and the probability of each of its forks."""
+        forks = {reasoner.vocabulary.ids.get(tag) for tag in (Tag.SPAWN, Tag.RACE)}
+        rows = token_logprobs(reasoner, tokenized(reasoner, self._data.scored))
+        return {
+            "loss": [-fmean(logprob for _, logprob in row) for row in rows],
+            "forks": [
+                math.exp(logprob) for row in rows for token, logprob in row if token in forks
+            ],
+        }
+
+    def _answers(self, reasoner: Reasoner) -> Values:
+        """Measure greedy answers. A stage that is given its traces has no latency of its own."""
+        limit, rollouts = context_length(reasoner.config), []
+        for task, problems in self._data.judged:
+            asked = [row for row in problems if not prompt_fault(limit, reasoner.vocabulary, row)]
+            rollouts += evaluate(reasoner, task, asked, batch_size=max(len(asked), 1))
+        latencies = [] if self._data.scored else [each.response.latency for each in rollouts]
+        return {"accuracy": [float(bool(each.correct)) for each in rollouts], "latency": latencies}

@@ -1,0 +1,1 @@
+"""GCWM whose geometry is the second moments of activations: the method `gcwm-activations`."""
