@@ -49,7 +49,7 @@ def merge(
         raise UserError(f"--method {method} reads only weights, so it has no use for --data")
     for name in [base, *stages]:
         check_model_name(name, ("config.json", "adapter_config.json"))
-    if device == "cpu":
+    if device == "cpu" and method == "gcwm-activations":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the sampler would take any GPU that it sees
     import torch
 

@@ -31,7 +31,7 @@ STORED = {
     "command": "python examples/reproduce/continual.py --seeds 3 4",
     "seeds": [3, 4],
     "hardware": {"device": "Abacus", "threads": 1},
-    "figures": {"ways": {"No merge": {"accuracy": 0.5, "by_seed": [0.25, 0.75]}}},
+    "figures": {"ways": {"No merge": {"accuracy": 0.5, "by_seed": [0.25, 0.75], "closed": 0}}},
     "goals": {"It adds up.": "missed"},
 }
 
@@ -105,7 +105,8 @@ def test_a_block_gets_its_figures_its_goals_and_its_caption(tmp_path):
     (tmp_path / "continual.json").write_text(json.dumps(STORED))
     assert tables.with_tables(BLOCK, tmp_path) == BLOCK.replace(
         "stale",
-        "|  | Mean accuracy | By seed |\n|---|---|---|\n| No merge | 50.0% | 25.0%, 75.0% |\n\n"
+        "|  | Mean accuracy | By seed | Share of the gap closed |\n|---|---|---|---|\n"
+        "| No merge | 50.0% | 25.0%, 75.0% | 0% |\n\n"
         "| Goal | Outcome |\n|---|---|\n| It adds up. | **missed** |\n\n"
         "Measured by `python examples/reproduce/continual.py --seeds 3 4` with seeds 3 and 4, "
         "on Abacus with 1 CPU thread.",

@@ -1,15 +1,17 @@
 """Checking on held-out data that a merged model has kept what its stage gained."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean, stdev
 
-from forkwise.data.trace import Tag
+from forkwise.data.trace import Tag, Trace
 from forkwise.engine.reasoner import Reasoner
 from forkwise.evals.evaluate import evaluate
-from forkwise.evals.likelihood import token_logprobs, tokenized
-from forkwise.launch.merging.stage_data import StageData
+from forkwise.evals.likelihood import token_logprobs
+from forkwise.launch.merging.sampling import traces_of
+from forkwise.launch.merging.stage_data import StageData, is_written
 from forkwise.models.context import context_length, prompt_fault
 from forkwise.models.precision import release_device
 
@@ -32,12 +34,13 @@ class GainCheck:
         load: Callable[[Path], Reasoner],
     ) -> None:
         self._start, self._end, self._data, self._keep, self._load = start, end, data, keep, load
+        self._has_traces = any(map(is_written, data.scored))
         self._known: dict[tuple[Path, str], Values] = {}
 
     def missed(self, model: Path) -> tuple[str | None, dict[str, float]]:
         """Name the first metric in which a model has lost the gain, and give its mean in each."""
         means: dict[str, float] = {}
-        for measure in (self._likelihoods, self._answers):
+        for measure in self._measures():
             ours = self._measure(model, measure)
             means |= {metric: fmean(values) for metric, values in ours.items()}
             for metric, values in ours.items():
@@ -48,6 +51,19 @@ class GainCheck:
     def stage_means(self) -> dict[str, float]:
         known = [values for (model, _), values in self._known.items() if model == self._end]
         return {metric: fmean(each) for values in known for metric, each in values.items()}
+
+    def _measures(self) -> Iterator[Callable[[Reasoner], Values]]:
+        """Choose what shows the gain. Without a correct answer, only the stage's own words do."""
+        if self._has_traces:
+            yield self._likelihoods
+        if self._data.judged:
+            yield self._answers
+        if not (self._has_traces or self.stage_means().get("accuracy")):
+            yield self._likelihoods
+
+    @cached_property
+    def _traces(self) -> list[Trace]:
+        return traces_of(self._load(self._end), self._data.scored, self._data.temperature)
 
     def _has_lost(
         self, metric: str, values: list[float], measure: Callable[[Reasoner], Values]
@@ -69,7 +85,7 @@ class GainCheck:
         return self._known[key]
 
     def _measure(self, model: Path, measure: Callable[[Reasoner], Values]) -> Values:
-        if not (self._data.scored if measure == self._likelihoods else self._data.judged):
+        if measure == self._likelihoods and not self._traces:  # before a second model is loaded
             return {}
         found = measure(self._load(model))
         release_device()
@@ -78,9 +94,9 @@ class GainCheck:
     def _likelihoods(self, reasoner: Reasoner) -> Values:
         """Measure each trace's loss, and the probability of each of its forks."""
         forks = {reasoner.vocabulary.ids.get(tag) for tag in (Tag.SPAWN, Tag.RACE)}
-        rows = token_logprobs(reasoner, tokenized(reasoner, self._data.scored))
+        rows = token_logprobs(reasoner, self._traces)
         return {
-            "loss": [-fmean(logprob for _, logprob in row) for row in rows],
+            "loss": [-fmean(logprob for _, logprob in row) for row in rows if row],
             "forks": [
                 math.exp(logprob) for row in rows for token, logprob in row if token in forks
             ],
@@ -92,5 +108,5 @@ class GainCheck:
         for task, problems in self._data.judged:
             asked = [row for row in problems if not prompt_fault(limit, reasoner.vocabulary, row)]
             rollouts += evaluate(reasoner, task, asked, batch_size=max(len(asked), 1))
-        latencies = [] if self._data.scored else [each.response.latency for each in rollouts]
+        latencies = [] if self._has_traces else [each.response.latency for each in rollouts]
         return {"accuracy": [float(bool(each.correct)) for each in rollouts], "latency": latencies}

@@ -8,7 +8,7 @@ from forkwise.configs.schema import Columns
 from forkwise.data.loaders.passages import read_passages
 from forkwise.data.loaders.problems import read_problems
 from forkwise.errors import UserError
-from forkwise.launch.merging.stage_data import Example, StageData, divide
+from forkwise.launch.merging.stage_data import MOST_SCORED, Example, StageData, divide
 from forkwise.models.metadata import read_metadata
 from forkwise.tasks.registry import BUILT_IN, load_task
 from forkwise.tasks.splits import Split, sample_problems
@@ -44,7 +44,9 @@ def generated_data(model: Path, checked: int) -> tuple[Sequence[str], StageData 
     ]
     Random(0).shuffle(fitted)
     judged = [(each, sample_problems(each, Split.VALIDATION, checked, 0)) for each in generating]
-    return names, StageData(fitted, [], judged)
+    return names, StageData(
+        fitted, [row for _, rows in judged for row in rows[:MOST_SCORED]], judged
+    )
 
 
 def _divided(source: str, rows: Sequence[Example], task: Task | None, checked: int) -> StageData:

@@ -10,7 +10,7 @@ from forkwise.data.trace import Ids, Trace, length, sampled_spans
 from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.reasoner import Reasoner
 from forkwise.evals.likelihood import tokenized
-from forkwise.launch.merging.stage_data import StageData
+from forkwise.launch.merging.stage_data import Example, StageData, is_written
 from forkwise.models.context import context_length, prompt_fault
 
 FEWEST_TRACES = 16  # of the stage, however long they are
@@ -22,18 +22,22 @@ _CHAT_SHARE = 0.25  # of the samples, which are about twice as long as plain tex
 def stage_traces(stage: Reasoner, data: StageData, tokens: int) -> list[Trace]:
     """Collect about `tokens` tokens of the stage's traces, or else of its own sampled answers."""
     traces: list[Trace] = []
-    left, limit = list(data.fitted), context_length(stage.config)
+    left = list(data.fitted)
     while left and (len(traces) < FEWEST_TRACES or size(traces) < tokens):
         mean = size(traces) / len(traces) if traces else tokens
         count = max(ceil((tokens - size(traces)) / mean), FEWEST_TRACES - len(traces))
         rows, left = left[:count], left[count:]
-        traces += tokenized(stage, [row for row in rows if isinstance(row, str) or row.text])
-        unanswered = [row for row in rows if isinstance(row, Problem) and not row.text]
-        asked = [
-            row.turns() for row in unanswered if not prompt_fault(limit, stage.vocabulary, row)
-        ]
-        traces += [r.trace for r in stage.generate_batch(asked, temperature=data.temperature)]
+        traces += traces_of(stage, rows, data.temperature)
     return traces
+
+
+def traces_of(stage: Reasoner, rows: Sequence[Example], temperature: float) -> list[Trace]:
+    """Tokenize the rows that have a text, and have a model answer the others that fit it."""
+    limit = context_length(stage.config)
+    unanswered = [row for row in rows if isinstance(row, Problem) and not row.text]
+    asked = [row.turns() for row in unanswered if not prompt_fault(limit, stage.vocabulary, row)]
+    answers = stage.generate_batch(asked, temperature=temperature) if asked else []
+    return [*tokenized(stage, [*filter(is_written, rows)]), *(each.trace for each in answers)]
 
 
 def general_traces(running: Reasoner, tokens: int, rng: Random) -> list[Trace]:

@@ -14,16 +14,20 @@ from forkwise.tasks.task import ProceduralTask, Task
 
 Example = Problem | str  # a problem, with or without its trace, or a passage of plain text
 
-_MOST_SCORED = 16  # traces of a task: a loss needs far fewer rows than an accuracy does
+MOST_SCORED = 16  # traces of a task: a loss needs far fewer rows than an accuracy does
 _MOST_FITTED = 4096  # rows, of which a merge reads only as many as its tokens need
 
 
 @dataclass(frozen=True)
 class StageData:
     fitted: Sequence[Example]  # in random order. The stage answers a problem that has no trace
-    scored: Sequence[Example]  # held-out traces or passages, for the loss
+    scored: Sequence[Example]  # held out, for the loss. They need no trace either
     judged: Sequence[tuple[Task, Sequence[Problem]]]  # held-out problems, for accuracy and latency
     temperature: float = 1.0  # of the stage's own answers
+
+
+def is_written(row: Example) -> bool:
+    return isinstance(row, str) or bool(row.text)
 
 
 def divide(rows: Sequence[Example], task: Task | None, checked: int, rng: Random) -> StageData:
@@ -34,8 +38,7 @@ def divide(rows: Sequence[Example], task: Task | None, checked: int, rng: Random
     held = held or fitted  # a single row has to serve for both
     with_gold = [row for row in held if isinstance(row, Problem) and row.has_gold()]
     judged = [(task, with_gold)] if task and with_gold else []
-    scored = [row for row in held if isinstance(row, str) or row.text]
-    return StageData(fitted, scored[:_MOST_SCORED], judged)
+    return StageData(fitted, ([*filter(is_written, held)] or held)[:MOST_SCORED], judged)
 
 
 def data_of_stage(config: Config, inputs: Inputs, name: str) -> StageData:
@@ -52,12 +55,17 @@ def data_of_stage(config: Config, inputs: Inputs, name: str) -> StageData:
     only_task = next(iter(own.values())).task if len(own) == 1 else None
     rows = divide(inputs.train[name], only_task, count, rng)
     if not isinstance(stage, SftStage) or stage.traces == "self":
-        prompts = [replace(row, text="") for row in rows.fitted if isinstance(row, Problem)]
-        return StageData(prompts, [], judged or rows.judged, stage.temperature)
+        held = [problem for _, problems in judged for problem in problems[:MOST_SCORED]]
+        fitted, asked = (_prompts(each) for each in (rows.fitted, held or rows.scored))
+        return StageData(fitted, asked, judged or rows.judged, stage.temperature)
     scored: list[Problem] = []
     for task, problems in judged:
-        traced = problems[:_MOST_SCORED]
+        traced = problems[:MOST_SCORED]
         if stage.traces == "task" and not traced[0].source:
             traced = [*synthesize(task, traced, stage.spawn_share, config.threads, rng).traces]
         scored += [problem for problem in traced if problem.text]
     return StageData(rows.fitted, scored or rows.scored, judged or rows.judged)
+
+
+def _prompts(rows: Sequence[Example]) -> list[Problem]:
+    return [replace(row, text="") for row in rows if isinstance(row, Problem)]

@@ -154,6 +154,16 @@ def test_a_merge_that_would_lose_the_gain_backs_off(merge, further, monkeypatch)
     assert_close(stored(merge(*options)), stored(further / "stages/sft/model"), atol=0, rtol=0)
 
 
+def test_with_no_correct_answer_the_stages_own_words_are_the_check(merge, further, tmp_path):
+    rows = [
+        {"question": r["question"], "answer": 99} for r in read_rows(further / "traces/sft.jsonl")
+    ]
+    (file := tmp_path / "problems.jsonl").write_text("\n".join(map(json.dumps, rows[:60])))
+    check = report(merge("--data", file, "--strength", 1000))["checks"][0]["check"]
+    assert check["stage"]["accuracy"] == 0
+    assert (check["tried"][0]["missed"], check["share"] < 1) == ("loss", True)
+
+
 def test_too_little_data_is_refused_or_gives_a_sound_model(merge, further, tmp_path):
     rows = (further / "traces/sft.jsonl").read_text().splitlines()
     (few := tmp_path / "few.jsonl").write_text("\n".join(rows[:1] * 20))
