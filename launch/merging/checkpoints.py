@@ -72,7 +72,7 @@ def merge_parts(
 ) -> tuple[list[Conflict], list[dict[str, Any]]]:
     """Merge the parts in turn into the empty folder `out`, and return its rows and checks."""
     base = running = parts[0].updates[0].start
-    conflicts, checks = list[Conflict](), []
+    conflicts, checks = list[Conflict](), list[dict[str, Any]]()
     with TemporaryDirectory(dir=out.parent) as scratch:
         for part in parts:
             work, fitted = (Path(mkdtemp(dir=scratch)) for _ in range(2))

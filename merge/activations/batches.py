@@ -27,7 +27,8 @@ def weighted_batches(traces: Sequence[Trace], device: torch.device) -> list[Batc
         packed = collate(layout, device)
         counts = _occurrences(layout, [traces[index] for index in indices], len(packed.ids))
         found.append((packed, counts.to(device), torch.ones(len(packed.targets), device=device)))
-    total, head_total = (sum(float(row[side].sum()) for row in found) for side in (1, 2))
+    total = sum(float(every.sum()) for _, every, _ in found)
+    head_total = sum(len(head) for _, _, head in found)
     return [Batch(packed, every / total, head / head_total) for packed, every, head in found]
 
 

@@ -97,8 +97,9 @@ class Fit:
         for key, (level, effect) in self._effects.items():
             names = self._new.entry(key).name, self._plan.update.name
             update, weight, correction = effect.squares.sqrt().tolist()
-            sizes = update, weight, share * correction, effect.kept(share), effect.removed(share)
-            rows.append(Conflict(*names, level, gate(level), *sizes))
+            sizes = update, weight, share * correction
+            kept, removed = effect.kept(share), effect.removed(share)
+            rows.append(Conflict(*names, level, gate(level), *sizes, kept, removed))
         return rows
 
     def _names(self, key: str) -> Sequence[str]:

@@ -34,7 +34,7 @@ def block_widths(width: int) -> list[int]:
 
 
 def column_blocks(matrix: Tensor) -> tuple[Tensor, ...]:
-    return matrix.split(block_widths(matrix.shape[1]), dim=1)
+    return matrix.split_with_sizes(block_widths(matrix.shape[1]), dim=1)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from tests.merge.models import reload, save, stored, tiny, trained
 
 ARCHITECTURES = {
     "llama": {},
-    "qwen2": {"tie_word_embeddings": True},
+    "qwen2": {},
     "qwen3": {"head_dim": 8},
     "gemma3_text": {"head_dim": 8, "sliding_window": 4, "sliding_window_pattern": 2},
     "phi3": {},
@@ -74,10 +74,11 @@ def pair(tmp_path):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_each_side_gets_nearly_its_own_model(tmp_path, name):
-    old = tiny(name, num_hidden_layers=2, **ARCHITECTURES[name])
+    old = tiny(name, num_hidden_layers=2, tie_word_embeddings=False, **ARCHITECTURES[name])
     new = trained(old, 1, 0.005)
-    # A bias passes whole, and with inputs this small its noise would outweigh the matrices'.
-    new.load_state_dict({k: v for k, v in old.state_dict().items() if "bias" in k}, strict=False)
+    # Biases and positions pass whole, and at this size their noise would outweigh the matrices'.
+    whole = {k: v for k, v in old.state_dict().items() if "bias" in k or "wpe" in k}
+    new.load_state_dict(whole, strict=False)
     rows = fit(save(old, tmp_path / "old"), save(new, tmp_path / "new"), tmp_path / "out")
     merged = reload(tmp_path / "out")
     kept = distance(merged, new, OWN) / distance(old, new, OWN)
@@ -85,6 +86,17 @@ def test_each_side_gets_nearly_its_own_model(tmp_path, name):
     assert kept + removed < 0.85  # which is 1 for a sum at any step
     assert len(rows) == 1 + sum(w.ndim == 2 for k, w in new.named_parameters() if k.count(".") > 2)
     assert stored(tmp_path / "out").keys() == stored(tmp_path / "new").keys()
+
+
+def test_a_tied_table_is_the_head_that_is_fitted_on_the_stages_rows(tmp_path):
+    old = tiny(num_hidden_layers=2, tie_word_embeddings=True)
+    new = trained(old, 1, 0.005)
+    fit(save(old, tmp_path / "old"), save(new, tmp_path / "new"), tmp_path / "out")
+    merged = reload(tmp_path / "out")
+    assert merged.lm_head.weight is merged.model.embed_tokens.weight
+    for model, traces in ((new, OWN), (old, GENERAL)):
+        merged.model.embed_tokens = model.model.embed_tokens
+        assert distance(merged, model, traces) < 0.4 * distance(old, new, traces)
 
 
 def test_a_matrix_is_fitted_on_what_the_merged_layers_feed_it(pair, tmp_path):
