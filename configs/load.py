@@ -77,6 +77,8 @@ def read_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     path = _find(recipe)
     with _named_errors(str(path)):
         given = reduce(_override, overrides, _read(path))
+        if (method := OmegaConf.select(given, "merge.method")) in RETIRED_METHODS:
+            raise UserError(f"merge.method: {method} is removed. Set it to {Merge.method}")
         values: Any = OmegaConf.to_container(given)
         blank = Config(
             stages=_blank_stages(values),

@@ -265,8 +265,6 @@ class Merge:
     auto: Auto = field(default_factory=Auto)
 
     def __post_init__(self) -> None:
-        if self.method in RETIRED_METHODS:
-            raise UserError(f"merge.method: {self.method} is removed. Set it to {Merge.method}")
         cap = self.max_correction
         if cap not in (AUTO, None) and not (type(cap) in (int, float) and 0 <= cap < float("inf")):
             wanted = f"{AUTO}, null or a number of at least 0"

@@ -71,7 +71,7 @@ def assert_same_run(folder, expected):
     """The same models, byte for byte, and the same scores, metrics, answers and traces."""
 
     def results(run):
-        patterns = ("**/model/*", "initial/*", "traces/*.jsonl", "stages/*/*.json*")
+        patterns = ("**/model/**/*.*", "initial/*", "traces/*.jsonl", "stages/*/*.json*")
         paths = [path for pattern in patterns for path in run.glob(pattern)]
         paths = [path for path in paths if "-at-" not in str(path.relative_to(run))]
         # An alarm averages over fewer steps in a stage that is very short.

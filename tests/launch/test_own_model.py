@@ -109,7 +109,8 @@ def test_the_system_prompt_reaches_sft_grpo_and_evaluation(job, tmp_path, monkey
     monkeypatch.setattr(Scheduler, "prepare", preparing)
     monkeypatch.setattr(stage_training, "train_on_ranks", training)
     grpo = "stages.rl={kind: grpo, steps: 1, prompts: 2, rollouts: 2}"
-    assert job("run", [REPLY] * 4, grpo, "threads.max_tokens=16").code == 0
+    # The default merge also samples plain text, which has no system prompt.
+    assert job("run", [REPLY] * 4, grpo, "threads.max_tokens=16", "merge.method=sum").code == 0
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run" / "model")
     assert len(prompts) >= 4 + 4 + 2
     assert all(f"system\n{SYSTEM}<|im_end|>" in tokenizer.decode(list(ids)) for ids in prompts)

@@ -179,4 +179,4 @@ def test_a_checkpoint_without_tags_goes_through_every_stage_on_files(tmp_path, f
     assert result.code == 0, result.err
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "model")
     assert model.config.vocab_size == len(tokenizer) + 12
-    assert read_stages(tmp_path / "run")[-1]["merge"]["matrices"] == 8
+    assert read_stages(tmp_path / "run")[-1]["merge"]["matrices"] == 8 + 1  # and the head

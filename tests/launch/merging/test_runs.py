@@ -161,7 +161,8 @@ def test_with_no_correct_answer_the_stages_own_words_are_the_check(merge, furthe
     (file := tmp_path / "problems.jsonl").write_text("\n".join(map(json.dumps, rows[:60])))
     check = report(merge("--data", file, "--strength", 1000))["checks"][0]["check"]
     assert check["stage"]["accuracy"] == 0
-    assert (check["tried"][0]["missed"], check["share"] < 1) == ("loss", True)
+    assert check["share"] < 1
+    assert "loss" in check["stage"].keys() & check["tried"][-1].keys()
 
 
 def test_too_little_data_is_refused_or_gives_a_sound_model(merge, further, tmp_path):

@@ -222,7 +222,8 @@ def test_only_the_exports_own_files_and_its_card_are_uploaded(done, forkwise, mo
     )
     put(done, "export/.env", "export/notes.txt", "export/README.md")
     assert forkwise("export", done, "--repo", "me/sums").code == 0
-    assert set(sent) == {"README.md", *contents(done / "model")}
+    model = {name for name in contents(done / "model") if not name.startswith("moments/")}
+    assert set(sent) == {"README.md", *model}
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from tests.commands import call, read_stages, stop_at
 from tests.launch.folders import ONE_MORE, RELEASED, command, contents, copy, flip, put, state
 
 KEEP_ONE, WEIGHTS = "run.keep_models=1", "model.safetensors"
+SUM = "merge.method=sum"  # which stores no moments, so that sizes are whole numbers of models
 Usage = namedtuple("Usage", "total used free")
 
 
@@ -55,7 +56,8 @@ def test_a_plain_merge_shares_its_stages_weights_and_the_final_model_does_not(or
     assert not (merged / "config.json").samefile(stage / "config.json")
     assert (originals / "model" / WEIGHTS).stat().st_nlink == 1
     models = weight_bytes(originals) - weight_bytes(originals / "stages/grpo/checkpoints")
-    assert models == 4 * (stage / WEIGHTS).stat().st_size
+    moments = weight_bytes(merged / "moments")  # of both merges, and of the final model
+    assert models == 4 * (stage / WEIGHTS).stat().st_size + 3 * moments
 
 
 def test_a_file_system_without_hard_links_gets_copies(originals, tmp_path, monkeypatch):
@@ -135,7 +137,7 @@ def test_a_kill_during_a_removal_is_no_damage(done, forkwise, monkeypatch):
 
 @pytest.mark.slow
 def test_a_method_keeps_its_history_until_the_last_merge(tmp_path, forkwise, monkeypatch):
-    settings = ["merge.method=ties", ONE_MORE]
+    settings = ["merge.method=gcwm", ONE_MORE]
     assert forkwise(*command(tmp_path / "whole", *settings)).code == 0
     given = command(run := tmp_path / "pruned", *settings, KEEP_ONE)
     stop_at(monkeypatch, run, "more", 1)
@@ -147,7 +149,7 @@ def test_a_method_keeps_its_history_until_the_last_merge(tmp_path, forkwise, mon
 
     before = contents(run)
     result = forkwise(*given, "stages.last={kind: sft, steps: 1}")
-    assert (result.code, "merge.method=ties reads" in result.err) == (2, True)
+    assert (result.code, "merge.method=gcwm reads" in result.err) == (2, True)
     assert f"model.name={run / 'stages/more-merged/model'}" in result.err
     assert contents(run) == before
 
@@ -181,10 +183,10 @@ def test_a_model_is_scored_on_a_new_set_before_it_is_pruned(done, forkwise):
     [
         ["stages.grpo.steps=3"],
         ["stages.grpo.steps=3", "stages.grpo.optimizer=muon", "merge.step=0.5", KEEP_ONE],
-        ["lora.rank=2", "merge.method=ties"],
+        ["lora.rank=2", "merge.method=gcwm"],
         [
             "lora.rank=2",
-            "merge={method: ties, step: auto, auto: {steps: [0.5, 1], problems: 2}}",
+            "merge={method: gcwm, step: auto, auto: {steps: [0.5, 1], problems: 2}}",
             "retention.prose.text=prose",
         ],
     ],
@@ -216,10 +218,11 @@ def test_the_estimate_counts_a_half_precision_base_and_vllms_weights():
     per_weight = {k: v / sizes.elements() for k, v in disk_bytes(config, sizes, 2).items() if v}
     assert per_weight == {
         "initial": 2,
-        "stages": 4,
+        "stages": 8,
+        "moments": pytest.approx(36 * 6 * 4096 * 4097 / 2 * 4 / sizes.elements(), rel=0.01),
         "checkpoints": 24,
         "vllm_weights": 2,
-        "total": 32,
+        "total": pytest.approx(36.9, abs=0.05),
     }
 
 
@@ -229,7 +232,7 @@ def test_a_run_that_cannot_fit_is_refused_and_a_resume_counts_the_rest(
     model = (originals / "model" / WEIGHTS).stat().st_size
     free_space(monkeypatch, 6.5 * model)  # it needs the initial model, and two checkpoints of three
     for flags in ([], ["--slurm"]):
-        result = forkwise(*command(tmp_path, *flags))
+        result = forkwise(*command(tmp_path, SUM, *flags))
         assert result.code == 2
         assert f"{6.5 * model / 2**20:.2f} MiB free" in result.err
         assert "for checkpoints" in result.err
@@ -237,11 +240,11 @@ def test_a_run_that_cannot_fit_is_refused_and_a_resume_counts_the_rest(
 
     free_space(monkeypatch, 7 * model)
     stop_at(monkeypatch, tmp_path, "sft", 1)
-    assert forkwise(*command(tmp_path)).code == 75
+    assert forkwise(*command(tmp_path, SUM)).code == 75
     free_space(monkeypatch, 2.5 * model)
-    assert forkwise(*command(tmp_path)).code == 2
+    assert forkwise(*command(tmp_path, SUM)).code == 2
     free_space(monkeypatch, 3 * model)
-    assert forkwise(*command(tmp_path)).code == 0
+    assert forkwise(*command(tmp_path, SUM)).code == 0
 
 
 def test_checkpoints_on_another_disk_count_there(originals, tmp_path, forkwise, monkeypatch):
@@ -262,5 +265,5 @@ def test_checkpoints_on_another_disk_count_there(originals, tmp_path, forkwise, 
             "disk_usage",
             lambda path, there=there: Usage(1, 0, model * (there if path == checkpoints else 7)),
         )
-        result = forkwise(*command(tmp_path / "run"))
+        result = forkwise(*command(tmp_path / "run", SUM))
         assert (result.code, f"disk of {checkpoints}" in result.err) == (code, bool(code))
