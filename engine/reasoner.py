@@ -147,13 +147,13 @@ class Reasoner:
         for index, trace, seconds in self._answer(asked, batch_size, watch):
             yield index, build_response(questions[index], trace, self.vocabulary, hardware, seconds)
 
-    def complete(self, prompts: Sequence[Ids], max_tokens: int) -> list[Trace]:
+    def complete(self, prompts: Sequence[Ids], max_tokens: int, batch_size: int) -> list[Trace]:
         """Continue each of these token sequences at a temperature of 1, with no chat template."""
         asked = {
             index: (prompt, Sampling(self._rng.getrandbits(60), 1.0, max_tokens))
             for index, prompt in enumerate(prompts)
         }
-        traces = {index: trace for index, trace, _ in self._answer(asked, None, None)}
+        traces = {index: trace for index, trace, _ in self._answer(asked, batch_size, None)}
         return [traces[index] for index in asked]
 
     def _answer(

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
@@ -12,7 +12,6 @@ from torch import Tensor
 
 from forkwise.merge.conflicts import Conflict
 from forkwise.merge.devices import map_on_devices
-from forkwise.merge.io.checkpoint import Checkpoint
 from forkwise.merge.io.roles import MATRICES
 from forkwise.merge.io.sources import Update
 from forkwise.merge.io.writer import amend_config, copy_side_files
@@ -31,16 +30,17 @@ def write_merge(
     folder: Path,
     dtype: torch.dtype | None = None,
     progress: Progress | None = None,
-    like: Checkpoint | None = None,
+    stands_for: Sequence[Update] = (),
 ) -> list[Conflict]:
     """Merge into an empty folder, by default in the last stage's dtype if it loses no update.
 
-    With `like`, that checkpoint's dtype is the default.
+    If the plan's one update is itself a merge, `stands_for` has the stages that choose the dtype.
     """
     merger = Merger(plan)
     entries, conflicts = merger.template.entries, []
-    stored = (like or merger.template).entry(merger.matrices[0]).dtype
-    dtype = dtype or _wider_dtype(merger, plan, stored) or (stored if like else None)
+    stored = (stands_for[-1].end if stands_for else merger.template).entry(merger.matrices[0]).dtype
+    wider = None if dtype else _wider_dtype(merger, plan, stands_for, stored)
+    dtype = dtype or wider or (stored if stands_for else None)
 
     results = map_on_devices(partial(merger.merge, dtype=dtype), entries, plan.devices)
 
@@ -78,7 +78,9 @@ def update_sizes(update: Update) -> list[Conflict]:
     return rows
 
 
-def _wider_dtype(merger: Merger, plan: MergePlan, stored: torch.dtype) -> torch.dtype | None:
+def _wider_dtype(
+    merger: Merger, plan: MergePlan, stages: Sequence[Update], stored: torch.dtype
+) -> torch.dtype | None:
     """Return float32 if the stored dtype would blur an update in its smallest changed matrix."""
     entries = merger.template.entries
     if stored.itemsize >= 4 or not plan.step:
@@ -90,7 +92,7 @@ def _wider_dtype(merger: Merger, plan: MergePlan, stored: torch.dtype) -> torch.
         return float((exact.to(stored) - exact).norm())
 
     keys = sorted(merger.matrices, key=lambda key: math.prod(entries[key].shape))
-    for update in plan.updates[plan.settled :]:
+    for update in stages or plan.updates[plan.settled :]:
         for key in keys:
             if size := float((update.end.read(key).float() - update.start.read(key)).norm()):
                 if _MAX_ROUNDING * plan.step * size < rounding(key) < math.inf:

@@ -29,7 +29,8 @@ def train_with_replay(unmerged: Path) -> Path:
     base, sft = Reasoner(folder.initial_model, seed=config.seed), config.stages["sft"]
     rows, rng = read_rows(folder.trace_file("sft"), ""), Random(config.seed)
     traces = tokenized(base, [Problem(row["question"], "", text=row["text"]) for row in rows])
-    traces += rng.sample(general_traces(base, _SAMPLE_TOKENS * sft.steps, rng), sft.steps)
+    samples = general_traces(base, _SAMPLE_TOKENS * sft.steps, config.eval.batch_size, rng)
+    traces += rng.sample(samples, sft.steps)
     vars(sft)["batch_size"] += 1
     with atomic_dir(out) as draft:
         spec = StageSpec.of(config, "sft", folder.initial_model, draft, traces=traces)

@@ -63,7 +63,7 @@ class GainCheck:
 
     @cached_property
     def _traces(self) -> list[Trace]:
-        return traces_of(self._load(self._end), self._data.scored, self._data.temperature)
+        return traces_of(self._load(self._end), self._data.scored, self._data)
 
     def _has_lost(
         self, metric: str, values: list[float], measure: Callable[[Reasoner], Values]
@@ -107,6 +107,6 @@ class GainCheck:
         limit, rollouts = context_length(reasoner.config), []
         for task, problems in self._data.judged:
             asked = [row for row in problems if not prompt_fault(limit, reasoner.vocabulary, row)]
-            rollouts += evaluate(reasoner, task, asked, batch_size=max(len(asked), 1))
+            rollouts += evaluate(reasoner, task, asked, batch_size=self._data.batch_size)
         latencies = [] if self._has_traces else [each.response.latency for each in rollouts]
         return {"accuracy": [float(bool(each.correct)) for each in rollouts], "latency": latencies}

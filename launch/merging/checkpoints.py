@@ -83,9 +83,8 @@ def merge_parts(
             for folder in (work, *running.folders * (running is not base)):
                 shutil.rmtree(folder)
             running = open_checkpoint(fitted, "the merged model")
-        last = parts[-1].updates[-1].end
         plan = MergePlan([Update(running.name, base, running)], step=settings.step)
-        write_merge(plan, out, dtype, like=last)
+        write_merge(plan, out, dtype, stands_for=[each for part in parts for each in part.updates])
         (running.folders[0] / MOMENTS).rename(out / MOMENTS)
     return conflicts, checks
 

@@ -90,7 +90,8 @@ def _sample(merge: StageMerge) -> FitPlan:
     general = []
     if merge.is_pretrained:
         rng = Random(f"{merge.seed}/{update.name}/general")
-        general = general_traces(merge.load(update.start.folders[-1]), tokens, rng)
+        running = merge.load(update.start.folders[-1])
+        general = general_traces(running, tokens, merge.data.batch_size, rng)
     strength = settings.strength
     return FitPlan(update, traces, general, merge.memory, strength, whole_rows, merge.device)
 

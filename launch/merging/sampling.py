@@ -1,6 +1,7 @@
 """The tokens on which a merge measures its moments: the stage's, and the running model's own."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import takewhile
 from math import ceil
 from random import Random
@@ -27,24 +28,25 @@ def stage_traces(stage: Reasoner, data: StageData, tokens: int) -> list[Trace]:
         mean = size(traces) / len(traces) if traces else tokens
         count = max(ceil((tokens - size(traces)) / mean), FEWEST_TRACES - len(traces))
         rows, left = left[:count], left[count:]
-        traces += traces_of(stage, rows, data.temperature)
+        traces += traces_of(stage, rows, data)
     return traces
 
 
-def traces_of(stage: Reasoner, rows: Sequence[Example], temperature: float) -> list[Trace]:
+def traces_of(stage: Reasoner, rows: Sequence[Example], data: StageData) -> list[Trace]:
     """Tokenize the rows that have a text, and have a model answer the others that fit it."""
     limit = context_length(stage.config)
     unanswered = [row for row in rows if isinstance(row, Problem) and not row.text]
     asked = [row.turns() for row in unanswered if not prompt_fault(limit, stage.vocabulary, row)]
-    answers = stage.generate_batch(asked, temperature=temperature) if asked else []
+    answers = stage.generate_batch(asked, temperature=data.temperature, batch_size=data.batch_size)
     return [*tokenized(stage, [*filter(is_written, rows)]), *(each.trace for each in answers)]
 
 
-def general_traces(running: Reasoner, tokens: int, rng: Random) -> list[Trace]:
+def general_traces(running: Reasoner, tokens: int, batch_size: int, rng: Random) -> list[Trace]:
     """Have a model write about `tokens` tokens from nothing: plain text, and conversations."""
     running, vocabulary = running.using("threads.max_depth=0"), running.vocabulary
     special = {*vocabulary.tokenizer.added_tokens_decoder, *vocabulary.tokenizer.all_special_ids}
     ordinary = [token for token in range(len(vocabulary.tokenizer)) if token not in special]
+    complete = partial(running.complete, max_tokens=_SAMPLE_LENGTH, batch_size=batch_size)
     traces: list[Trace] = []
     for _ in range(_ROUNDS):
         if size(traces) > 0.9 * tokens:
@@ -54,10 +56,10 @@ def general_traces(running: Reasoner, tokens: int, rng: Random) -> list[Trace]:
         opening = _user_opening(vocabulary)
         chats = int(_CHAT_SHARE * count) if opening else 0
         starts = [(*vocabulary.text_start(), token) for token in rng.choices(ordinary, k=count)]
-        written = running.complete([*[opening] * chats, *starts[chats:]], _SAMPLE_LENGTH)
+        written = complete([*[opening] * chats, *starts[chats:]])
         prompts = [vocabulary.prompt(text) for text in _texts(written[:chats], vocabulary)]
         prompts = [prompt for prompt in prompts if len(prompt) < context_length(running.config)]
-        traces += [*written[chats:], *running.complete(prompts, _SAMPLE_LENGTH)]
+        traces += [*written[chats:], *complete(prompts)]
     return traces
 
 

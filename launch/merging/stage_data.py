@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
-from forkwise.configs.schema import Config, SftStage
+from forkwise.configs.schema import Config, Eval, SftStage
 from forkwise.data.problems import Problem
 from forkwise.launch.inputs.gather import Inputs
 from forkwise.tasks.contamination import HeldOutIndex
@@ -24,6 +24,7 @@ class StageData:
     scored: Sequence[Example]  # held out, for the loss. They need no trace either
     judged: Sequence[tuple[Task, Sequence[Problem]]]  # held-out problems, for accuracy and latency
     temperature: float = 1.0  # of the stage's own answers
+    batch_size: int = Eval.batch_size  # the answers that a model decodes at once
 
 
 def is_written(row: Example) -> bool:
@@ -53,18 +54,18 @@ def data_of_stage(config: Config, inputs: Inputs, name: str) -> StageData:
         if problems:
             judged.append((task, problems))
     only_task = next(iter(own.values())).task if len(own) == 1 else None
-    rows = divide(inputs.train[name], only_task, count, rng)
+    rows, at_once = divide(inputs.train[name], only_task, count, rng), config.eval.batch_size
     if not isinstance(stage, SftStage) or stage.traces == "self":
         held = [problem for _, problems in judged for problem in problems[:MOST_SCORED]]
         fitted, asked = (_prompts(each) for each in (rows.fitted, held or rows.scored))
-        return StageData(fitted, asked, judged or rows.judged, stage.temperature)
+        return StageData(fitted, asked, judged or rows.judged, stage.temperature, at_once)
     scored: list[Problem] = []
     for task, problems in judged:
         traced = problems[:MOST_SCORED]
         if stage.traces == "task" and not traced[0].source:
             traced = [*synthesize(task, traced, stage.spawn_share, config.threads, rng).traces]
         scored += [problem for problem in traced if problem.text]
-    return StageData(rows.fitted, scored or rows.scored, judged or rows.judged)
+    return StageData(rows.fitted, scored or rows.scored, judged or rows.judged, batch_size=at_once)
 
 
 def _prompts(rows: Sequence[Example]) -> list[Problem]:

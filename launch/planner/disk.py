@@ -99,7 +99,9 @@ def _merge_copies(config: Config, stage: str) -> int:
     """Count the models that a merge writes. With nothing to change, it links to its stage's."""
     step, searches = config.step_of(stage), bool(config.retention or len(config.all_tasks()) > 1)
     is_scaled = searches if step == AUTO else step != 1
-    return is_corrected(config, stage) + is_scaled  # the method's result, and that at the step
+    may_back_off = is_corrected(config, stage) and config.merge.method == "gcwm-activations"
+    # The method's result, and beside it that at the step, or with less of its correction.
+    return is_corrected(config, stage) + (is_scaled or may_back_off)
 
 
 def _stored_moments(config: Config, place: str, sizes: ModelSizes) -> list[Stored]:

@@ -11,7 +11,7 @@ from typing import Any
 from forkwise.configs.load import flatten
 from forkwise.configs.schema import AUTO, Config, GrpoStage, SftStage, Stage
 from forkwise.launch.inputs.inherit import MAY_CHANGE
-from forkwise.launch.run_folder.history import merge_method
+from forkwise.launch.run_folder.history import is_corrected, merge_method
 
 Settings = dict[str, Any]  # by dotted key
 
@@ -53,7 +53,9 @@ def merge_settings(config: Config, stage: str) -> Settings:
     method, step = merge_method(config, stage), config.step_of(stage)
     step_key = f"merge.step of {stage}"  # which `stages.<name>.merge_step` may set too
     settings: Settings = {"merge.method": method, step_key: step}
-    if method == "gcwm-activations":
+    if method == "gcwm-activations" and not is_corrected(config, stage):
+        settings["merge.tokens"] = config.merge.tokens  # of the moments that it stores
+    elif method == "gcwm-activations":
         settings |= {k: v for k, v in all_settings(config).items() if k.startswith(_BY_ACTIVATIONS)}
     if method == "gcwm":
         settings["merge.memory"] = config.merge.memory

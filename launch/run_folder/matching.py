@@ -20,7 +20,7 @@ from forkwise.launch.run_folder.dependencies import (
     stage_settings,
 )
 from forkwise.launch.run_folder.folder import RunFolder, merge_name, with_merges
-from forkwise.launch.run_folder.history import merge_inputs
+from forkwise.launch.run_folder.history import merge_inputs, remembered_merge
 from forkwise.launch.run_folder.integrity import model_damage
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def likely_names(config: Config, source: RunFolder) -> list[str]:
 
     def changed(name: str, stage: str) -> list[str]:
         own = stage_settings if name == stage else merge_settings
-        theirs, ours = _recorded(source, name, stage), own(config, stage)
+        theirs, ours = _recorded(config, source, name, stage), own(config, stage)
         keys = [key for key in differing(theirs, ours) if not key.startswith("the ")]
         return [key for key in keys if not key.startswith(_FITTED)]
 
@@ -119,18 +119,20 @@ def _leading(
     return names, reason
 
 
-def _recorded(source: RunFolder, name: str, stage: str) -> prints.Fingerprint:
+def _recorded(config: Config, source: RunFolder, name: str, stage: str) -> prints.Fingerprint:
     own = stage_settings if name == stage else merge_settings
     recorded = prints.read_fingerprint(source, name) if name in source.begun() else {}
-    # A stored config that names a removed method is read as if it named the default.
+    # A stored config that names a removed method is read as if it named the default. Its `sum`
+    # of a first stage has the default's weights, but not the moments that a later merge may read.
     method = source.finished().get(name, {}).get("merge", {}).get("method")
-    retired = {"merge.method": method} if method in RETIRED_METHODS else {}
-    return own(source.stored_config(), stage) | recorded | retired
+    is_read = name in (remembered_merge(config, each) for each in config.stages)
+    made_by = {"merge.method": method} if method in RETIRED_METHODS or (method and is_read) else {}
+    return own(source.stored_config(), stage) | recorded | made_by
 
 
 def _changed(config: Config, inputs: Inputs, source: RunFolder, name: str, stage: str) -> list[str]:
     """List the settings and the data in which a stage or its merge differs from the source's."""
-    theirs = _recorded(source, name, stage)
+    theirs = _recorded(config, source, name, stage)
     if name != stage:
         return differing(theirs, prints.merge_fingerprint(config, inputs, stage))
     ours = prints.stage_fingerprint(config, inputs, name)
@@ -208,7 +210,8 @@ def _model(source: RunFolder, name: str) -> Path | None:
     """Locate the source's weights of a stage or merge, which a plain merge has of its stage."""
     kept = source.finished().keys() - source.pruned()
     merge = source.finished().get(merge_name(name), {}).get("merge", {})
-    if name not in kept and (merge.get("method"), merge.get("step")) == ("sum", 1):
+    is_plain = merge.get("method") in ("sum", "gcwm-activations") and "check" not in merge
+    if name not in kept and is_plain and merge["step"] == 1:
         name = merge_name(name)
     return source.stage_model(name) if name in kept else None
 

@@ -77,7 +77,9 @@ def _copy_model(
     stage = folder.stage_model(_stage_of(target.parent.name))
     moments = {name for name in digests if is_moment(name)}
     weights = {name: sha256 for name, sha256 in digests.items() if name not in moments}
-    if stage != target and _without_metadata(folder.output(stage).written()) == weights:
+    if stage == target:  # for which its merge may stand in
+        digests = weights
+    elif _without_metadata(folder.output(stage).written()) == weights:
         with linked_model(folder, stage, target) as draft:
             copy_files(model, moments, draft)
         return

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain
 from operator import add
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from forkwise.errors import UserError
 from forkwise.merge.activations.batches import Batch, token_frequencies, weighted_batches
 from forkwise.merge.activations.layerwise import LayerwiseModel, Stream
 from forkwise.merge.activations.memory import StageMemory, write_index, write_moments
-from forkwise.merge.activations.moments import Moment, accumulate, conflict, gate
+from forkwise.merge.activations.moments import Moment, accumulate, gate, gated_sum
 from forkwise.merge.activations.solve import Effect, Solver, embedding_shares, head_ratios
 from forkwise.merge.conflicts import Conflict
 from forkwise.merge.io.checkpoint import Checkpoint
@@ -63,10 +64,11 @@ class Fit:
         self._general = weighted_batches(plan.general, plan.device)
         rows = self._new.architecture.token_rows
         self._frequencies = token_frequencies(self._batches, rows)
-        self._protected_frequencies = token_frequencies(self._general, rows)
+        # Of each protected source: the model's own samples, and the earlier stages.
+        self._sources = [token_frequencies(self._general, rows)] if self._general else []
         remembered, stages = self._frequencies, 1
         if memory := plan.memory:
-            self._protected_frequencies += (earlier := memory.frequencies(rows))
+            self._sources.append(earlier := memory.frequencies(rows))
             remembered, stages = memory.mean_with(earlier, remembered), memory.stages + 1
         write_index(out, remembered, stages)
 
@@ -126,18 +128,23 @@ class Fit:
             for group in groups:
                 leader = group[0]
                 own, drift = self._moments(stage, merged, leader)
-                protected, remembered[leader] = self._with_memory(
-                    depth, leader, own, on_general.pop(leader, None)
-                )
-                if not all(block.isfinite().all() for block in (*own, *drift, *protected)):
+                sources = [on_general.pop(leader)] if general else []
+                remembered[leader] = own
+                if memory := self._plan.memory:
+                    sources.append(memory.moment(depth, leader, own))
+                    remembered[leader] = [*map(memory.mean_with, sources[-1], own)]
+                if not all(block.isfinite().all() for block in chain(own, drift, *sources)):
                     raise UserError(f"The inputs of {leader} in {self._new.name} overflow float32.")
-                level = conflict(own, protected)
+                level, weights, protected = gated_sum(own, sources)
                 solver = Solver(own, drift, protected, self._plan.strength * gate(level))
                 for key in group:
-                    merge = self._merge_head if key == model.head else self._merge_matrix
-                    merged.weights[key], effect = merge(key, solver, merged)
+                    merged.weights[key], effect = (
+                        self._merge_head(key, solver, weights)
+                        if key == model.head
+                        else self._merge_matrix(key, solver, merged)
+                    )
                     self._effects[key] = level, effect
-                del solver, own, drift, protected
+                del solver, own, drift, protected, sources
             write_moments(self._out, depth, remembered)
             del remembered
             yield from ((key, merged.weights[key]) for key in keys or [model.head])
@@ -190,17 +197,6 @@ class Fit:
     def _weights(self, key: str, batch: Batch) -> Tensor:
         return batch.head_weights if key == self._model.head else batch.weights
 
-    def _with_memory(
-        self, depth: int, key: str, own: Moment, general: Moment | None
-    ) -> tuple[Moment, Moment]:
-        """Return the moment that this merge protects, and the one that later merges will."""
-        if not (memory := self._plan.memory):
-            assert general
-            return general, own
-        earlier = memory.moment(depth, key, own)
-        protected = [*map(add, earlier, general)] if general else earlier
-        return protected, [*map(memory.mean_with, earlier, own)]
-
     def _merge_matrix(self, key: str, solver: Solver, merged: Stream) -> tuple[Tensor, Effect]:
         old, new = self._read(self._old, key), merged.weights[key]
         if transposed := self._new.entry(key).role is Role.TRANSPOSED:
@@ -211,7 +207,7 @@ class Fit:
     def _merge_embedding(self, merged: Stream) -> Tensor:
         """Give each token's row a share of its update, and feed the result to the merged layers."""
         key, device = self._model.embedding, self._plan.device
-        frequencies = self._frequencies[0], self._protected_frequencies[0]
+        frequencies = self._frequencies[0], torch.stack(self._sources)[:, 0].sum(0)
         shares = embedding_shares(*frequencies, self._plan.strength)
         shares[list(self._plan.whole_rows)] = 1
         table, after = self._old.read(key).to(torch.float32, copy=True), self._new.read(key)
@@ -220,9 +216,10 @@ class Fit:
         merged.weights[key] = table[merged.tokens.cpu()].to(device)
         return table
 
-    def _merge_head(self, key: str, solver: Solver, merged: Stream) -> tuple[Tensor, Effect]:
+    def _merge_head(self, key: str, solver: Solver, weights: list[float]) -> tuple[Tensor, Effect]:
         device, before, after = self._plan.device, self._old.read(key), self._new.read(key)
-        ratios = head_ratios(self._frequencies[1], self._protected_frequencies[1]).to(device)
+        predicted = torch.tensor(weights) @ torch.stack(self._sources)[:, 1]
+        ratios = head_ratios(self._frequencies[1], predicted).to(device)
         is_whole = torch.zeros(len(after), dtype=torch.bool, device=device)
         is_whole[list(self._plan.whole_rows)] = True
         table, effects = torch.empty(after.shape), []

@@ -4,7 +4,10 @@ A moment is a list of square blocks along the diagonal of the (d_in, d_in) matri
 `MAX_WIDTH` features has one block, and so is exact.
 """
 
+from collections.abc import Sequence
+from functools import reduce
 from math import ceil
+from operator import add, mul
 from statistics import fmean
 
 import torch
@@ -64,6 +67,21 @@ def gate(level: float) -> float:
     Where both sides have the same inputs, protecting one could only shrink the update for both.
     """
     return level**2 / (level**2 + _HALF_OPEN**2)
+
+
+def gated_sum(own: Moment, sources: Sequence[Moment]) -> tuple[float, list[float], Moment]:
+    """Weigh each protected source by its own gate, relative to the most open one, and add them.
+
+    Returns the highest conflict, the weights and the sum. With one gate for all, general text
+    would open it for an earlier stage whose inputs are this stage's too.
+    """
+    levels = [conflict(own, source) for source in sources]
+    widest = gate(max(levels))
+    weights = [gate(level) / widest if widest else 1.0 for level in levels]
+    if len(sources) == 1:
+        return levels[0], weights, sources[0]
+    total = [reduce(add, map(mul, blocks, weights)) for blocks in zip(*sources, strict=True)]
+    return max(levels), weights, total
 
 
 def _bures_distance(first: Tensor, second: Tensor) -> float:

@@ -208,6 +208,16 @@ def test_a_new_token_keeps_its_rows_and_bfloat16_stays(merge, further, tmp_path)
         assert_close(stored(out)[key][-1], stored(stage)[key][-1], atol=0, rtol=0)
 
 
+def test_bfloat16_does_not_round_a_small_last_stage_away(merge, further, tmp_path):
+    sft = reload(further / "stages/sft/model").to(torch.bfloat16)
+    stages = [shutil.copytree(further / "stages/sft/model", tmp_path / name) for name in "ab"]
+    sft.save_pretrained(stages[0])
+    trained(sft, 0, 1e-5).save_pretrained(stages[1])
+    out = merge("--data", further / "traces/sft.jsonl", stages=stages)
+    assert {tensor.dtype for tensor in stored(out).values()} == {torch.float32}
+    assert f"would blur {stages[1]}" in " ".join(merge.result.err.split())
+
+
 def test_data_is_refused_where_it_would_not_be_read(merge, further):
     out = merge("--data", further / "traces/sft.jsonl", "--method", "sum")
     assert (merge.result.code, out.exists()) == (2, False)

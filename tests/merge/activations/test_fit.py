@@ -153,6 +153,15 @@ def test_stored_moments_are_the_mean_over_stages_and_protect_them(pair, tmp_path
     assert distance(merged, old, OWN) < 0.5 * distance(new, old, OWN)
 
 
+def test_an_earlier_stage_on_the_same_inputs_takes_nothing_from_this_one(pair, tmp_path):
+    fit(*pair, first := tmp_path / "first")
+    end = save(trained(reload(first), 2, 0.005), tmp_path / "end")
+    fit(first, end, tmp_path / "alone")
+    fit(first, end, tmp_path / "after", texts(range(3, 7), 0), memory=open_memory(first))
+    alone, after = (distance(reload(tmp_path / f), reload(end), OWN) for f in ("alone", "after"))
+    assert after < alone + 0.1 * distance(reload(first), reload(end), OWN)
+
+
 def _not_finite(file):
     save_file({key: value * torch.nan for key, value in load_file(file).items()}, file)
 
