@@ -11,7 +11,12 @@ from forkwise.console import console
 from forkwise.errors import UserError
 from forkwise.launch.run_folder.copies import link_model, remove_model
 from forkwise.launch.run_folder.folder import RunFolder, merge_name
-from forkwise.launch.run_folder.history import is_plain_merge, merge_inputs, starting_model
+from forkwise.launch.run_folder.history import (
+    is_plain_merge,
+    merge_inputs,
+    remembered_merge,
+    starting_model,
+)
 from forkwise.launch.run_folder.segments import (
     Segment,
     known_steps,
@@ -39,8 +44,10 @@ def check_raise(config: Config, folder: RunFolder) -> None:
     """Refuse more steps for a finished stage whose merge needs a model that has been removed."""
     if not (name := raised_stage(config, folder)) or name not in folder.finished():
         return
-    pruned = folder.pruned()
-    gone = [model for model in merge_inputs(config, name) if model in pruned]
+    needed, pruned = merge_inputs(config, name), folder.pruned()
+    if config.merge.method == "gcwm-activations":  # it can merge the further steps by themselves
+        needed = [*filter(None, [remembered_merge(config, name)])]
+    gone = [model for model in needed if model in pruned]
     if gone and not is_plain_merge(config, name):
         raise UserError(
             f"stages.{name}.steps: its merge reads {folder.stage_model(gone[0])}, which "
@@ -65,8 +72,11 @@ def raise_steps(config: Config, folder: RunFolder, name: str, segments: Sequence
     undone = {each: finished[each] for each in (merge_name(name), name) if each in finished}
     kept = _keep_results(folder, name, last.steps, undone) if undone else {}
     if undone:
-        # With its own model removed, a stage's plain merge still has its weights.
-        model = folder.stage_model(kept[name if name not in folder.pruned() else merge_name(name)])
+        # Where the steps so far cannot be merged again, the stage goes on from their merge.
+        is_gone = {name, starting_model(config, name)} & {*folder.pruned()}
+        model = folder.stage_model(
+            kept.get(merge_name(name), kept[name]) if is_gone else kept[name]
+        )
         if not _can_resume(config, folder, name, last.steps):
             last = replace(last, restart=model.relative_to(folder.root).as_posix())
             progress = StageProgress(last.data, _logged_metrics(folder, name, last.steps))

@@ -108,7 +108,7 @@ def test_a_run_that_cannot_push_does_not_start(hub, python, tmp_path, repo, toke
 
 @pytest.mark.slow
 def test_a_run_from_the_hubs_model_and_dataset_goes_back_to_it(smoke, hub, python, tmp_path):
-    files = {path.name: path.read_bytes() for path in (smoke / "model").iterdir()}
+    files = {path.name: path.read_bytes() for path in (smoke / "model").glob("*.*")}
     licence = b"---\nlicense: other\nlicense_name: own-terms\nlicense_link: LICENSE\n---\n"
     rows = (smoke / "traces" / "sft.jsonl").read_bytes().splitlines(keepends=True)
     splits = {"train.jsonl": b"".join(rows[:20]), "test.jsonl": b"".join(rows[20:24])}
@@ -158,7 +158,7 @@ assert call("generate", "them/base@v3", "What is 2^2?") == 2
 @pytest.mark.slow
 def test_other_commands_take_a_tag_or_a_commit(smoke, hub, python):
     old, new = (
-        Repo({path.name: path.read_bytes() for path in (smoke / name).iterdir()})
+        Repo({path.name: path.read_bytes() for path in (smoke / name).glob("*.*")})
         for name in ("stages/sft/model", "model")
     )
     hub.repos["them/base"] = Repo(tags={"v1": old, "v2": new})

@@ -184,6 +184,7 @@ def test_a_kill_at_any_point_of_a_raise_is_no_damage(steps, runs, short, tmp_pat
     [
         "lora.rank=2",
         "run.keep_models=1",
+        "run.keep_models=2",
         "stages.grpo={keep_best: true, eval_every: 1}",
     ],
 )
@@ -205,6 +206,9 @@ def test_with_no_checkpoint_a_stage_goes_on_from_its_model(
     # The KL is still to the stage's first weights, where a second model holds them.
     assert (rows[2]["kl"] > 1e-7) == ("best" in setting)
     assert contents(run / "stages/grpo-at-2-merged/model") == contents(earlier)
+    if "keep_models" in setting:  # or the first steps would stay in the model unmerged
+        (segment,) = json.loads((run / "summary.json").read_text())["raised"]["grpo"]
+        assert segment["restart"] == "stages/grpo-at-2-merged/model"
     if "lora" in setting:  # its later checkpoints hold adapters of that model
         assert [call(*steps(other, count, *settings)) for count in (3, 4)] == [0, 0]
     else:
