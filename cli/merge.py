@@ -33,9 +33,9 @@ def merge(
     adapters: Annotated[
         Literal["stacked", "continued"] | None, Option(help="How an adapter follows another.")
     ] = None,
-    memory: Annotated[Memory, Option(help="What gcwm remembers of stages.")] = Merge.memory,
+    memory: Annotated[Memory, Option(help="What is remembered of earlier stages.")] = Merge.memory,
     max_correction: Annotated[
-        float | None, Option(min=0, help="Cap how far gcwm may change each update.")
+        float | None, Option(min=0, help="Cap how far a method with no data may change an update.")
     ] = None,
     dtype: Annotated[Dtype, Option(help="The dtype of the merged weights.")] = "auto",
     device: Annotated[Literal["auto", "cpu", "cuda"], Option(help="Where to compute.")] = "auto",
@@ -77,7 +77,8 @@ def merge(
             on_device = torch.device(devices[0])
             conflicts, checks = merge_parts(parts, settings, on_device, wanted, folder)
         else:
-            merge_method = merge_method if method == "gcwm" else replace(merge_method, name="sum")
+            if method == "gcwm-activations":
+                merge_method = replace(merge_method, name="sum")
             plan = MergePlan(updates, method=merge_method, step=step, devices=devices)
             with progress_bar("merge") as update:
                 conflicts = write_merge(plan, folder, wanted, update)

@@ -14,8 +14,8 @@ _VALIDATION_PROBLEMS = 100
 
 ContextMode = Literal["inherit", "isolated"]
 Join = Literal["results", "full", "cache"]
-MergeMethod = Literal["gcwm-activations", "gcwm", "sum"]
-RETIRED_METHODS = ("gcwm-protect", "ties")  # which stored runs may name
+MergeMethod = Literal["gcwm-activations", "gcwm-protect", "gcwm", "sum"]
+RETIRED_METHODS = ("ties",)  # which stored runs may name
 Memory = Literal["all_history", "current_anchor"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]  # of stored weights
 

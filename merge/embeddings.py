@@ -8,8 +8,13 @@ import torch
 import transformers
 from torch import Tensor
 
+from forkwise.configs.schema import Memory
 from forkwise.errors import UserError
+from forkwise.merge.conflicts import Conflict
 from forkwise.merge.io.checkpoint import Checkpoint
+from forkwise.merge.io.sources import Update
+from forkwise.merge.methods.continual import Method, running_state
+from forkwise.merge.methods.protect import Gated, protect_inputs
 
 TokenIds = Mapping[str, int]
 
@@ -44,6 +49,67 @@ class TokenTable:
         change = self.read(end, rows) - self.read(start, rows)
         change[(self.sources[start][rows] < 0) | (self.sources[end][rows] < 0)] = 0
         return change
+
+
+class GatedHead:
+    """The correction that `gcwm-protect` adds to the LM head's deltas from `settled` on."""
+
+    def __init__(
+        self,
+        table: TokenTable,
+        updates: Sequence[Update],
+        settled: int,
+        method: Method,
+        device: str,
+    ) -> None:
+        self._table, self._base, self._new = table, updates[0].start, updates[settled:]
+        counts = range(settled + 1, len(updates) + 1)
+        self._gates = [_gate(table, updates[:count], method.memory, device) for count in counts]
+        self._squares = torch.zeros(2 + len(self._new))  # of the base, the correction, each delta
+        self._share = 1.0
+        if method.cap is not None:  # the cap is of the whole matrix, so all rows are read first
+            squares = torch.zeros(2)
+            for added, deltas in map(self._uncapped, table.chunks()):
+                squares += torch.stack([added, torch.stack(deltas).sum(0)]).square().sum((1, 2))
+            self._share = method.allowed_share(*squares.sqrt().tolist())
+
+    def correction(self, rows: slice) -> Tensor:
+        added, deltas = self._uncapped(rows)
+        added *= self._share
+        members = (self._table.read(self._base, rows), added, *deltas)
+        self._squares += torch.stack([member.square().sum() for member in members])
+        return added
+
+    def _uncapped(self, rows: slice) -> tuple[Tensor, list[Tensor]]:
+        """Return the uncapped correction of some rows, and their new deltas."""
+        table = self._table
+        deltas = [table.delta(update.start, update.end, rows) for update in self._new]
+        pairs = zip(deltas, self._gates, strict=True)
+        added = torch.stack([delta @ change for delta, (change, _, _) in pairs]).sum(0)
+        added[table.sources[self._new[0].start][rows] < 0] = 0
+        return added, deltas
+
+    def conflicts(self, name: str) -> list[Conflict]:
+        """Report each new update's conflict. Call it once every row has had its correction."""
+        weight, correction, *sizes = self._squares.sqrt().tolist()
+        return [
+            Conflict(name, update.name, level, gate, size, weight, correction)
+            for update, (_, level, gate), size in zip(self._new, self._gates, sizes, strict=True)
+        ]
+
+
+def _gate(table: TokenTable, updates: Sequence[Update], memory: Memory, device: str) -> Gated:
+    """Gate the last update. The tensor is the (d_in, d_in) factor that gives its correction."""
+    total: Tensor | int = 0
+    for rows in table.chunks():
+        *before, delta = (table.delta(update.start, update.end, rows) for update in updates)
+        weight, earlier = running_state(table.read(updates[0].start, rows), before, memory)
+        members = torch.stack([delta, weight, *earlier]).to(device)
+        total = total + members.mT @ members
+    assert isinstance(total, Tensor)
+    passing, level, gate = protect_inputs(total[0], total[1], list(total[2:]))
+    passing.diagonal().sub_(1)
+    return passing.cpu(), level, gate
 
 
 def read_vocabulary(folders: Sequence[Path]) -> TokenIds | None:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from forkwise.errors import UserError
 from forkwise.merge.conflicts import Conflict
-from forkwise.merge.embeddings import TokenTable, match_rows, read_vocabulary
-from forkwise.merge.io.checkpoint import Checkpoint, check_related
+from forkwise.merge.embeddings import GatedHead, TokenTable, match_rows, read_vocabulary
+from forkwise.merge.io.checkpoint import Checkpoint, TensorEntry, check_related
 from forkwise.merge.io.roles import MATRICES, Role
 from forkwise.merge.io.sources import Update
 from forkwise.merge.methods.continual import Method, merge_increment
@@ -71,10 +71,10 @@ class Merger:
             return entry.load(), []
         dtype = dtype or entry.dtype
         # Only a method looks at the stages that the running model holds already.
-        corrected = self._plan.method is not None and entry.role in MATRICES
+        corrected = self._plan.method is not None and (entry.role in MATRICES or self._gates(entry))
         values = {each: each.read(key) for each in (self._all if corrected else self._new)}
         if entry.role is Role.TOKENS:
-            return self._table(key, values, dtype), []
+            return self._table(key, values, dtype, device)
         conflicts: list[Conflict] = []
         old, new = values[self._running].float(), values[self.template].float()
         for expert in self._experts:
@@ -108,15 +108,29 @@ class Merger:
         ]
         return oriented(result.correction).cpu(), conflicts
 
-    def _table(self, key: str, values: dict[Checkpoint, Tensor], dtype: torch.dtype) -> Tensor:
-        table = TokenTable(values, self._sources[key], self.template)
-        merged = torch.empty(self.template.entries[key].shape, dtype=dtype)
+    def _gates(self, entry: TensorEntry) -> bool:
+        """Whether this is an LM head, and the method one that corrects it."""
+        is_head = self.template.find(self.template.architecture.head) is entry
+        return (
+            is_head and self._plan.method is not None and self._plan.method.name == "gcwm-protect"
+        )
+
+    def _table(
+        self, key: str, values: dict[Checkpoint, Tensor], dtype: torch.dtype, device: str
+    ) -> _Merged:
+        plan, entry, method = self._plan, self.template.entries[key], self._plan.method
+        table, head = TokenTable(values, self._sources[key], self.template), None
+        if method and self._gates(entry):
+            head = GatedHead(table, plan.updates, plan.settled, method, device)
+        merged = torch.empty(entry.shape, dtype=dtype)
         for rows in table.chunks():
             old, new = table.read(self._running, rows), table.template_rows(rows)
             for expert in self._experts:
                 new += table.delta(self._running, expert, rows)
-            merged[rows] = self._cast(key, old.lerp_(new, self._plan.step), dtype)
-        return merged
+            if head:
+                new += head.correction(rows)
+            merged[rows] = self._cast(key, old.lerp_(new, plan.step), dtype)
+        return merged, head.conflicts(entry.name) if head else []
 
     def _cast(self, key: str, merged: Tensor, dtype: torch.dtype) -> Tensor:
         if not (merged := merged.to(dtype)).isfinite().all():

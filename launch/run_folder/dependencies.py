@@ -11,7 +11,7 @@ from typing import Any
 from forkwise.configs.load import flatten
 from forkwise.configs.schema import AUTO, Config, GrpoStage, SftStage, Stage
 from forkwise.launch.inputs.inherit import MAY_CHANGE
-from forkwise.launch.run_folder.history import is_corrected, merge_method
+from forkwise.launch.run_folder.history import READ_HISTORY, is_corrected, merge_method
 
 Settings = dict[str, Any]  # by dotted key
 
@@ -57,7 +57,7 @@ def merge_settings(config: Config, stage: str) -> Settings:
         settings["merge.tokens"] = config.merge.tokens  # of the moments that it stores
     elif method == "gcwm-activations":
         settings |= {k: v for k, v in all_settings(config).items() if k.startswith(_BY_ACTIVATIONS)}
-    if method == "gcwm":
+    if method in READ_HISTORY:
         settings["merge.memory"] = config.merge.memory
         settings["merge.max_correction"] = config.merge.max_correction
     if step == AUTO:

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from forkwise.configs.schema import Config, MergeMethod
 from forkwise.launch.run_folder.folder import merge_name, with_merges
 
+READ_HISTORY = ("gcwm", "gcwm-protect")  # the methods that read the earlier stages' updates
+
 
 def merge_method(config: Config, stage: str) -> MergeMethod:
-    """Return the method of a stage's merge. To `gcwm`, a stage on random weights is the base."""
+    """Return the method of a stage's merge. To some, a stage on random weights is the base."""
     from_random = config.model.name is None and stage == next(iter(config.stages))
-    return "sum" if from_random and config.merge.method == "gcwm" else config.merge.method
+    return "sum" if from_random and config.merge.method in READ_HISTORY else config.merge.method
 
 
 def merged_stages(config: Config, stage: str) -> list[str]:
     """List the stages whose updates a stage's merge reads, ending with that stage."""
-    if merge_method(config, stage) != "gcwm":
+    if merge_method(config, stage) not in READ_HISTORY:
         return [stage]
     names = list(config.stages)
     return names[config.model.name is None : names.index(stage) + 1]

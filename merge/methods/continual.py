@@ -9,10 +9,13 @@ from torch import Tensor
 
 from forkwise.configs.schema import Memory, MergeMethod
 from forkwise.merge.methods.gcwm import measure_conflict, merge_matrix
+from forkwise.merge.methods.protect import protect
 
 Gate = tuple[float, float | None]  # a delta's conflict, and the gate that follows from it
 
-_AUTO_CAP = 0.25  # Adam moves an entry by its rate however small the delta, and can outweigh RL's
+# Adam moves an entry by its rate however small the delta, and so can outweigh an RL stage. The
+# other methods' corrections scale with the delta, and need no cap unless the user sets one.
+_AUTO_CAPS = {"gcwm": 0.25}
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Method:
     @property
     def cap(self) -> float | None:
         """The largest norm of a matrix's correction, as a share of that of the new deltas' sum."""
-        return _AUTO_CAP if self.max_correction == "auto" else self.max_correction
+        return _AUTO_CAPS.get(self.name) if self.max_correction == "auto" else self.max_correction
 
     def allowed_share(self, correction: float, update: float) -> float:
         """Return the share of a correction that the cap allows, given its norm and the update's."""
@@ -45,13 +48,16 @@ def merge_increment(
     base: Tensor, deltas: Sequence[Tensor], settled: int, method: Method
 ) -> Increment:
     """Return the merge of all the deltas, less the merge of the first `settled`."""
-    uncapped = _merged(base, deltas, settled, method)
+    if method.name == "gcwm-protect":
+        uncapped = _protected(base, deltas, settled, method.memory)
+    else:
+        uncapped = _merged(base, deltas, settled, method)
     sizes = float(uncapped.correction.norm()), float(_sum(deltas[settled:]).norm())
     return Increment(uncapped.correction * method.allowed_share(*sizes), uncapped.gates)
 
 
 def _merged(base: Tensor, deltas: Sequence[Tensor], settled: int, method: Method) -> Increment:
-    """Compute the increment before its correction is capped."""
+    """Compute the increment for the methods that merge all the deltas at once."""
     gates: list[Gate] = []
     before = correction = torch.zeros_like(base)
     for count, delta in enumerate(deltas, start=1):
@@ -76,6 +82,25 @@ def _correct(deltas: Sequence[Tensor], method: Method) -> tuple[Tensor, Gate | N
         merged = merge_matrix(deltas)
         return merged.correction, (merged.conflict, merged.gate)
     return torch.zeros_like(deltas[0]), None
+
+
+def running_state(
+    base: Tensor, earlier: Sequence[Tensor], memory: Memory
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """Return the weight that `gcwm-protect` protects, and the earlier deltas that it remembers."""
+    anchored = memory == "current_anchor" and earlier
+    return _sum([base, *earlier]), [_sum(earlier)] if anchored else earlier
+
+
+def _protected(base: Tensor, deltas: Sequence[Tensor], settled: int, memory: Memory) -> Increment:
+    """Pass each new delta in turn through a gate that the base and the earlier deltas set."""
+    correction = torch.zeros_like(base)
+    gates: list[Gate] = []
+    for count, delta in enumerate(deltas[settled:], start=settled):
+        passed, level, gate = protect(delta, *running_state(base, deltas[:count], memory))
+        correction += passed - delta
+        gates.append((level, gate))
+    return Increment(correction, gates)
 
 
 def _sum(deltas: Sequence[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""With nothing to protect, or no data, a merge returns the stage as it was. A cap binds `gcwm`."""
+"""With nothing to protect, or no data, a merge returns the stage as it was. A cap binds others."""
 
 import json
 
@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from forkwise.configs.load import load_config
 from forkwise.errors import UserError
+from forkwise.merge import embeddings as tables
 from forkwise.models.metadata import ModelMetadata, write_metadata
 from tests.commands import read_stages
 from tests.merge.models import WORDS, save, save_chain, stored, tiny, trained
@@ -80,14 +81,16 @@ def test_an_adapters_template_in_the_older_format_beats_the_bases(tmp_path, fork
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == "the stage's"
 
 
-def test_the_cap_holds_in_every_matrix(tmp_path, forkwise):
+@pytest.mark.parametrize("method", ["gcwm-protect", "gcwm"])
+def test_the_cap_holds_in_every_matrix(tmp_path, forkwise, monkeypatch, method):
+    monkeypatch.setattr(tables, "_CHUNK", 7 * 16)
     chain, cap = save_chain(tiny(), tmp_path, [0.002, 0.002]), 0.01
     for name, options in {"free": [], "capped": ["--max-correction", cap]}.items():
-        result = forkwise("merge", *chain, "--out", tmp_path / name, "--method", "gcwm", *options)
+        result = forkwise("merge", *chain, "--out", tmp_path / name, "--method", method, *options)
         assert result.code == 0, result.err
     base, last, free, capped = (stored(tmp_path / n) for n in ("base", "stage2", "free", "capped"))
     changed = [key for key in last if not torch.equal(free[key], last[key])]
-    assert len(changed) == 7
+    assert len(changed) == 7 + (method == "gcwm-protect")
     for key in changed:
         correction = free[key] - last[key]
         share = cap * (last[key] - base[key]).norm() / correction.norm()

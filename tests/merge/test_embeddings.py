@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -5,6 +7,7 @@ from transformers import AutoTokenizer
 
 from forkwise.errors import UserError
 from forkwise.merge import embeddings as tables
+from forkwise.merge.methods.continual import Method
 from tests.merge.models import (
     WORDS,
     merge,
@@ -12,10 +15,12 @@ from tests.merge.models import (
     reload,
     rewrite,
     save,
+    save_chain,
     stored,
     tiny,
     trained,
 )
+from tests.merge.test_methods import as_documented
 
 NEW = ["<a>", "<b>", "<c>", "<d>"]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -117,13 +122,38 @@ def test_experts_that_added_different_tokens_are_refused(tmp_path):
         merge(save(model, tmp_path / "base", WORDS), experts, tmp_path / "out", experts=True)
 
 
-def test_a_step_leaves_new_and_named_tokens_whole(tmp_path):
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("memory", ["all_history", "current_anchor"])
+def test_the_head_is_protected_on_its_input_side(tmp_path, monkeypatch, tied, memory):
+    monkeypatch.setattr(tables, "_CHUNK", 7 * 16)
+    folders = save_chain(tiny(tie_word_embeddings=tied), tmp_path, [0.02, 0.01, 0.03])
+    method, name = Method("gcwm-protect", memory), EMBEDDING if tied else HEAD
+    report = merge(folders[0], folders[1:], tmp_path / "out", method=method, step=0.5)
+
+    states = [stored(folder)[name] for folder in folders]
+    deltas = [end - start for start, end in pairwise(states)]
+    expected = states[0]
+    for count, row in enumerate(row for row in report if row.matrix == name):
+        earlier = [sum(deltas[:count])] if count and memory == "current_anchor" else deltas[:count]
+        passed, *found = as_documented(deltas[count], states[count], earlier, inputs_only=True)
+        expected = expected + 0.5 * passed
+        sizes = [float(deltas[count].norm()), float(states[0].norm())]
+        assert [row.conflict, row.gate, row.update, row.weight] == pytest.approx(
+            found + sizes, 1e-4
+        )
+    assert_close(stored(tmp_path / "out")[name], expected)
+    if not tied:
+        first, last = (stored(folder)[EMBEDDING] for folder in (folders[0], folders[-1]))
+        assert_close(stored(tmp_path / "out")[EMBEDDING], (first + last) / 2)
+
+
+def test_protection_leaves_new_and_named_tokens_whole(tmp_path):
     model = tiny()
     first = trained(model, 1, rows=24)
     stages = [
         save(m, tmp_path / f"{i}", WORDS + NEW) for i, m in enumerate([first, trained(first, 2)])
     ]
     base = save(model, tmp_path / "base", WORDS)
-    merge(base, stages, tmp_path / "out", step=0.5, whole_tokens=["w3"])
+    merge(base, stages, tmp_path / "out", method="gcwm-protect", step=0.5, whole_tokens=["w3"])
     same = (stored(tmp_path / "out")[HEAD] == stored(stages[1])[HEAD]).all(1)
     assert same.nonzero().flatten().tolist() == [3, 20, 21, 22, 23]

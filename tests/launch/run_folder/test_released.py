@@ -89,7 +89,7 @@ def test_the_paused_run_ends_as_that_release_ended_it(tmp_path, forkwise):
     assert [row["step"] for row in rows] == [*range(1, 121), 1, 2, 3]
     theirs = read_rows(RELEASED / "finished/metrics.jsonl")
     assert rows[43]["loss"] == pytest.approx(theirs[43]["loss"], rel=1e-3)
-    assert read_stages(folder)[-1]["merge"]["method"] == "gcwm-activations"
+    assert read_stages(folder)[-1]["merge"]["method"] == "gcwm-protect"
     assert read_stored_config(folder / "config.yaml").eval.subset == "first"
     torch.testing.assert_close(
         *(

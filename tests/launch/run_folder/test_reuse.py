@@ -251,7 +251,7 @@ def test_a_folder_of_release_0_1_is_reused_and_not_adopted(tmp_path, forkwise):
     settings = [f"run.dir={tmp_path / 'new'}", f"run.reuse={source}", "wandb.mode=disabled", KL]
     result = forkwise("run", "smoke", *settings)
     assert (result.code, "Scored again" in result.err) == (0, False), result.err
-    assert reused(tmp_path / "new") == ["sft", "sft-merged"]
+    assert reused(tmp_path / "new") == ["sft"]  # that release's merge stored no moments
     assert untouched(source) == before
 
 
