@@ -100,3 +100,13 @@ def test_the_paused_run_ends_as_that_release_ended_it(tmp_path, forkwise):
     left = {path.name: contents(path) for path in folder.glob("stages/sft/checkpoints/[!.]*")}
     assert left == dict.fromkeys(("keep", "7", "1000"), kept)
     assert mine.items() <= contents(folder).items()
+
+
+def test_a_run_that_names_a_removed_method_opens_and_goes_on(finished, forkwise):
+    for file in (finished / "config.yaml", finished / "summary.json"):
+        file.write_text(file.read_text().replace("gcwm-protect", "ties"))
+    assert forkwise("export", finished).code == 0
+    result = forkwise("run", finished / "config.yaml", f"run.dir={finished}", ONE_MORE)
+    assert result.code == 0, result.err
+    methods = [entry["merge"]["method"] for entry in read_stages(finished)[1::2]]
+    assert methods == ["sum", "ties", "gcwm-activations"]
