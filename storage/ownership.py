@@ -41,6 +41,14 @@ class Output:
         files = Manifest.load(self.record).files
         return [self.path / name for name, e in files.items() if not e.matches(self.path / name)]
 
+    def was_edited(self) -> bool:
+        """Whether someone has changed or deleted the file. A kill during a write is no edit."""
+        manifest = Manifest.load(self.record)
+        if not (entry := manifest.files.get(ITSELF)):
+            return False
+        has_existed = entry.stamp or manifest.previous or os.path.lexists(self.path)
+        return bool(has_existed) and not self._owned_entry(manifest, ITSELF)
+
     def owns(self, name: str = ITSELF) -> bool:
         """Whether the named file exists, exactly as forkwise wrote it."""
         return self._owned_entry(Manifest.load(self.record), name) is not None

@@ -33,7 +33,7 @@ def reuse_marker(folder: RunFolder) -> Path:
 
 def is_half_reused(folder: RunFolder) -> bool:
     """Whether a kill came while the run copied stages, so that its models are mere copies."""
-    is_listed = folder.begun() or folder.output(folder.summary).changed()
+    is_listed = folder.begun() or folder.output(folder.summary).was_edited()
     return reuse_marker(folder).exists() and not is_listed
 
 
@@ -45,7 +45,7 @@ def check_models_listed(folder: RunFolder) -> None:
     unlisted = [name for name in folder.planned() if name not in finished]
     recorded = folder.output(folder.config).record.exists()
     # A kill between saving a model and listing it leaves the summary unedited, which is allowed.
-    if not summary.changed() and (recorded or interrupted_merge(folder)):
+    if not summary.was_edited() and (recorded or interrupted_merge(folder)):
         unlisted = unlisted[1:]
     models = [model for model in map(folder.stage_model, unlisted) if weight_files(model)]
     if weight_files(folder.model) and _is_only_copy(folder):

@@ -132,3 +132,26 @@ def test_all_that_a_kill_leaves_is_still_forkwises_own(tmp_path, monkeypatch, be
         (left := Output(killed / "out")).remove()
         assert not [*killed.glob("*.partial"), *contents(left.path)]
         assert not left.path.is_file()
+
+
+@pytest.mark.parametrize("before", [None, "old"])
+def test_a_kill_just_before_a_file_is_moved_into_place_is_no_edit(tmp_path, monkeypatch, before):
+    output, move = Output(tmp_path / "summary.json"), Path.replace
+    if before:
+        output.write_text(before)
+
+    def dying(path, target):
+        if target == output.path:
+            raise KeyboardInterrupt
+        return move(path, target)
+
+    monkeypatch.setattr(Path, "replace", dying)
+    with pytest.raises(KeyboardInterrupt):
+        output.write_text("new")
+    monkeypatch.undo()
+    assert (output.changed(), output.was_edited()) == ([output.path], False)
+    output.write_text("new")
+    output.path.write_text("mine")
+    assert output.was_edited()
+    output.path.unlink()
+    assert output.was_edited()
