@@ -33,7 +33,7 @@ def passage_losses(reasoner: Reasoner, passages: Sequence[str]) -> list[float]:
 
 
 def share_of_way(origin: float, reached: float, goal: float) -> float:
-    return (reached - origin) / (goal - origin)
+    return (reached - origin) / (goal - origin) + 0.0  # which a table would else show as -0
 
 
 def paired(statistic: Callable[..., float], *columns: Sequence[float]) -> tuple[float, list[float]]:
