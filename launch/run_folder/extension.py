@@ -11,12 +11,7 @@ from forkwise.console import console
 from forkwise.errors import UserError
 from forkwise.launch.run_folder.copies import link_model, remove_model
 from forkwise.launch.run_folder.folder import RunFolder, merge_name
-from forkwise.launch.run_folder.history import (
-    is_plain_merge,
-    merge_inputs,
-    remembered_merge,
-    starting_model,
-)
+from forkwise.launch.run_folder.history import inputs_after_restart, starting_model
 from forkwise.launch.run_folder.segments import (
     Segment,
     known_steps,
@@ -44,11 +39,7 @@ def check_raise(config: Config, folder: RunFolder) -> None:
     """Refuse more steps for a finished stage whose merge needs a model that has been removed."""
     if not (name := raised_stage(config, folder)) or name not in folder.finished():
         return
-    needed, pruned = merge_inputs(config, name), folder.pruned()
-    if config.merge.method == "gcwm-activations":  # it can merge the further steps by themselves
-        needed = [*filter(None, [remembered_merge(config, name)])]
-    gone = [model for model in needed if model in pruned]
-    if gone and not is_plain_merge(config, name):
+    if gone := [model for model in inputs_after_restart(config, name) if model in folder.pruned()]:
         raise UserError(
             f"stages.{name}.steps: its merge reads {folder.stage_model(gone[0])}, which "
             "run.keep_models has removed. To train further, start a new run in another run.dir, "

@@ -54,9 +54,12 @@ def merge_inputs(config: Config, stage: str) -> list[str]:
     return [name for name in dict.fromkeys(models) if name]
 
 
-def is_plain_merge(config: Config, stage: str) -> bool:
-    """Whether a stage's merge is sure to have the stage's own weights."""
-    return not is_corrected(config, stage) and config.step_of(stage) == 1
+def inputs_after_restart(config: Config, stage: str) -> list[str]:
+    """Name the models that a merge still reads if it may start from the stage's earlier merge."""
+    if config.merge.method == "gcwm-activations":
+        return [*filter(None, [remembered_merge(config, stage)])]
+    is_plain = not is_corrected(config, stage) and config.step_of(stage) == 1
+    return [] if is_plain else merge_inputs(config, stage)
 
 
 def keeps_checkpoint(config: Config, stage: str) -> bool:

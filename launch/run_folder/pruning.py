@@ -4,7 +4,7 @@ from forkwise.configs.schema import Config
 from forkwise.errors import UserError
 from forkwise.launch.run_folder.copies import remove_model
 from forkwise.launch.run_folder.folder import RunFolder, merge_name
-from forkwise.launch.run_folder.history import is_plain_merge, merge_inputs, surplus_models
+from forkwise.launch.run_folder.history import inputs_after_restart, merge_inputs, surplus_models
 from forkwise.launch.run_folder.segments import restart_model
 
 
@@ -36,13 +36,17 @@ def check_pruning(config: Config, folder: RunFolder) -> None:
         )
     finished = folder.finished()
     pending = [stage for stage in config.stages if merge_name(stage) not in finished]
-    # A plain merge can as well read the model that its stage went on from.
-    pending = [s for s in pending if not (is_plain_merge(config, s) and restart_model(folder, s))]
+    reads = {
+        stage: (inputs_after_restart if restart_model(folder, stage) else merge_inputs)(
+            config, stage
+        )
+        for stage in pending
+    }
     for name in folder.pruned():
         gone = f"{folder.stage_model(name)}, which run.keep_models has removed"
         last = folder.stage_model([*finished][-1])
         again = f"start a new run in another run.dir, with model.name={last}"
-        if stage := next((each for each in pending if name in merge_inputs(config, each)), None):
+        if stage := next((each for each in pending if name in reads[each]), None):
             raise UserError(
                 f"stages.{stage}: merge.method={config.merge.method} reads {gone}. "
                 f"To train further, {again}"
