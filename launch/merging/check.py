@@ -17,8 +17,8 @@ from forkwise.models.precision import release_device
 
 Values = dict[str, list[float]]  # by metric: its value on each held-out row
 
-_FORKS_KEPT = 0.5  # GRPO needs some forks to explore, and not SFT's exact rate
-_SLACK = 0.01  # of the stage's value, so that a stage with no gain is not held to its last digit
+FORKS_KEPT = 0.5  # GRPO needs some forks to explore, and not SFT's exact rate
+SLACK = 0.01  # of the stage's value, so that a stage with no gain is not held to its last digit
 _LOWER_IS_BETTER = ("loss", "latency")
 
 
@@ -70,11 +70,11 @@ class GainCheck:
     ) -> bool:
         stage = self._remembered(self._end, measure)[metric]
         if metric == "forks":
-            return fmean(values) < _FORKS_KEPT * fmean(stage)
+            return fmean(values) < FORKS_KEPT * fmean(stage)
         sign = -1 if metric in _LOWER_IS_BETTER else 1
         drops = [sign * (theirs - ours) for theirs, ours in zip(stage, values, strict=True)]
         noise = stdev(drops) / math.sqrt(len(drops)) if len(drops) > 1 else 0
-        if (drop := fmean(drops) - noise) <= _SLACK * fmean(stage):
+        if (drop := fmean(drops) - noise) <= SLACK * fmean(stage):
             return False
         gain = sign * (fmean(stage) - fmean(self._remembered(self._start, measure)[metric]))
         return drop > (1 - self._keep) * gain

@@ -16,14 +16,13 @@ from forkwise.engine.reasoner import Reasoner
 from forkwise.evals.evaluate import evaluate
 from forkwise.evals.likelihood import text_loss, trace_loss
 from forkwise.launch.inputs.gather import Inputs
+from forkwise.launch.merging.check import FORKS_KEPT, SLACK
 from forkwise.merge.step_search import choose_step
 from forkwise.models.precision import release_device
 from forkwise.tasks.held_out import ProblemSet, TextSet
 from forkwise.tasks.synthesis.synthesize import synthesize
 
 # The share of SFT's fork rate to keep: GRPO needs some forks to explore, and not that exact rate.
-_FORKS_KEPT = 0.5
-_SLACK = 0.01  # a share of the loss or latency, so that a stage with no gain is not held to noise
 _ROUNDING = 1e-9
 _METRICS: dict[str, Callable[[Rollout], float]] = {
     "accuracy": lambda r: bool(r.correct),
@@ -88,11 +87,11 @@ class StepSearch:
         if auto.keep and (self._traces or not sft):
             metric = "loss" if sft else "latency"
             before, after = self._measure(start, metric), self._measure(end, metric)
-            floors[metric] = after + max((1 - auto.keep) * (before - after), _SLACK * after)
+            floors[metric] = after + max((1 - auto.keep) * (before - after), SLACK * after)
         if (floor := self._measure(end, "accuracy") - auto.accuracy_drop - _ROUNDING) > 0:
             floors["accuracy"] = floor
         if sft and self._may_fork() and (rate := self._measure(end, "forks")):
-            floors["forks"] = _FORKS_KEPT * rate
+            floors["forks"] = FORKS_KEPT * rate
         return floors
 
     def _may_fork(self) -> bool:
