@@ -178,12 +178,18 @@ def _read(path: Path) -> DictConfig:
         raise UserError(f"{path}: not a UTF-8 YAML recipe: {reason}") from None
     if not isinstance(recipe, DictConfig):
         raise UserError(f"{path}: a recipe maps keys to values; this is a list")
-    if (
-        recipe.keys() >= STORED_SECTIONS
-        and OmegaConf.select(recipe, "merge.method") in RETIRED_METHODS
-    ):
-        recipe.merge.method = Merge.method  # for the merges that a stored run has yet to make
+    if recipe.keys() >= STORED_SECTIONS:
+        _migrate(recipe)
     return recipe
+
+
+def _migrate(stored: DictConfig) -> None:
+    """Bring the settings that an earlier release stored into today's form."""
+    if OmegaConf.select(stored, "merge.method") in RETIRED_METHODS:
+        stored.merge.method = Merge.method  # for the merges that the run has yet to make
+    for stage in stored.stages.values() if isinstance(stored.stages, DictConfig) else ():
+        if isinstance(stage, DictConfig) and stage.get("kind") == "grpo":
+            stage.setdefault("plan_weight", 0.0)  # it trained with no loss on the plan
 
 
 def _override(given: DictConfig, text: str) -> Any:

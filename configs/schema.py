@@ -221,6 +221,7 @@ class GrpoStage(Stage):
     prompts: int = _within(16, 1)
     rollouts: int = _within(4, 2)
     kl: float = _within(0.1, 0)
+    plan_weight: float = _within(0.5, 0)  # of the loss on when to fork, and how wide
     updates: int = _within(1, 1, 64)  # optimizer steps on each batch of rollouts
     minibatches: int = _within(1, 1, 64)  # the parts of a batch, which its updates take in turn
     clip_low: float = _within(0.2, 0, 1)

@@ -18,6 +18,7 @@ class Rollout:
     sample: int = 0  # its number among the samples of this problem
     reward: float = 0.0  # GRPO sets this and the advantage
     advantage: float = 0.0
+    plan_advantage: float = field(default=0.0, kw_only=True, compare=False)  # of its forks alone
     reward_parts: dict[str, float] = field(default_factory=dict)  # by name, of a user's reward
     unscored: str = ""  # why the checker or the reward gave no score; `reward` then means nothing
 

@@ -64,6 +64,7 @@ class _Settings:
     micro_tokens: int = schema.Stage.micro_tokens
     spawn_share: float = schema.SftStage.spawn_share
     drop_uniform_groups: bool = False
+    plan_weight: float = schema.GrpoStage.plan_weight
 
 
 def passed_on(args: SFTConfig | GRPOConfig) -> dict[str, Any]:
@@ -155,6 +156,7 @@ def _grpo_stage(args: GRPOConfig, given: _Settings) -> schema.Stage:
         rollouts=args.num_generations,
         temperature=args.temperature,
         kl=args.beta,
+        plan_weight=given.plan_weight,
         updates=args.num_iterations * minibatches,
         minibatches=minibatches,
         clip_low=args.epsilon,

@@ -4,7 +4,7 @@ TRL has chunked kernels too. They apply a soft cap after the bias that masks tok
 the mask, and taking the logprobs and the KL from them needs twice the matrix products.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,8 @@ class TokenScores:
     logprobs: Tensor  # [T], of the tokens that were sampled
     kl: Tensor  # [T], exact, from the policy to the reference; zero with no reference
     statistic: Tensor  # [T], with no gradient; zero if none was asked for
+    watched: Tensor  # [T, K], the logprobs of K more tokens, the same at every position
+    reference_watched: Tensor  # [T, K], those under the reference; zero with no reference
 
 
 def token_scores(
@@ -39,13 +41,17 @@ def token_scores(
     *,
     reference: Head | None = None,
     statistic: Statistic | None = None,
+    watched: Sequence[int] = (),
 ) -> TokenScores:
     """Score a batch's sampled tokens. `reference` is another model's head on the same batch."""
     head = batch.head(model)
-    scoring = _Scoring(head, reference, batch.targets, vocabulary, temperature, statistic)
+    others = batch.targets.new_tensor(watched).expand(len(batch.targets), -1)
+    targets = torch.cat([batch.targets[:, None], others], 1)
+    scoring = _Scoring(head, reference, targets, vocabulary, temperature, statistic)
     with torch.autocast(head.hidden.device.type, enabled=False):
         scores = _ChunkedScores.apply(scoring, head.hidden, head.weight, head.bias)  # type: ignore[no-untyped-call]
-    return TokenScores(*scores)
+    logprobs, kl, statistics, of_reference = scores
+    return TokenScores(logprobs[:, 0], kl, statistics, logprobs[:, 1:], of_reference[:, 1:])
 
 
 def entropy(log_probs: Tensor) -> Tensor:
@@ -65,7 +71,7 @@ class _Chunk:
 class _Scoring:
     head: Head
     reference: Head | None
-    targets: Tensor
+    targets: Tensor  # [T, 1 + K]: the sampled token, then the watched ones
     vocabulary: ModelVocabulary
     temperature: float
     statistic: Statistic | None
@@ -90,31 +96,32 @@ class _ChunkedScores(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, scoring: _Scoring, *inputs: Tensor | None) -> tuple[Tensor, ...]:
-        logprobs, kl, statistic = (
-            torch.zeros_like(scoring.targets, dtype=torch.float32) for _ in range(3)
-        )
+        targets = scoring.targets
+        logprobs, of_reference = (torch.zeros_like(targets, dtype=torch.float32) for _ in range(2))
+        kl, statistic = (logprobs.new_zeros(len(targets)) for _ in range(2))
         last: list[_Chunk] = []
         for tokens in scoring.slices():
             last.clear()
             last.append(chunk := scoring.chunk(tokens))
-            logprobs[tokens] = chunk.log_probs.gather(1, scoring.targets[tokens, None])[:, 0]
+            logprobs[tokens] = chunk.log_probs.gather(1, targets[tokens])
             if chunk.log_ratios is not None:
                 kl[tokens] = chunk.log_probs.exp().mul_(chunk.log_ratios).sum(1)
+                ratios = chunk.log_ratios.gather(1, targets[tokens])
+                of_reference[tokens] = logprobs[tokens] - ratios
             if scoring.statistic:
                 statistic[tokens] = scoring.statistic(chunk.log_probs)
             del chunk
         ctx.save_for_backward(kl)
         ctx.scoring, ctx.last = scoring, last
-        ctx.mark_non_differentiable(statistic)
-        return logprobs, kl, statistic
+        ctx.mark_non_differentiable(statistic, of_reference)
+        return logprobs, kl, statistic, of_reference
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         scoring: _Scoring = vars(ctx).pop("scoring")  # or the heads would live as long as the loss
         (kl,), head = ctx.saved_tensors, scoring.head
-        by_logprob, by_kl = (
-            g[:, None] * head.scale / scoring.temperature for g in grad_outputs[:2]
-        )
+        scale = head.scale / scoring.temperature
+        by_logprob, by_kl = grad_outputs[0] * scale, grad_outputs[1][:, None] * scale
         # Sums over chunks are kept in float32, as bfloat16 would drop the later terms.
         hidden, weight, bias = (
             torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
@@ -125,7 +132,7 @@ class _ChunkedScores(torch.autograd.Function):
         for tokens in reversed(scoring.slices()):
             gradient = _logit_gradient(
                 ctx.last.pop() if ctx.last else scoring.chunk(tokens),
-                scoring.targets[tokens, None],
+                scoring.targets[tokens],
                 by_logprob[tokens],
                 by_kl[tokens],
                 kl[tokens, None],
@@ -143,15 +150,16 @@ class _ChunkedScores(torch.autograd.Function):
 def _logit_gradient(
     chunk: _Chunk, targets: Tensor, by_logprob: Tensor, by_kl: Tensor, kl: Tensor
 ) -> Tensor:
-    """Turn a chunk, in place, into the gradient of the logits. The others are [tokens, 1].
+    """Turn a chunk, in place, into the gradient of the logits. The others have a row a token.
 
     A logprob gives `onehot - p`, and the KL gives `p * (log_ratio - kl)`.
     """
     gradient = chunk.log_probs.exp_()
+    by_all = by_logprob.sum(1, keepdim=True)
     if chunk.log_ratios is None:
-        gradient.mul_(-by_logprob)
+        gradient.mul_(-by_all)
     else:
-        gradient.mul_(chunk.log_ratios.mul_(by_kl).sub_(by_kl * kl + by_logprob))
+        gradient.mul_(chunk.log_ratios.mul_(by_kl).sub_(by_kl * kl + by_all))
     gradient.scatter_add_(1, targets, by_logprob)
     return gradient if chunk.slopes is None else gradient.mul_(chunk.slopes)
 
@@ -159,5 +167,7 @@ def _logit_gradient(
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.is_cuda and left.dtype != total.dtype:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    elif left.dtype is torch.bfloat16:  # a CPU has no product of mixed types
+        total += left @ right
     else:
         total.addmm_(left.float(), right.float())

@@ -8,27 +8,30 @@ from dataclasses import replace
 from statistics import fmean, mean
 
 from forkwise.configs.schema import Reward
-from forkwise.data.response import Response
 from forkwise.data.rollout import Rollout
 
 # The penalty stays inside this bound, so that a correct answer always beats a wrong one.
-_MAX_PENALTY = 0.9
+MAX_PENALTY = 0.9
 
 
 def group_rewards(group: Sequence[Rollout], weights: Reward) -> list[float]:
     """Reward the rollouts of one prompt. Costs are relative to the mean of the correct ones."""
     correct = [rollout.response for rollout in group if rollout.correct]
-    if not correct:
-        return [0.0] * len(group)
-    latency = fmean(response.latency for response in correct)
-    tokens = fmean(response.total_tokens for response in correct)
+    prices = iter(penalties([(r.latency, r.total_tokens) for r in correct], weights))
+    return [1 - next(prices) if rollout.correct else 0.0 for rollout in group]
 
-    def reward(response: Response) -> float:
-        penalty = weights.latency_weight * (response.latency / latency - 1)
-        penalty += weights.token_weight * (response.total_tokens / tokens - 1)
-        return 1 - max(-_MAX_PENALTY, min(penalty, _MAX_PENALTY))
 
-    return [reward(rollout.response) if rollout.correct else 0.0 for rollout in group]
+def penalties(costs: Sequence[tuple[float, float]], weights: Reward) -> list[float]:
+    """Price each pair of a latency and a number of tokens against the means of all pairs."""
+    if not costs:
+        return []
+    mean_latency, mean_tokens = map(fmean, zip(*costs, strict=True))
+    prices = (
+        weights.latency_weight * (latency / mean_latency - 1)
+        + weights.token_weight * (tokens / mean_tokens - 1)
+        for latency, tokens in costs
+    )
+    return [max(-MAX_PENALTY, min(price, MAX_PENALTY)) for price in prices]
 
 
 def group_advantages(rewards: Sequence[float]) -> list[float]:

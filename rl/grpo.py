@@ -2,12 +2,12 @@
 
 Each step samples a group of rollouts for every problem, rewards them (`rewards/reward.py`), and by
 default makes one on-policy update, in which no ratio is clipped. It departs from textbook GRPO in
-three ways:
+four ways:
 
 - Advantages are not divided by the group's standard deviation, which would cancel the reward's
   weights in a group that is all correct.
-- The KL to the stage's first weights is exact, not estimated from the sampled token. It is what
-  keeps the one spawn decision of an episode exploring.
+- The KL to the stage's first weights is exact, not estimated from the sampled token.
+- The choices that make the plan have a loss of their own, beside the tokens' (`plan_loss.py`).
 - The loss is a mean over all sampled tokens of an update, however they fall into micro-batches.
 """
 
@@ -27,11 +27,12 @@ from forkwise.data.rollout import Rollout
 from forkwise.data.trace import Trace
 from forkwise.models.head import Head
 from forkwise.models.logprobs import PackedBatch
-from forkwise.models.scores import entropy, token_scores
+from forkwise.models.scores import Statistic, TokenScores, entropy, token_scores
 from forkwise.rl.arguments import trainer_arguments
-from forkwise.rl.grpo_loss import GrpoBatch, minibatches, token_losses
+from forkwise.rl.grpo_loss import GrpoBatch, importance_weights, minibatches, policy_losses
 from forkwise.rl.lora import lora_disabled
 from forkwise.rl.microbatches import accumulate_loss, each_microbatch
+from forkwise.rl.plan_loss import choice_kl, choice_logprobs, plan_scale, plan_tokens
 from forkwise.rl.policy import Policy
 from forkwise.rl.rollouts import RolloutWorker
 from forkwise.rl.spec import StageSpec
@@ -44,7 +45,7 @@ class Minibatch:
     """The rollouts of one update. Each rank keeps the old logprobs of its own micro-batches."""
 
     rollouts: list[Rollout]
-    old_logprobs: dict[int, Tensor] = field(default_factory=dict)  # by first rollout
+    old_logprobs: dict[int, Tensor] = field(default_factory=dict)  # [2, T], by first rollout
 
     @property
     def traces(self) -> list[Trace]:
@@ -92,34 +93,51 @@ class TreeGRPOTrainer(TreeTrainer, RolloutTrainer):
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         part: Minibatch = inputs["minibatch"]
-        stage, vocabulary = self.worker.stage, self.policy.vocabulary
+        stage = self.worker.stage
         # Gradients are averaged over the data-parallel groups, so each divides by its share.
-        tokens = max(sum(r.response.total_tokens for r in part.rollouts), 1) / self.world.groups
+        sampled = max(sum(rollout.response.total_tokens for rollout in part.rollouts), 1)
+        tokens = sampled / self.world.groups
+        plan_weight = stage.plan_weight * plan_scale(sampled / max(len(part.rollouts), 1))
 
         def loss_of(indices: list[int], packed: PackedBatch) -> Tensor:
             reference = self._reference_head(model, packed) if stage.kl else None
-            scores = token_scores(
-                model, packed, vocabulary, stage.temperature, reference=reference, statistic=entropy
-            )
+            scores, logprobs = self._score(model, packed, reference, entropy)
             if not indices:
                 return scores.logprobs.sum()
             batch = GrpoBatch.of(packed, [part.rollouts[index] for index in indices])
-            old = part.old_logprobs.setdefault(indices[0], scores.logprobs.detach())
-            losses, clipped = token_losses(batch, scores, old, stage, self._max_weight)
-            gap = pad(old - batch.sampler_logprobs, (0, 1)).abs().max()  # may be empty
-            sums = scores.kl, scores.statistic, clipped.float(), torch.ones_like(old)
+            old = part.old_logprobs.setdefault(indices[0], logprobs.detach())
+            advantages = torch.stack([batch.advantages, batch.plan_advantages])
+            losses, clipped = policy_losses(logprobs, old, advantages, stage)
+            losses = losses * importance_weights(batch, old[0], self._max_weight)
+            if stage.kl:
+                losses = losses + stage.kl * torch.stack([scores.kl, choice_kl(scores)])
+            gap = pad(old[0] - batch.sampler_logprobs, (0, 1)).abs().max()  # may be empty
+            sums = scores.kl, scores.statistic, clipped[0].float(), torch.ones_like(scores.kl)
             self._statistics.append(torch.stack([gap, *(each.sum() for each in sums)]).detach())
-            return losses.sum() / tokens
+            return (losses[0] + plan_weight * losses[1]).sum() / tokens
 
         return accumulate_loss(loss_of, part.traces, self.spec, self.world, self.accelerator)
+
+    def _score(
+        self,
+        model: Any,
+        batch: PackedBatch,
+        reference: Head | None = None,
+        statistic: Statistic | None = None,
+    ) -> tuple[TokenScores, Tensor]:
+        """Score a batch, and stack the logprobs of its tokens and of its choices, as [2, T]."""
+        vocabulary, temperature = self.policy.vocabulary, self.worker.stage.temperature
+        tags = plan_tokens(vocabulary.ids)
+        asked: dict[str, Any] = {"reference": reference, "statistic": statistic, "watched": tags}
+        scores = token_scores(model, batch, vocabulary, temperature, **asked)
+        return scores, torch.stack([scores.logprobs, choice_logprobs(scores, batch.targets, tags)])
 
     @torch.no_grad()
     def _score_old(self, model: Any, part: Minibatch) -> None:
         """Note the logprobs of a minibatch under the weights that sampled it."""
-        vocabulary, temperature = self.policy.vocabulary, self.worker.stage.temperature
 
         def score(indices: list[int], batch: PackedBatch) -> Tensor:
-            logprobs = token_scores(model, batch, vocabulary, temperature).logprobs
+            logprobs = self._score(model, batch)[1]
             part.old_logprobs |= dict.fromkeys(indices[:1], logprobs)
             return logprobs.sum()
 
@@ -150,7 +168,7 @@ class TreeGRPOTrainer(TreeTrainer, RolloutTrainer):
 
 
 def grpo_config(spec: StageSpec, **changes: Any) -> GRPOConfig:
-    """Build TRL's config for a stage. With it, TRL's own loss is this one less the KL."""
+    """Build TRL's config for a stage. With it, TRL's own loss is this one's term for the tokens."""
     stage = spec.stage
     assert isinstance(stage, GrpoStage)
     own = {

@@ -10,48 +10,46 @@ from forkwise.configs.schema import GrpoStage
 from forkwise.data.rollout import Rollout
 from forkwise.data.trace import sampled_spans
 from forkwise.models.logprobs import PackedBatch
-from forkwise.models.scores import TokenScores
 
 
 @dataclass(frozen=True)
 class GrpoBatch(PackedBatch):
     advantages: Tensor  # [T], each token's is that of its rollout
     sampler_logprobs: Tensor  # [T]
+    plan_advantages: Tensor  # [T]
 
     @classmethod
     def of(cls, batch: PackedBatch, rollouts: Sequence[Rollout]) -> "GrpoBatch":
         by_token = [
-            (rollout.advantage, logprob)
+            (rollout.advantage, logprob, rollout.plan_advantage)
             for rollout in rollouts
             for span in sampled_spans(rollout.response.trace.root)
             for logprob in span.logprobs
         ]
-        advantages, logprobs = torch.tensor(by_token, device=batch.ids.device).view(-1, 2).unbind(1)
-        return cls(**vars(batch), advantages=advantages, sampler_logprobs=logprobs)
+        columns = torch.tensor(by_token, device=batch.ids.device).view(-1, 3).unbind(1)
+        return cls(*vars(batch).values(), *columns)
 
 
-def token_losses(
-    batch: GrpoBatch,
-    scores: TokenScores,
-    old_logprobs: Tensor,
-    stage: GrpoStage,
-    max_weight: float | None,
+def policy_losses(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, stage: GrpoStage
 ) -> tuple[Tensor, Tensor]:
-    """Compute each token's loss, and whether its ratio to `old_logprobs` was clipped.
-
-    vLLM samples from slightly other probabilities than the trainer's. With `max_weight`, each token
-    is corrected for that by an importance weight, truncated as TRL truncates it.
-    """
-    ratios = torch.exp(scores.logprobs - old_logprobs)
+    """Compute PPO's loss for each logprob, and whether its ratio to the old one was clipped."""
+    ratios = torch.exp(logprobs - old_logprobs)
     high = stage.clip_low if stage.clip_high is None else stage.clip_high
-    unclipped = ratios * batch.advantages
-    clipped = ratios.clamp(1 - stage.clip_low, 1 + high) * batch.advantages
+    unclipped = ratios * advantages
+    clipped = ratios.clamp(1 - stage.clip_low, 1 + high) * advantages
     is_clipped = clipped < unclipped
-    losses = -torch.where(is_clipped, clipped, unclipped)
-    if max_weight is not None:
-        gaps = (old_logprobs - batch.sampler_logprobs).nan_to_num(0.0)
-        losses = losses * gaps.exp().clamp(max=max_weight)
-    return losses + stage.kl * scores.kl, is_clipped
+    return -torch.where(is_clipped, clipped, unclipped), is_clipped
+
+
+def importance_weights(batch: GrpoBatch, old_logprobs: Tensor, max_weight: float | None) -> Tensor:
+    """Weigh each token for the gap between the sampler's probability and the trainer's.
+
+    Only vLLM has such a gap, and so a `max_weight`, at which TRL too truncates the weights.
+    """
+    if max_weight is None:
+        return torch.ones_like(old_logprobs)
+    return (old_logprobs - batch.sampler_logprobs).nan_to_num(0.0).exp().clamp(max=max_weight)
 
 
 def minibatches(groups: Sequence[Sequence[Rollout]], stage: GrpoStage) -> list[list[Rollout]]:

@@ -16,6 +16,7 @@ from forkwise.data.vocabulary import ModelVocabulary
 from forkwise.engine.decoder import Decoder
 from forkwise.engine.scheduler import Scheduler
 from forkwise.rewards.own import OwnReward
+from forkwise.rewards.plan import with_plan_advantages
 from forkwise.rewards.reward import group_rewards, with_advantages
 from forkwise.rl.distributed.world import World
 from forkwise.rl.spec import StageSpec
@@ -66,7 +67,7 @@ class RolloutWorker:
         return judge_all(self.task, problems, responses, strict=False)
 
     def reward(self, own: Sequence[Rollout], trainer_state: Any = None) -> list[Rollout]:
-        """Gather every rank's rollouts, and give each its reward and advantage.
+        """Gather every rank's rollouts, and give each its reward and advantages.
 
         One that is `unscored` has no advantage, and no part in its group's mean.
         """
@@ -81,7 +82,11 @@ class RolloutWorker:
         if (unscored := [r.unscored for r in rollouts if r.unscored]) and self.world.rank == 0:
             message = "%s. %d of the step's %d rollouts have no score, and are not trained on."
             _log.warning(message, unscored[0], len(unscored), len(rollouts))
-        return [rollout for group in self._groups(rollouts) for rollout in with_advantages(group)]
+        groups = [with_advantages(group) for group in self._groups(rollouts)]
+        if self.own_reward:  # which alone says what is wanted, of plans too
+            return [replace(r, plan_advantage=r.advantage) for group in groups for r in group]
+        accuracy = fmean([bool(r.correct) for r in rollouts if not r.unscored] or [0])
+        return [r for g in groups for r in with_plan_advantages(g, self.spec.reward, accuracy)]
 
     def metrics(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
         """Compute the metrics that a step logs of its rewarded rollouts. This is a collective."""

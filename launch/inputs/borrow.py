@@ -21,7 +21,7 @@ _NO_DATA = (*MAY_CHANGE, *SAMPLING, "latency.", "reward.", "lora.", "merge.")
 _NO_STAGE_DATA = {
     *("optimizer", "learning_rate", "warmup_steps", "decay_share", "micro_tokens", "merge_step"),
     *("eval_every", "keep_best", "temperature", "rollouts", "kl", "updates", "minibatches"),
-    *("clip_low", "clip_high", "drop_uniform_groups", "mask_truncated"),
+    *("clip_low", "clip_high", "drop_uniform_groups", "mask_truncated", "plan_weight"),
 }
 
 

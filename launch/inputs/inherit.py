@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 
-from forkwise.configs.schema import Config
+from forkwise.configs.schema import Config, GrpoStage
 from forkwise.configs.validate import check_combinations
 from forkwise.console import console
 from forkwise.launch.run_folder.folder import RunFolder
@@ -30,7 +30,12 @@ def inherit_from_run(config: Config, given: Collection[str]) -> frozenset[str]:
     Returns the keys that the model and the traces may still decide.
     """
     if (folder := RunFolder(Path(config.run.dir))).begun():
-        _copy(folder.stored_config(), config, [key for key in _RUN_KEYS if key not in given])
+        stored = folder.stored_config()
+        _copy(stored, config, [key for key in _RUN_KEYS if key not in given])
+        for name, stage in config.stages.items():
+            before, is_given = stored.stages.get(name), f"stages.{name}.plan_weight" in given
+            if isinstance(stage, GrpoStage) and isinstance(before, GrpoStage) and not is_given:
+                stage.plan_weight = before.plan_weight
         return frozenset()
     return frozenset(_MODEL_KEYS) - set(given)
 

@@ -101,7 +101,9 @@ def _attend_tiles(
     query = grid.permute(0, 2, 3, 1, 4).reshape(count, kv_heads, -1, head_dim)
     seen = kv.index_select(0, tiles.keys.view(-1)).view(count, -1, *kv.shape[1:])
     key, value = (x.transpose(1, 2) for x in seen.split([head_dim, kv.shape[2] - head_dim], 3))
-    if variant.softcap is None and variant.sinks is None:
+    # On a CPU, the fused kernel takes three times as long to train narrow tiles in bfloat16.
+    is_slow = kv.is_cpu and kv.dtype is torch.bfloat16 and key.shape[2] <= _MAX_KEPT_WIDTH
+    if variant.softcap is None and variant.sinks is None and not (is_slow and kv.requires_grad):
         output = scaled_dot_product_attention(query, key, value, mask, scale=variant.scale)
     else:
         output = _softmax(query, key, mask, variant, height) @ value
@@ -109,7 +111,7 @@ def _attend_tiles(
 
 
 def _softmax(query: Tensor, key: Tensor, mask: Tensor, variant: Variant, height: int) -> Tensor:
-    """Compute attention weights with soft-capping or sinks, which the fused kernel lacks."""
+    """Compute attention weights step by step, with any soft-capping or sinks."""
     scores = query @ key.mT * (variant.scale or query.shape[-1] ** -0.5)
     if variant.softcap is not None:
         scores = torch.tanh(scores / variant.softcap) * variant.softcap

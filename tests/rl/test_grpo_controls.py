@@ -11,9 +11,8 @@ from forkwise.configs.schema import GrpoStage
 from forkwise.data.problems import Problem
 from forkwise.data.text import parse
 from forkwise.errors import UserError
-from forkwise.models.scores import TokenScores
 from forkwise.rl.grpo import grpo_config
-from forkwise.rl.grpo_loss import GrpoBatch, token_losses
+from forkwise.rl.grpo_loss import policy_losses
 from forkwise.rl.train import build_trainer, train_stage
 from tests.rl.conftest import job_in, rows_of
 from tests.rl.ranks import on_ranks
@@ -29,13 +28,11 @@ def weights_of(folder):
 @pytest.mark.parametrize("clips", [(0.2, None), (0.2, 0.28), (0, 0)])
 def test_one_update_gives_the_unclipped_loss_and_gradient_exactly(clips):
     generator = torch.Generator().manual_seed(0)
-    logprobs, kl, advantages = torch.randn(3, 200, generator=generator)
+    logprobs, advantages = torch.randn(2, 200, generator=generator)
     logprobs.requires_grad_()
-    stage = GrpoStage(kl=0.3, clip_low=clips[0], clip_high=clips[1])
-    batch = GrpoBatch(*[None] * 5, advantages, None)
-    scores = TokenScores(logprobs, kl, None)
-    ours, clipped = token_losses(batch, scores, logprobs.detach(), stage, None)
-    plain = -torch.exp(logprobs - logprobs.detach()) * advantages + 0.3 * kl
+    stage = GrpoStage(clip_low=clips[0], clip_high=clips[1])
+    ours, clipped = policy_losses(logprobs, logprobs.detach(), advantages, stage)
+    plain = -torch.exp(logprobs - logprobs.detach()) * advantages
     assert not clipped.any()
     assert torch.equal(ours, plain)
     assert torch.equal(*(torch.autograd.grad(each.sum(), logprobs)[0] for each in (ours, plain)))
@@ -65,9 +62,7 @@ def test_the_clipped_loss_is_trls(start):
     }
     theirs = trl.compute_loss(model, inputs)
 
-    batch = GrpoBatch(*[None] * 5, advantages.repeat_interleave(10), None)
-    scores = TokenScores(logprobs.flatten(), torch.zeros(40), None)
-    ours, clipped = token_losses(batch, scores, old.flatten(), spec.stage, None)
+    ours, clipped = policy_losses(logprobs, old, advantages[:, None], spec.stage)
     assert 0.1 < clipped.float().mean() < 0.9
     assert ours.mean().item() == pytest.approx(theirs.item(), abs=1e-5)
 
@@ -76,6 +71,7 @@ def test_the_clipped_loss_is_trls(start):
 def test_several_updates_equal_a_plain_ppo_loop(start, updates, minibatches):
     trees = [parse(text, WORDS) for text in TEXTS]
     settings = {"steps": 1, "prompts": 1, "kl": 0, "learning_rate": 3e-3, "micro_tokens": 60}
+    settings |= {"plan_weight": 0}
     clips = {"clip_low": 0.05, "clip_high": 0.1, "updates": updates, "minibatches": minibatches}
     spec, rows = job(start, "grpo", [Problem("q", "3")], **settings, **clips), []
     train_stage(spec, lambda _, row: rows.append(row), forcing(trees))
@@ -111,6 +107,7 @@ def test_a_group_with_equal_rewards_is_dropped_from_the_loss_and_its_mean(start)
     def gradient(texts, **settings):
         problems = [Problem("q", "3")] * (len(texts) // 4)
         spec = job(start, "grpo", problems, steps=1, prompts=len(problems), kl=0, **settings)
+        spec.stage.plan_weight = 0  # its advantages follow the accuracy of the whole batch
         trainer = build_trainer(spec, forcing([parse(text, WORDS) for text in texts]))
         return first_gradient(trainer), trainer.state.log_history[0]
 
@@ -124,7 +121,8 @@ def test_a_group_with_equal_rewards_is_dropped_from_the_loss_and_its_mean(start)
 def test_a_truncated_rollout_is_masked_and_still_counts_in_the_mean_reward(start):
     texts = ["3", "x" * 300, "no 4", "no 5"]
     trees = [parse(text, WORDS) for text in texts]
-    spec = job(start, "grpo", [Problem("q", "3")], steps=1, prompts=1, kl=0, mask_truncated=True)
+    settings = {"steps": 1, "prompts": 1, "kl": 0, "plan_weight": 0, "mask_truncated": True}
+    spec = job(start, "grpo", [Problem("q", "3")], **settings)
     trainer = build_trainer(spec, forcing(trees))
     model = AutoModelForCausalLM.from_pretrained(start)
     terms = [

@@ -9,7 +9,7 @@ from trl import GRPOTrainer, SFTTrainer
 
 from forkwise.bench.replay import ForcedDecoder, Script
 from forkwise.configs.load import load_config
-from forkwise.configs.schema import GrpoStage, Sharding
+from forkwise.configs.schema import Sharding
 from forkwise.data.markup import Branch, spawn
 from forkwise.data.problems import Problem
 from forkwise.data.response import build_response
@@ -20,11 +20,10 @@ from forkwise.engine.decoder import CacheFull
 from forkwise.engine.local.decoder import LocalDecoder
 from forkwise.engine.reasoner import Reasoner
 from forkwise.launch.distributed.worker import Rendezvous
-from forkwise.models.scores import TokenScores
 from forkwise.rl.distributed.rank import RankInfo
 from forkwise.rl.distributed.world import World
 from forkwise.rl.distributed.zero import init_distributed
-from forkwise.rl.grpo_loss import GrpoBatch, token_losses
+from forkwise.rl.grpo_loss import GrpoBatch, importance_weights
 from forkwise.rl.rollouts import RolloutWorker
 from forkwise.rl.spec import StageSpec
 from forkwise.rl.train import build_trainer, train_stage
@@ -88,6 +87,7 @@ def test_the_grpo_gradient_is_the_policy_gradient_plus_the_exact_kl(start, micro
         "prompts": 1,
         "temperature": 0.7,
         "kl": 0.3,
+        "plan_weight": 0,
         "micro_tokens": micro_tokens,
     }
     trainer = build_trainer(job(start, "grpo", [Problem("q", "3")], **settings), forcing(trees))
@@ -128,12 +128,10 @@ def test_the_reward_prices_the_hardware(settings, forked):
 
 
 def test_a_gap_to_the_sampler_weighs_each_token_up_to_the_cap():
-    logprobs = torch.tensor([0.4, 0.4, 0.4, 0.4]).log().requires_grad_()
-    sampler = torch.tensor([0.4, 0.8, 0.01, torch.nan]).log()
-    batch = GrpoBatch(*[None] * 5, torch.tensor([1.0, 1.0, -1.0, 2.0]), sampler)
-    scores = TokenScores(logprobs, torch.zeros(4), None)
-    token_losses(batch, scores, logprobs.detach(), GrpoStage(), 3.0)[0].sum().backward()
-    assert (-logprobs.grad).tolist() == pytest.approx([1, 0.5, -3, 2])
+    logprobs = torch.tensor([0.4, 0.4, 0.4, 0.4]).log()
+    batch = GrpoBatch(*[None] * 6, torch.tensor([0.4, 0.8, 0.01, torch.nan]).log(), None)
+    assert importance_weights(batch, logprobs, 3.0).tolist() == pytest.approx([1, 0.5, 3, 1])
+    assert importance_weights(batch, logprobs, None).tolist() == [1] * 4
 
 
 def test_a_rollout_with_no_sampled_token_trains_nothing_and_ends_nothing(start):
