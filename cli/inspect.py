@@ -11,8 +11,10 @@ from typer import Argument, Option
 from forkwise.cli.options import Json, Overrides, TaskName
 from forkwise.configs.load import override
 from forkwise.console import printable, quiet_libraries
+from forkwise.data import tool_calls
 from forkwise.data.left_out import list_places
 from forkwise.data.loaders.problems import read_problems
+from forkwise.data.loaders.tool_rows import holds_tool_calls
 from forkwise.data.packing import pack
 from forkwise.data.problems import Problem, history_fields
 from forkwise.data.response import Row
@@ -52,6 +54,7 @@ def inspect(
         )
     if model:
         check_model_name(model)
+    task = task or (tool_calls.TASK if holds_tool_calls(file) else None)
     checker = load_task(task, given.options) if task else None
     problems = read_problems(file, reader_of(checker), given.columns)
     rows = _rows(problems, checker)

@@ -83,7 +83,8 @@ def _up_to_first_open(thread: Thread) -> Thread:
 def conclusion(thread: Thread, vocabulary: Vocabulary, prompt: Ids = ()) -> str:
     """The plain text after a thread's last join and its thinking. Answers are read from here alone.
 
-    It is empty if the thinking never ends, whether the thread or the `prompt` opened it.
+    It is empty if the thinking never ends, whether the thread or the `prompt` opened it. Where the
+    response ends at a join, it is the results of that join, one on each line.
     """
     if not thread.parts or isinstance(thread.parts[-1], Fork):
         return ""
@@ -96,8 +97,26 @@ def conclusion(thread: Thread, vocabulary: Vocabulary, prompt: Ids = ()) -> str:
     opened = opens_thinking(prompt, vocabulary, opening)
     if opening in "".join([opening * opened, *texts]).rpartition(closing)[2]:
         return ""
+    if fork := replying_fork(thread, vocabulary):
+        returned = (child for child in fork.children if child.end is End.RETURNED)
+        return "\n".join(result_of(child, vocabulary) for child in returned)
     last = texts[-1] if thread.parts[-1].sampled else ""
     return last.rpartition(closing)[2].lstrip() if closing in last else last
+
+
+def replying_fork(thread: Thread, vocabulary: Vocabulary) -> Fork | None:
+    """The fork whose results are the reply, as the response ends right after its join."""
+    match thread.parts:
+        case (*_, Fork() as fork, Span(), Span(ids=(end,))) if end in vocabulary.ends:
+            return fork
+    return None
+
+
+def result_of(child: Thread, vocabulary: Vocabulary) -> str:
+    """The plain text that a child which has returned wrote after `<return>`."""
+    last = child.parts[-1]
+    assert isinstance(last, Span)
+    return vocabulary.decode(last.ids[last.ids.index(vocabulary.ids[Tag.RETURN]) + 1 : -1])
 
 
 def opens_thinking(prompt: Ids, vocabulary: Vocabulary, opening: str) -> bool:

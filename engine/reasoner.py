@@ -46,7 +46,9 @@ class Reasoner:
         self, model: str | os.PathLike[str], *settings: str, seed: int = 0, **sections: Any
     ) -> None:
         self.name = os.fspath(model)
-        self.inference = _overridden(read_metadata(self.name).inference, settings, sections)
+        metadata = read_metadata(self.name)
+        self.tasks = metadata.tasks  # the options of each task that it was trained on, latest last
+        self.inference = _overridden(metadata.inference, settings, sections)
         self.weights: PreTrainedModel | None = None
         self.served_model: str | None = None  # its name on the server, if there is one
         self._rng = Random(seed)

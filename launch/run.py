@@ -18,6 +18,7 @@ from forkwise.launch.distributed.ssh import run_on_hosts
 from forkwise.launch.export.export import check_export, check_settings, export_run, is_exported
 from forkwise.launch.inputs.gather import Inputs, gather_inputs
 from forkwise.launch.inputs.inherit import inherit_from_run
+from forkwise.launch.inputs.recognise import recognise_tasks
 from forkwise.launch.inputs.sources import check_inputs
 from forkwise.launch.run_folder.folder import RunFolder
 from forkwise.launch.run_folder.integrity import check_intact, check_writable
@@ -91,6 +92,7 @@ def inherit_settings(config: Config, given: Collection[str]) -> frozenset[str]:
     """Check the run folder, inherit its settings, and return the keys that are still unset."""
     check_settings(config.export)
     check_folder(config)
+    recognise_tasks(config, given)
     return inherit_from_run(config, given)
 
 

@@ -12,6 +12,7 @@ from forkwise.tasks.builtin.countdown.task import Countdown
 from forkwise.tasks.builtin.maths import Maths
 from forkwise.tasks.builtin.powers import Powers
 from forkwise.tasks.builtin.search import Search
+from forkwise.tasks.builtin.tool_calls import ToolCalls
 from forkwise.tasks.plugins import blamed, guard_task, import_named
 from forkwise.tasks.task import Task
 
@@ -22,6 +23,7 @@ BUILT_IN: dict[str, type[Task]] = {
     "arithmetic": Arithmetic,
     "math": Maths,
     "code": Code,
+    "calls": ToolCalls,
 }
 
 

@@ -19,7 +19,7 @@ _ROLES = {
 _TOOL_ROLES = ("tool", "function", "function_call", "observation", "ipython")
 _CONTENT = ("content", "value", "text", "parts")
 _NOT_TEXT = ("images", "image", "audio", "attachments")
-_TOOLS = "tool calls and their results cannot be put to the model"
+_TOOLS = "tool calls and their results are read by the task `calls` alone"
 _SPELLED = re.compile(r"\s*\[\s*\{\s*[\"'](role|content)")
 
 
@@ -81,6 +81,11 @@ def with_system(system: Sequence[str], history: Sequence[Turn]) -> tuple[Turn, .
 
 def paragraphs(*texts: str) -> str:
     return "\n\n".join(text for text in texts if text.strip())
+
+
+def text_of(content: Any) -> str:
+    """The text of a message's content, which may be missing, or a list of parts."""
+    return "" if content is None else _content(content)[0]
 
 
 def _listed(cell: Any) -> Any:

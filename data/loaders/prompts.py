@@ -22,14 +22,14 @@ HISTORY = ("history", "chat_history", "conversation_history")
 _MAYBE_AN_ID = ("article", "paragraph", "story", "document", "documents", "background", "table")
 CONTEXT = ("context", "contexts", "passage", "passages", "facts", *_MAYBE_AN_ID)
 AFTER = ("input", "starter_code")
-_TOOLS = ("tools", "functions")
+TOOLS = ("tools", "functions")
 _MEDIA = re.compile(r"(?:decoded_)?(?:image|img|audio|video)s?(?:_(?:\d|url|path|file))?")
 _NUMBERS = re.compile(r"[\d\s,\[\]]*")
 
 
 def read_conversation(row: Row, note: Note) -> Chat:
     """The conversation of a row, with the reply that its messages hold, if they hold one."""
-    if unusable := present(row, [*_TOOLS, *filter(_MEDIA.fullmatch, row)]):
+    if unusable := present(row, [*TOOLS, *filter(_MEDIA.fullmatch, row)]):
         raise UserError(f"the model is given text alone, and the row needs its {min(unusable)}")
     name, chat = _asked(row, note)
     cells = filled(row, [*QUESTION, "context", *RESPONSE])

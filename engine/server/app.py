@@ -3,8 +3,9 @@
 import asyncio
 import json
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -12,17 +13,22 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException as AnyHttpError
 from starlette.requests import ClientDisconnect
 
+from forkwise.data import tool_calls
 from forkwise.data.response import Row
 from forkwise.engine.decoder import RequestError
 from forkwise.engine.server import connections
 from forkwise.engine.server.protocol import ChatRequest, ChatResponse, error_body
 from forkwise.engine.server.service import Choice, Event, PendingRequest, QueueFull, Service
+from forkwise.engine.server.tool_protocol import ToolRequest
 from forkwise.errors import UserError
 
 _CLIENT_CLOSED = 499  # an HTTP status that no client is left to read
 
+_Parser = Callable[[bytearray], ChatRequest]
+
 
 def chat_app(service: Service, name: str, key: str | None, max_bytes: int) -> FastAPI:
+    parse = _request_parser(service.tasks)
     app = FastAPI(openapi_url=None)
     watchers: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
 
@@ -48,7 +54,7 @@ def chat_app(service: Service, name: str, key: str | None, max_bytes: int) -> Fa
 
     @app.post("/v1/chat/completions", dependencies=[Depends(authorize)], response_model=None)
     async def complete(request: Request) -> JSONResponse | StreamingResponse:
-        chat, loop = await _read(request, max_bytes), asyncio.get_running_loop()
+        chat, loop = await _read(request, max_bytes, parse), asyncio.get_running_loop()
         events = asyncio.Queue[Event]()
 
         def notify(event: Event) -> None:
@@ -65,7 +71,7 @@ def chat_app(service: Service, name: str, key: str | None, max_bytes: int) -> Fa
             raise _http_error(error) from None
         watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, pending)))
         watcher.add_done_callback(watchers.discard)
-        reply = ChatResponse(name, len(samplings))
+        reply = chat.response(name)
         if not chat.stream:
             while not reply.is_complete():
                 reply.add(await _next_choice(events))
@@ -78,7 +84,15 @@ def chat_app(service: Service, name: str, key: str | None, max_bytes: int) -> Fa
     return app
 
 
-async def _read(request: Request, max_bytes: int) -> ChatRequest:
+def _request_parser(tasks: Mapping[str, Row]) -> _Parser:
+    """Choose how to read requests. A model takes tools if `calls` is the latest of its `tasks`."""
+    if [*tasks][-1:] != [tool_calls.TASK]:
+        return ChatRequest.model_validate_json
+    lists_tools = tasks[tool_calls.TASK].get(tool_calls.LIST_TOOLS, True)
+    return partial(ToolRequest.model_validate_json, context=lists_tools)
+
+
+async def _read(request: Request, max_bytes: int, parse: _Parser) -> ChatRequest:
     too_large = HTTPException(413, f"a request may have {max_bytes} bytes at most")
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
@@ -89,7 +103,7 @@ async def _read(request: Request, max_bytes: int) -> ChatRequest:
                 body += piece
                 if len(body) > max_bytes:
                     raise too_large
-        return ChatRequest.model_validate_json(body)
+        return parse(body)
     except TimeoutError:
         late = f"the request took over {connections.PATIENCE_SECONDS:g} s to arrive"
         raise HTTPException(408, late, {"Connection": "close"}) from None

@@ -82,6 +82,9 @@ class ChatRequest(BaseModel):
     def turns(self) -> list[Turn]:
         return [message.turn() for message in self.messages]
 
+    def response(self, model: str) -> "ChatResponse":
+        return ChatResponse(model, self.n or 1)
+
     def stops(self) -> list[str]:
         return [stop for stop in self.stop or () if stop]
 
@@ -109,11 +112,13 @@ class ChatResponse:
         self._head = {"id": completion_id, "created": int(time.time()), "model": model}
         self._count = count
         self._replies: dict[int, Reply] = {}  # by index, as far as they have come
+        self._calls: dict[int, list[Row]] = {}
         self._responses: dict[int, Response] = {}  # of those that have ended
 
     def add(self, choice: Choice) -> list[Row]:
         """Take in a choice, and return the chunks that stream what is new in it."""
-        index, reply, response = choice.index, choice.reply, choice.response
+        index, response = choice.index, choice.response
+        reply, self._calls[index] = self._message(choice.reply, response)
         deltas: list[Row] = []
         if index not in self._replies:
             deltas.append({"role": "assistant", "content": ""})
@@ -122,10 +127,11 @@ class ChatResponse:
             deltas.append({"reasoning_content": reasoning})
         if content := reply.content[len(sent.content) :]:
             deltas.append({"content": content})
+        deltas += [{"tool_calls": [{"index": n} | c]} for n, c in enumerate(self._calls[index])]
         chunks = [self._chunk(index, delta) for delta in deltas]
         if response:
             self._responses[index] = response
-            chunks.append(self._chunk(index, {}, _finish_reason(response)) | _metrics(response))
+            chunks.append(self._chunk(index, {}, self._finish_reason(index)) | _metrics(response))
         return chunks
 
     def is_complete(self) -> bool:
@@ -139,11 +145,22 @@ class ChatResponse:
     def usage_chunk(self) -> Row:
         return self._chunk(0, {}) | {"choices": [], "usage": self._usage()}
 
+    def _message(self, reply: Reply, response: Response | None) -> tuple[Reply, list[Row]]:
+        """Return what the client gets of a choice so far: its texts, and its tool calls."""
+        return reply, []
+
+    def _finish_reason(self, index: int) -> str:
+        if self._responses[index].status.is_cut_off():
+            return "length"
+        return "tool_calls" if self._calls[index] else "stop"
+
     def _choice(self, index: int) -> Row:
         reply, response = self._replies[index], self._responses[index]
-        texts = {"content": reply.content, "reasoning_content": reply.reasoning or None}
+        texts: Row = {"content": reply.content, "reasoning_content": reply.reasoning or None}
+        if calls := self._calls[index]:
+            texts |= {"content": None, "tool_calls": calls}
         choice = {"index": index, "message": {"role": "assistant", **texts}}
-        return choice | {"finish_reason": _finish_reason(response)} | _metrics(response)
+        return choice | {"finish_reason": self._finish_reason(index)} | _metrics(response)
 
     def _chunk(self, index: int, delta: Row, finish_reason: str | None = None) -> Row:
         delta = {"reasoning_content": None} | delta  # OpenAI's client has no default for it
@@ -159,10 +176,6 @@ class ChatResponse:
 def error_body(status: int, message: str) -> Row:
     kind = "server_error" if status >= 500 else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": None, "code": None}}
-
-
-def _finish_reason(response: Response) -> str:
-    return "length" if response.status.is_cut_off() else "stop"
 
 
 def _metrics(response: Response) -> Row:

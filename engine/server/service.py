@@ -64,6 +64,7 @@ class _Answer:
 class Service:
     def __init__(self, reasoner: Reasoner, at_once: int, queue: int) -> None:
         self._reasoner, self._batch_size, self._capacity = reasoner, at_once, at_once + queue
+        self.tasks = reasoner.tasks
         self._scheduler = reasoner.scheduler()
         self._changed = threading.Condition()
         self._requests: dict[PendingRequest, int] = {}  # how many answers of each have not ended

@@ -9,8 +9,10 @@ from typing import Any, Literal
 from forkwise.configs.schema import Eval, Reward, TaskConfig
 from forkwise.configs.validate import check_values
 from forkwise.console import console
+from forkwise.data import tool_calls
 from forkwise.data.loaders.problems import read_problems
 from forkwise.data.loaders.rows import GivenRows, names_rows
+from forkwise.data.loaders.tool_rows import holds_tool_calls
 from forkwise.data.problems import Problem
 from forkwise.errors import UserError, suggest
 from forkwise.launch.overrides import ModelAndTask
@@ -89,9 +91,10 @@ class ProblemChooser:
 
     def _read(self, source: str | Path | GivenRows) -> ProblemSet:
         columns = self.settings.task.columns
-        if self.task is None and not Path(self.model).is_dir():
+        name = tool_calls.TASK if self.task is None and holds_tool_calls(source) else self.task
+        if name is None and not Path(self.model).is_dir():
             read_problems(source, None, columns, need_gold=True)  # a bad row, before the Hub
-        task = self._load_task(self.task)
+        task = self._load_task(name)
         return self._subset(task, read_problems(source, reader_of(task), columns, need_gold=True))
 
     def _subset(self, task: Task, rows: list[Problem]) -> ProblemSet:

@@ -242,7 +242,7 @@ def test_a_response_needs_no_gold_unless_it_is_scored(tmp_path, row, text):
         ({"question": "q", "image": "cat.png"}, "needs its image"),
         ({"messages": chat(ASK), "tools": [{"name": "add"}]}, "needs its tools"),
         ({"messages": chat(("user", [{"type": "image_url", "image_url": {}}]))}, "text alone"),
-        (replied({"content": "Wait.", "tool_calls": [{"id": "1"}]}), "tool calls"),
+        (replied({"content": "Wait.", "tool_calls": [{"id": "1"}]}), "the task `calls`"),
         ({"messages": chat(ASK, ("tool", "14"), ("assistant", REPLY))}, "tool calls"),
         ({"question": "q", "history": [["a"]]}, "pairs of a question and its reply"),
         ({"messages": chat(("user", None), ("assistant", "7"), ASK)}, "user turn is empty"),
