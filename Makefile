@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Two processes of one thread each are faster than one of two. ARGS="-n 0" runs a single one.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: quickstart search widths overflow smollm2 continual walkthrough tables test test-slow test-services gpu-check peer lint install
+.PHONY: quickstart calls calls-twin calls-data countdown search widths overflow smollm2 continual walkthrough tables test test-slow test-services gpu-check peer lint install
 
 # Settings go in ARGS: make quickstart ARGS="seed=1 run.dir=runs/seed1"
 quickstart: install
@@ -13,6 +13,25 @@ quickstart: install
 # Each trains what docs/results.md compares, checks the goals, and writes results/<name>.json.
 search overflow widths smollm2 continual: install
 	$(BIN)/python examples/reproduce/$@.py $(ARGS)
+
+# DATA is a folder with SNIPS. bfloat16 trains twice as fast, where the processor has it.
+ROWS := runs/calls-data
+CALLS = $(BIN)/forkwise run calls task.train=$(ROWS)/train.jsonl \
+	task.validation=$(ROWS)/validation.jsonl task.test=$(ROWS)/held-out.jsonl \
+	$(shell grep -qswE '(avx512|amx)_bf16' /proc/cpuinfo && echo engine.dtype=bfloat16)
+NEED_DATA = $(or $(DATA),$(error give the benchmark's folder as DATA=<folder>))
+
+calls: calls-data
+	$(CALLS) $(ARGS)
+
+calls-twin: calls-data
+	$(CALLS) run.dir=runs/calls-twin threads.max_width=1 $(ARGS)
+
+calls-data: install
+	$(BIN)/python examples/snips.py "$(NEED_DATA)" $(ROWS)
+
+countdown: install
+	$(BIN)/python examples/reproduce/countdown.py "$(NEED_DATA)"
 
 # Runs the commands of docs/walkthrough.md as they are printed, in runs/walkthrough.
 walkthrough: install

@@ -14,22 +14,23 @@ stages:
   base:  # learns the arithmetic, with no threads
     kind: sft
     spawn_share: 0
-    steps: 900
+    steps: 400
     optimizer: muon
     learning_rate: 4e-3
     warmup_steps: 50
     decay_share: 0.3
+  # It is long, since GRPO shuns a plan that the model carries out less accurately than others.
   sft:  # learns the format, from plans that are chosen at random
     kind: sft
-    spawn_share: 0.5
-    steps: 900
+    spawn_share: 0.6
+    steps: 1700
     optimizer: muon
     learning_rate: 4e-3
     warmup_steps: 20
     decay_share: 0.5
   grpo:  # learns when to spawn, and how wide
     kind: grpo
-    steps: 300
+    steps: 200
     prompts: 16
     rollouts: 4
     learning_rate: 5e-4

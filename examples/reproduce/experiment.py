@@ -45,6 +45,11 @@ def use_one_thread() -> None:
     torch.set_num_threads(1)
 
 
+def fast_training() -> list[str]:
+    """The setting that trains in bfloat16, on a processor that has instructions for it."""
+    return ["engine.dtype=bfloat16"] if re.search(r"\b(avx512|amx)_bf16\b", _cpu_info()) else []
+
+
 def forkwise(*arguments: str | Path) -> str:
     """Run a forkwise command and return its output. If it fails, end with its exit status."""
     command = [sys.executable, "-m", "forkwise", *arguments]
@@ -134,10 +139,13 @@ def write_results(
 def _device_name() -> str:
     if torch.cuda.is_available():
         return torch.cuda.get_device_name()
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    found = re.search(r"model name\s*: (.+)", _cpu_info())
     name = found[1] if found else platform.processor() or platform.machine()
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def _cpu_info() -> str:
+    return info.read_text() if (info := Path("/proc/cpuinfo")).exists() else ""
 
 
 def _rounded(value: Any) -> Any:

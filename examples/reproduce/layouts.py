@@ -25,6 +25,10 @@ class Block:
     shows_goals: bool = True
 
 
+def _with_intervals(*fields: Field) -> list[Field]:
+    return [each for f in fields for each in (f, ("Its interval", f"{f[1]}/interval", f[2]))]
+
+
 _PROBLEMS = ("Problems", "problems", "d")
 _ACCURACY = ("Accuracy", "accuracy", ".1%")
 _PATH = ("Critical path", "critical_path", ".1f")
@@ -92,6 +96,67 @@ _POLICIES = [
     ("Spawns where it costs", "spawns_where_it_costs", ".1%"),
     ("Answers with a fork wider than two", "wider_than_two", ".1%"),
 ]
+_WIDER_WHEN_FREE = ("The same, with no limit", "free/wider_than_two", ".1%")
+_ORDINARY = [
+    _PROBLEMS,
+    ("Accuracy after SFT", "sft/accuracy", ".1%"),
+    ("Accuracy after GRPO", "accuracy", ".1%"),
+    ("The same, with `plan_weight=0`", "plain/accuracy", ".1%"),
+    ("Gain after SFT", "sft/gain", ".0%"),
+    ("Gain after GRPO", "gain", ".0%"),
+    ("The same, with `plan_weight=0`", "plain/gain", ".0%"),
+]
+_ROWS_RIGHT = [
+    ("Whole row right", "accuracy", ".1%"),
+    ("95% interval", "accuracy/interval", ".1%"),
+    ("Seconds for a row", "test/seconds", ".2f"),
+    ("Seconds for 4 to 6 requests", "wide/seconds", ".2f"),
+]
+_MIXSNIPS = [
+    ("Rows", "problems", ",d"),
+    *_ROWS_RIGHT,
+    ("Rows with no request of the training split", "unseen/problems", ",d"),
+    ("Whole row right, of those", "unseen/accuracy", ".1%"),
+    _PATH,
+    ("Spawns on single requests", "forked/single", ".1%"),
+    ("Spawns on several", "forked/several", ".1%"),
+    ("Whole row right, 4 to 6 requests", "wide/accuracy", ".1%"),
+    ("Critical path, 4 to 6 requests", "wide/critical_path", ".1f"),
+]
+_ON_THE_CLOCK = _with_intervals(
+    ("Difference in accuracy", "accuracy", "+.1%"),
+    ("Times as fast", "test/speed_up", ".2f"),
+    ("Times as fast, 4 to 6 requests", "wide/speed_up", ".2f"),
+)
+_STAGES = [
+    ("Whole row right", "correct", ".1%"),
+    ("Forked", "forked", ".1%"),
+    _PATH,
+    ("Perplexity of prose", "perplexity", ".2f"),
+    ("Minutes", "minutes", ".0f"),
+]
+_SOLVED = [
+    ("Million parameters", "parameters", ".3g"),
+    ("Solved", "accuracy", ".1%"),
+    ("95% interval", "accuracy/interval", ".1%"),
+    _PATH,
+]
+_COUNTDOWN = [
+    _PROBLEMS,
+    *_SOLVED,
+    _TOKENS,
+    ("Longest context of a thread", "peak_context", ".1f"),
+    ("Game of 24, all puzzles", "game", ".1%"),
+    ("Its interval", "game/interval", ".1%"),
+    ("Game of 24, ranks 901 to 1,000", "game/hard", ".0%"),
+    _TRACES[0],
+    _TRAINING[1],
+]
+_AGAINST_TWIN = _with_intervals(
+    ("Difference in accuracy", "accuracy", "+.1%"),
+    ("Critical path, times shorter", "speed_up", ".2f"),
+    ("The same, on the problems that both solve", "solved", ".2f"),
+)
 _FITTED = ("Settings fitted to the traces", "fitted", "")
 _STOCK = [("Prompts", "prompts", "d"), ("Replies that stop by themselves", "stopped", "d")]
 _SMOLLM2 = [
@@ -102,16 +167,12 @@ _SMOLLM2 = [
     ("Perplexity of prose", "perplexity/prose", ".2f"),
     ("Perplexity of Python", "perplexity/python", ".3f"),
 ]
-_AGAINST_NONE = [
-    field
-    for label, key, style in (
-        ("Won back on prose", "won_back/prose", ".0%"),
-        ("Won back on Python", "won_back/python", ".0%"),
-        ("Difference in accuracy", "accuracy", "+.1%"),
-        ("Gain kept", "gain_kept", ".1%"),
-    )
-    for field in ((label, key, style), ("Its interval", f"{key}/interval", style))
-]
+_AGAINST_NONE = _with_intervals(
+    ("Won back on prose", "won_back/prose", ".0%"),
+    ("Won back on Python", "won_back/python", ".0%"),
+    ("Difference in accuracy", "accuracy", "+.1%"),
+    ("Gain kept", "gain_kept", ".1%"),
+)
 _CURVES = [
     _ACCURACY,
     ("Won back on prose", "won_back/prose", ".0%"),
@@ -243,7 +304,41 @@ BLOCKS = {
             Table("nesting", "Deep problems", [*_NESTING, *_UNDER_CAP]),
         ],
     ),
-    "widths": Block("widths", [Table("policies", "", _POLICIES)]),
+    "widths": Block(
+        "widths",
+        [
+            Table("policies", "The first seed", _POLICIES),
+            Table("seeds", "Two workers and a spawn cost", [*_POLICIES[1:], _WIDER_WHEN_FREE]),
+        ],
+    ),
+    "ordinary-accuracy": Block("ordinary_accuracy", [Table("seeds", "", _ORDINARY)]),
+    "mixsnips-headline": Block(
+        "mixsnips",
+        [Table("headline", "MixSNIPS", _ROWS_RIGHT, by_row=True)],
+        arguments="DATA",
+        shows_goals=False,
+    ),
+    "mixsnips": Block(
+        "mixsnips",
+        [
+            Table("models", "", _MIXSNIPS),
+            Table("against", "Against the twin", _ON_THE_CLOCK),
+            Table("stages", "Held-out rows, in threads", _STAGES, by_row=True),
+            Table("twin_stages", "Held-out rows, the twin", _STAGES, by_row=True),
+        ],
+        arguments="DATA",
+    ),
+    "countdown-headline": Block(
+        "countdown",
+        [Table("headline", "Countdown", _SOLVED, by_row=True)],
+        arguments="DATA",
+        shows_goals=False,
+    ),
+    "countdown": Block(
+        "countdown",
+        [Table("models", "", _COUNTDOWN), Table("against", "Against the twin", _AGAINST_TWIN)],
+        arguments="DATA",
+    ),
     "overflow": Block(
         "overflow",
         [

@@ -86,7 +86,8 @@ def is_right(response: Response) -> bool:
     """Judge an answer to a `powers` problem, without trusting the task's own answer or checker."""
     total = sum(int(b) ** int(e) for b, e in re.findall(r"(\d+)\^(\d+)", response.question))
     last_number = re.findall(r"\d+", response.text)[-1:]
-    return response.status == "complete" and last_number == [str(total % 11)]
+    modulus = int(response.question.rpartition("mod ")[2])
+    return response.status == "complete" and last_number == [str(total % modulus)]
 
 
 def heavy_labels(question: str) -> set[str]:

@@ -1,7 +1,7 @@
 """Train the `widths` recipe for three kinds of hardware, and check that each policy fits its own.
 
-The runs are runs/widths, and runs/widths-1 and runs/widths-2, which reuse its SFT. The figures go
-to results/widths.json.
+Each seed trains in runs/widths-<seed>-free, and in runs/widths-<seed>-two, which reuses its SFT.
+The first seed also trains for one worker. The figures go to results/widths.json.
 """
 
 import sys
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
-from experiment import Figures, Goals, Tables, argument_parser, read_stages, train, write_results
+from experiment import Figures, argument_parser, read_stages, train, write_results
 from oracle import best_response, every_trace
 from quickstart import is_right
 
@@ -17,8 +17,6 @@ from forkwise import Reasoner
 from forkwise.data.latency import latency
 from forkwise.data.text import parse
 from forkwise.launch.run_folder.folder import RunFolder
-
-SEED = 0
 
 
 def describe(run: Path) -> Figures:
@@ -51,36 +49,54 @@ def describe(run: Path) -> Figures:
     }
 
 
-def measure(*runs: Path) -> tuple[Tables, Goals]:
-    """Measure the runs with unlimited workers, one worker and two workers, in that order."""
-    free, one, two = policies = [describe(run) for run in runs]
-    sft_data = {(run / "traces" / "sft.jsonl").read_bytes() for run in runs}
+def train_seed(seed: int, *, one_worker: bool) -> dict[str, Path]:
+    """Train a seed's policies, and return their runs by the hardware that each is priced for."""
+    free = train("widths", f"widths-{seed}-free", f"seed={seed}")
+    priced = {"two": ["latency.workers=2", "latency.spawn_cost=5"], "one": ["latency.workers=1"]}
+    return {"free": free} | {
+        name: train("widths", f"widths-{seed}-{name}", f"seed={seed}", f"run.reuse={free}", *costs)
+        for name, costs in priced.items()
+        if one_worker or name != "one"
+    }
+
+
+def main(seeds: list[int]) -> int:
+    runs = {seed: train_seed(seed, one_worker=seed == seeds[0]) for seed in seeds}
+    measured = {seed: {name: describe(run) for name, run in runs[seed].items()} for seed in seeds}
+    first, each = measured[seeds[0]], measured.values()
     goals = {
-        "All three runs have the same SFT data.": len(sft_data) == 1,
-        "All three are at least 95% accurate.": min(p["accuracy"] for p in policies) >= 0.95,
-        "With one worker, the model spawns on at most 5% of the problems.": one["spawns"] <= 0.05,
-        "With two workers, its latency is within 5% of that of the best plans.": (
-            abs(two["latency"] / two["best_latency"] - 1) <= 0.05
+        "The runs of a seed have the same SFT data.": all(
+            len({(run / "traces" / "sft.jsonl").read_bytes() for run in own.values()}) == 1
+            for own in runs.values()
         ),
-        "With two workers, it spawns on at least 90% of the problems where that pays.": (
-            (two["spawns_where_it_pays"] or 0) >= 0.9
+        "Every policy is at least 95% accurate.": all(
+            policy["accuracy"] >= 0.95 for policies in each for policy in policies.values()
         ),
-        "With two workers, forks wider than two are at most a third as common as with no limit.": (
-            3 * two["wider_than_two"] <= free["wider_than_two"] > 0
+        "With one worker, the model spawns on at most 5% of the problems.": (
+            first["one"]["spawns"] <= 0.05
+        ),
+        "With two workers, each seed's latency is within 5% of that of the best plans.": all(
+            abs(p["two"]["latency"] / p["two"]["best_latency"] - 1) <= 0.05 for p in each
+        ),
+        "With two workers, each seed spawns on at least 90% of the problems where that pays.": all(
+            (p["two"]["spawns_where_it_pays"] or 0) >= 0.9 for p in each
+        ),
+        "With two workers, each is wider than two at most a third as often as with no limit.": all(
+            3 * p["two"]["wider_than_two"] <= p["free"]["wider_than_two"] > 0 for p in each
         ),
     }
-    table = {"No limit": free, "One worker": one, "Two workers and a spawn cost": two}
-    return {"policies": table}, goals
-
-
-def main() -> int:
-    free = train("widths", "widths")
-    one = train("widths", "widths-1", f"run.reuse={free}", "latency.workers=1")
-    costly = "latency.workers=2", "latency.spawn_cost=5"
-    two = train("widths", "widths-2", f"run.reuse={free}", *costly)
-    return write_results("widths", [SEED], *measure(free, one, two))
+    titles = {"free": "No limit", "one": "One worker", "two": "Two workers and a spawn cost"}
+    tables = {
+        "policies": {title: first[name] for name, title in titles.items()},
+        "seeds": {
+            f"Seed {seed}": p["two"] | {"free/wider_than_two": p["free"]["wider_than_two"]}
+            for seed, p in measured.items()
+        },
+    }
+    return write_results("widths", seeds, tables, goals, ["--seeds", *map(str, seeds)])
 
 
 if __name__ == "__main__":
-    argument_parser(__doc__).parse_args()
-    sys.exit(main())
+    parser = argument_parser(__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
+    sys.exit(main(parser.parse_args().seeds))

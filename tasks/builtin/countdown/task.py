@@ -16,6 +16,7 @@ from forkwise.data.problems import Problem
 from forkwise.errors import UserError
 from forkwise.rewards.countdown import outcome, reaches
 from forkwise.tasks.builtin.common import check_range
+from forkwise.tasks.builtin.countdown.meeting import NUMBERS, meeting_trace
 from forkwise.tasks.builtin.countdown.races import explore
 from forkwise.tasks.builtin.countdown.search import search
 
@@ -41,6 +42,9 @@ class Countdown:
     target: Sequence[int] = (10, 100)
     beam: int = 3  # how many next steps are tried, at every step but the first
     max_steps: int = 60  # the lines of search in a trace, over all its threads
+    search: str = "beam"  # or `meet`, for a small model, which also gets a shorter question
+    max_product: int = 200  # the largest that `meet` tries
+    excluded_targets: Sequence[int] = ()  # never drawn
 
     def __post_init__(self) -> None:
         check_range("count", self.count, 2, _MAX_COUNT)
@@ -49,6 +53,15 @@ class Countdown:
         for name in ("beam", "max_steps"):
             if type(value := getattr(self, name)) is not int or not 1 <= value <= _MAX_STEPS:
                 raise UserError(f"task.options.{name} must be a whole number, 1 to {_MAX_STEPS}")
+        if self.search not in ("beam", "meet"):
+            raise UserError(f"task.options.search must be beam or meet, not {self.search!r}")
+        if self.search == "meet":
+            check_range("count", self.count, NUMBERS, NUMBERS)
+        if type(self.max_product) is not int or self.max_product < 0:
+            raise UserError("task.options.max_product must be a whole number")
+        excluded = self.excluded_targets
+        if not isinstance(excluded, list | tuple) or any(type(n) is not int for n in excluded):
+            raise UserError("task.options.excluded_targets must be a list of whole numbers")
 
     def draw(self, rng: Random) -> Problem:
         count = rng.randint(*self.count)
@@ -56,16 +69,20 @@ class Countdown:
         for _ in range(_MAX_TRIES):
             numbers = [rng.randint(*self.numbers) for _ in range(count)]
             # Sample targets uniformly: the end of one random route mostly needs no search.
-            if targets := [end for end in _reachable(numbers, rng) if low <= end <= high]:
-                return _problem(numbers, rng.choice(targets))
+            within = (end for end in _reachable(numbers, rng) if low <= end <= high)
+            if targets := [end for end in within if end not in self.excluded_targets]:
+                return self._problem(numbers, rng.choice(targets))
         raise UserError("task.options.target is seldom or never within reach of such numbers")
 
     def read(self, columns: Mapping[str, Any]) -> Problem | None:
         """Read a row of numbers and a target. Returns None where the standard columns apply."""
         numbers = next((name for name in _NUMBERS if name in columns), None)
         target = next((name for name in _TARGET if name in columns), None)
+        if numbers == "input" and target == "output" and "=" in str(columns[target]):
+            *given, last = _numbers(columns[numbers], "the column 'input'", extra=1)
+            return self._problem(given, last)  # the output is a solution, as in Ye et al.'s files
         if numbers and target:
-            return _problem(
+            return self._problem(
                 _numbers(columns[numbers], f"the column '{numbers}'"),
                 _whole(columns[target], f"the column '{target}'"),
             )
@@ -75,8 +92,14 @@ class Countdown:
         raise UserError(f"the column '{numbers or target}' needs one named {missing} beside it")
 
     def trace(self, problem: Problem, rng: Random, limits: Threads) -> str | None:
-        """Write the search, or return None if it finds nothing within `beam` and `max_steps`."""
-        walk = explore(search(*_puzzle(problem), self.beam, self.max_steps), rng, limits)
+        """Write the search, or return None if it finds nothing within its limits."""
+        numbers, target = _puzzle(problem)
+        if self.search == "meet":
+            fits = len(numbers) == NUMBERS
+            return (
+                meeting_trace(numbers, target, self.max_product, limits.max_width) if fits else None
+            )
+        walk = explore(search(numbers, target, self.beam, self.max_steps), rng, limits)
         return f"{walk.text(walk.time())}\\boxed{{{walk.solution}}}" if walk.solution else None
 
     def is_correct(self, response: str, problem: Problem) -> bool:
@@ -84,6 +107,15 @@ class Countdown:
 
     def final_answer(self, response: str) -> str:
         return outcome(reply_of(response))
+
+    def _problem(self, numbers: Sequence[int], target: int) -> Problem:
+        question = f"Make {target} from {' '.join(map(str, numbers))}"
+        if self.search == "beam":
+            question = (
+                f"Make {target} from {', '.join(map(str, numbers))} with + - * /, using each "
+                "number exactly once. Put the expression in \\boxed{}."
+            )
+        return Problem(question, str(target), difficulty=f"{len(numbers)} numbers")
 
 
 def _reachable(numbers: Sequence[int], rng: Random) -> list[int]:
@@ -100,14 +132,6 @@ def _reachable(numbers: Sequence[int], rng: Random) -> list[int]:
     return [value for (value,) in states]
 
 
-def _problem(numbers: Sequence[int], target: int) -> Problem:
-    question = (
-        f"Make {target} from {', '.join(map(str, numbers))} with + - * /, using each number "
-        "exactly once. Put the expression in \\boxed{}."
-    )
-    return Problem(question, str(target), difficulty=f"{len(numbers)} numbers")
-
-
 def _puzzle(problem: Problem) -> tuple[list[int], int]:
     """Read a problem's numbers and target. Any wording will do that lists the numbers once."""
     listed, place = _LIST.findall(problem.question), problem.place()
@@ -120,10 +144,10 @@ def _puzzle(problem: Problem) -> tuple[list[int], int]:
     return given, _whole(problem.answer, f"{place}: the answer")
 
 
-def _numbers(value: Any, where: str) -> list[int]:
+def _numbers(value: Any, where: str, extra: int = 0) -> list[int]:
     if isinstance(value, str):
         value = value.strip("[] ").replace(",", " ").split()
-    if not isinstance(value, list | tuple) or not 2 <= len(value) <= _MAX_COUNT:
+    if not isinstance(value, list | tuple) or not 2 <= len(value) - extra <= _MAX_COUNT:
         raise UserError(f"{where} must list 2 to {_MAX_COUNT} numbers, such as 30, 100, 93")
     return [_whole(number, where) for number in value]
 
