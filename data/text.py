@@ -97,23 +97,23 @@ def conclusion(thread: Thread, vocabulary: Vocabulary, prompt: Ids = ()) -> str:
     opened = opens_thinking(prompt, vocabulary, opening)
     if opening in "".join([opening * opened, *texts]).rpartition(closing)[2]:
         return ""
-    if fork := replying_fork(thread, vocabulary):
-        returned = (child for child in fork.children if child.end is End.RETURNED)
-        return "\n".join(result_of(child, vocabulary) for child in returned)
     last = texts[-1] if thread.parts[-1].sampled else ""
+    if not last.strip() and (results := _final_results(thread, vocabulary)):
+        return "\n".join(results)
     return last.rpartition(closing)[2].lstrip() if closing in last else last
 
 
-def replying_fork(thread: Thread, vocabulary: Vocabulary) -> Fork | None:
-    """The fork whose results are the reply, as the response ends right after its join."""
+def _final_results(thread: Thread, vocabulary: Vocabulary) -> list[str]:
+    """The results of a finished response's last join, or none if a joined child gave up."""
     match thread.parts:
-        case (*_, Fork() as fork, Span(), Span(ids=(end,))) if end in vocabulary.ends:
-            return fork
-    return None
+        case (*_, Fork() as fork, Span(), Span(ids=(*_, end))) if end in vocabulary.ends:
+            joined = [fork.children[index] for index in fork.joined()]
+            if all(child.end is End.RETURNED for child in joined):
+                return [_result(child, vocabulary) for child in joined]
+    return []
 
 
-def result_of(child: Thread, vocabulary: Vocabulary) -> str:
-    """The plain text that a child which has returned wrote after `<return>`."""
+def _result(child: Thread, vocabulary: Vocabulary) -> str:
     last = child.parts[-1]
     assert isinstance(last, Span)
     return vocabulary.decode(last.ids[last.ids.index(vocabulary.ids[Tag.RETURN]) + 1 : -1])

@@ -5,9 +5,11 @@ template needs to know of tools.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
+from forkwise.data.answers.reply import reply_of
 from forkwise.data.loaders.cells import is_empty, parse_nested
 from forkwise.data.loaders.chats import text_of, with_system
 from forkwise.data.problems import Turn
@@ -17,6 +19,7 @@ from forkwise.errors import UserError
 _TOOLS = "Tools:"
 _RESULT = "Result: "
 _CALL_FIELDS = ("tool_calls", "function_call")  # the second is OpenAI's earlier form
+_ARGUMENTS = ("arguments", "args", "parameters", "input")  # as OpenAI, LangChain, Llama, Anthropic
 
 
 def role_of(message: Mapping[str, Any]) -> str:
@@ -28,8 +31,7 @@ def has_calls(message: Mapping[str, Any]) -> bool:
 
 
 def calls_of(message: Mapping[str, Any]) -> list[ToolCall]:
-    given = (parse_nested(message[f]) for f in _CALL_FIELDS if not is_empty(message.get(f)))
-    return [_call(call) for calls in given for call in _listed(calls)]
+    return [*map(_call, _given_calls(message))]
 
 
 def tool_names(tools: Any) -> list[str]:
@@ -39,25 +41,52 @@ def tool_names(tools: Any) -> list[str]:
 def tool_turns(messages: Sequence[Mapping[str, Any]], tools: Any) -> tuple[Turn, ...]:
     """Write a conversation as turns. Tools go in the system prompt, and results in a user turn."""
     turns: list[Turn] = []
-    for message in messages:
+    for message in _in_order_of_calls(messages):
         role, text = _turn(message)
         if turns and turns[-1][0] == role:  # many templates want the roles to alternate
             text = f"{turns.pop()[1]}\n{text}"
         turns.append((role, text))
     if not (functions := _functions(tools)):
         return with_system((), turns)
-    listed = "\n".join(json.dumps(f, ensure_ascii=False, sort_keys=True) for f in functions)
+    listed = "\n".join(
+        json.dumps(f, ensure_ascii=False, sort_keys=True, default=str) for f in functions
+    )
     return with_system([f"{_TOOLS}\n{listed}"], turns)
+
+
+def _in_order_of_calls(messages: Sequence[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """Sort each run of results as their calls were, since the prompt shows no ids."""
+    ids: list[Any] = []
+    for role, run in groupby(messages, role_of):
+        own = [*run]
+        if role == "assistant":
+            calls = [parse_nested(call) for message in own for call in _given_calls(message)]
+            ids = [call.get("id") for call in calls if isinstance(call, Mapping)]
+        elif role == "tool" and all(message.get("tool_call_id") in ids for message in own):
+            own.sort(key=lambda message: ids.index(message.get("tool_call_id")))
+        yield from own
+
+
+def _given_calls(message: Mapping[str, Any]) -> list[Any]:
+    given = (parse_nested(message[f]) for f in _CALL_FIELDS if not is_empty(message.get(f)))
+    return [call for calls in given for call in _listed(calls)]
+
+
+def _result(content: Any) -> str:
+    """Write a tool's result, which is text, a list of text parts, or any other JSON."""
+    parts = content if isinstance(content, list) else [content]
+    is_text = all(isinstance(p, Mapping) and p.get("type") == "text" for p in parts)
+    if isinstance(content, str | None) or (parts and is_text):
+        return text_of(content)
+    return json.dumps(content, ensure_ascii=False, default=str)
 
 
 def _turn(message: Mapping[str, Any]) -> Turn:
     role, content = role_of(message), message.get("content")
     if role in ("tool", "function"):
-        is_object = isinstance(content, Mapping)
-        result = json.dumps(content, ensure_ascii=False) if is_object else text_of(content)
-        return "user", _RESULT + result
+        return "user", _RESULT + _result(content)
     if role == "assistant":
-        return role, write_calls(calls_of(message)) or WORDS + text_of(content)
+        return role, write_calls(calls_of(message)) or WORDS + reply_of(text_of(content))
     if role not in ("system", "developer", "user"):
         wanted = "system, user, assistant or tool"
         raise UserError(f"a message's role must be {wanted}, not {role[:20]!r}")
@@ -66,7 +95,8 @@ def _turn(message: Mapping[str, Any]) -> Turn:
 
 def _call(given: Any) -> ToolCall:
     function = _function(given, "tool call")
-    name, arguments = function["name"], function.get("arguments")
+    name = function["name"]
+    arguments = next((function[k] for k in _ARGUMENTS if function.get(k) is not None), None)
     try:
         if isinstance(arguments, str):
             arguments = json.loads(arguments.strip() or "{}")
@@ -76,7 +106,8 @@ def _call(given: Any) -> ToolCall:
             raise ValueError("they are no object")
         (call := ToolCall(name, arguments)).value()
     except (ValueError, RecursionError) as error:
-        raise UserError(f"the arguments of {name} must be a JSON object: {error}") from None
+        wanted = "a JSON object, best as text"
+        raise UserError(f"the arguments of {name} must be {wanted}: {error}") from None
     return call
 
 

@@ -6,6 +6,7 @@ slip in the text leaves the time that the plan took as it was.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import inf
 from statistics import median
 
 from forkwise.configs.schema import Reward
@@ -21,6 +22,10 @@ def with_plan_advantages(
     scored = [rollout for rollout in group if not rollout.unscored]
     prices = _penalties(scored, weights)
     rewards = [bool(r.correct) - accuracy * p for r, p in zip(scored, prices, strict=True)]
+    # However quick a wrong answer is, its plan never beats that of a correct one.
+    pairs = [*zip(scored, rewards, strict=True)]
+    ceiling = min((reward for rollout, reward in pairs if rollout.correct), default=inf)
+    rewards = [reward if rollout.correct else min(reward, ceiling) for rollout, reward in pairs]
     advantages = iter(group_advantages(rewards) if rewards else ())
     return [replace(r, plan_advantage=0.0 if r.unscored else next(advantages)) for r in group]
 

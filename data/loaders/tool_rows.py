@@ -1,5 +1,6 @@
 """Reading a row of OpenAI `messages` with `tool_calls`, and optional `tools`, as a problem."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -16,6 +17,10 @@ from forkwise.errors import UserError
 # TRL's other layout for a conversation is `prompt` and then `completion`.
 _MESSAGES = (*((name,) for name in CHAT), ("prompt", "completion"))
 _FIRST_ROWS = 100
+_SPELLED_CALL = re.compile(
+    r"<(?:\|?tool_call|function|\|python_tag)|\[TOOL_CALLS\]|^> \s*\[\w[\w.]*\("
+    r"""|["']name["']\s*:[^{}]{1,200}["'](?:arguments|parameters)["']\s*:"""
+)
 
 
 def holds_tool_calls(source: Source) -> bool:
@@ -42,9 +47,12 @@ def read_tool_row(row: Row, *, list_tools: bool) -> Problem:
     """Read a row whose gold is its last message with calls, or with none, its last reply."""
     if not (messages := _messages(row)):
         raise UserError(f"no column with a list of messages (found: {list_columns(row)})")
-    replies = [at for at, message in enumerate(messages) if role_of(message) == "assistant"]
+    # OpenAI's files mark a reply that is not to be learned with a weight of 0.
+    replies = [
+        at for at, m in enumerate(messages) if role_of(m) == "assistant" and m.get("weight") != 0
+    ]
     if not replies:
-        raise UserError("the messages need the assistant's reply, with its tool_calls")
+        raise UserError("the messages need the assistant's reply, as OpenAI's role and tool_calls")
     first = last = max((at for at in replies if has_calls(messages[at])), default=replies[-1])
     while first - 1 in replies:  # some logs give each of the parallel calls its own message
         first -= 1
@@ -60,6 +68,8 @@ def read_tool_row(row: Row, *, list_tools: bool) -> Problem:
     turns = tool_turns(said, tools if list_tools else None)
     if len(turns) < 2 or turns[-2][0] != "user" or not turns[-2][1].strip():
         raise UserError("the reply must follow a user's message, or a tool's result")
+    if not gold and _SPELLED_CALL.search(turns[-1][1]):
+        raise UserError("the reply spells a call out in its content; put that in tool_calls")
     count = sum(len(calls_of(message)) for message in gold)
     label = f"{count} call{'s' * (count != 1)}"
     return Problem(turns[-2][1], turns[-1][1], history=turns[:-2], difficulty=label)

@@ -11,7 +11,7 @@ from forkwise.data.problems import Turn
 from forkwise.data.response import Response, Row
 from forkwise.data.tool_calls import WORDS, read_calls
 from forkwise.data.tool_chats import tool_names, tool_turns
-from forkwise.data.trace import Status
+from forkwise.data.trace import Status, Tag
 from forkwise.engine.server.protocol import ChatRequest, ChatResponse
 from forkwise.engine.server.reply import Reply
 from forkwise.errors import UserError
@@ -59,7 +59,9 @@ class _ToolResponse(ChatResponse):
         if response is None:
             return replace(reply, content=""), []
         is_whole = response.status is Status.COMPLETE and not reply.stop
-        if not (is_whole and (calls := read_calls(response.conclusion))):
+        if not (
+            is_whole and _is_all_reply(reply.content) and (calls := read_calls(response.conclusion))
+        ):
             return reply, []
         return replace(reply, content=""), [
             {
@@ -72,3 +74,10 @@ class _ToolResponse(ChatResponse):
             }
             for call in calls
         ]
+
+
+def _is_all_reply(content: str) -> bool:
+    """Whether the conclusion leaves out no call: the content has no fork, or is a single one."""
+    text = content.strip()
+    is_one_fork = text.rfind(Tag.SPAWN) == 0 and text.endswith(Tag.END_THREAD)
+    return is_one_fork or Tag.THREAD not in text

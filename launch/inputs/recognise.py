@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from forkwise.configs.schema import Config, TaskConfig
+from forkwise.configs.schema import Benchmark, Config, Retention, TaskConfig
 from forkwise.console import console
 from forkwise.data.loaders.tool_rows import holds_tool_calls, offers_tools
 from forkwise.data.tool_calls import LIST_TOOLS, TASK
@@ -22,10 +22,13 @@ def recognise_tasks(config: Config, given: Collection[str]) -> None:
             _follow_rows(key, task, task.train)
         elif key in stored and stored[key].name == TASK:
             task.name, task.options = TASK, stored[key].options | task.options
-    if any(task.name == TASK for task in _tasks(config).values()):
-        for each in (*config.benchmarks.values(), *config.retention.values()):
+    scored: list[Benchmark | Retention] = [*config.benchmarks.values(), *config.retention.values()]
+    for task in [task for task in _tasks(config).values() if task.name == TASK][:1]:
+        for each in scored:
             if each.task == "math" and each.problems and holds_tool_calls(each.problems):
                 each.task = TASK
+            if each.task == TASK:
+                each.options = task.options | each.options
 
 
 def _follow_rows(key: str, task: TaskConfig, source: str) -> None:

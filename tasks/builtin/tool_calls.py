@@ -35,7 +35,9 @@ class ToolCalls:
         if not isinstance(self.list_tools, bool):
             raise UserError("task.options.list_tools must be true or false")
 
-    def read(self, columns: Mapping[str, Any]) -> Problem:
+    def read(self, columns: Mapping[str, Any]) -> Problem | None:
+        if columns.keys() >= {"question", "answer", "text"}:  # a row of a run's own trace file
+            return None
         return read_tool_row(columns, list_tools=self.list_tools)
 
     def trace(self, problem: Problem, rng: Random, limits: Threads) -> str | None:

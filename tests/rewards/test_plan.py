@@ -33,6 +33,13 @@ def test_skipping_work_gains_nothing(others_are_right):
     assert skipped == pytest.approx(whole)
 
 
+def test_a_quick_wrong_plan_never_beats_a_slow_correct_one():
+    wrong, right = advantages(
+        rollout(50, 115, False), rollout(100, 100, True), accuracy=0.9, latency_weight=3
+    )
+    assert wrong <= right
+
+
 def test_a_broken_answer_is_the_worst_however_quick():
     broken = rollout(3, 3, False, Status.MALFORMED)
     found = advantages(broken, rollout(100, 100, False), rollout(150, 100, False))

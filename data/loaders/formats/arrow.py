@@ -1,5 +1,6 @@
 """The rows of Parquet and Arrow files, `save_to_disk` folders and Hub datasets."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from textwrap import shorten
 from typing import IO, Any
@@ -11,13 +12,13 @@ _Rows = list[dict[str, Any]]
 _BATCH_ROWS = 1024  # decoded at once, so that a table is not held beside its rows
 
 
-def parquet_rows(content: IO[bytes], name: str) -> _Rows:
+def parquet_rows(content: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
     from pyarrow import ArrowException, Table, parquet
 
     try:
         with parquet.ParquetFile(content, page_checksum_verification=True) as file:
-            batches = file.iter_batches(_BATCH_ROWS)
-            return [row for batch in batches for row in _as_rows(Table.from_batches([batch]))]
+            for batch in file.iter_batches(_BATCH_ROWS):
+                yield from _as_rows(Table.from_batches([batch]))
     except (ArrowException, OSError, ValueError, OverflowError) as error:
         reason = " ".join(str(error).split())
         raise UserError(f"{name}: not a readable Parquet file ({reason})") from None
@@ -34,8 +35,10 @@ def saved_rows(path: Path) -> _Rows:
         raise UserError(f"{path}: not a readable dataset ({shorten(str(error), 300)})") from error
 
 
-def hub_rows(source: str, dataset: DatasetId) -> _Rows:
-    return _as_rows(_load_from_hub(source, dataset).with_format("arrow")[:])
+def hub_rows(source: str, dataset: DatasetId) -> Iterator[dict[str, Any]]:
+    loaded = _load_from_hub(source, dataset).with_format("arrow")
+    for start in range(0, len(loaded), _BATCH_ROWS):
+        yield from _as_rows(loaded[start : start + _BATCH_ROWS])
 
 
 def hub_files(source: str, dataset: DatasetId) -> list[Path]:

@@ -79,8 +79,7 @@ class Countdown:
         numbers = next((name for name in _NUMBERS if name in columns), None)
         target = next((name for name in _TARGET if name in columns), None)
         if numbers == "input" and target == "output" and "=" in str(columns[target]):
-            *given, last = _numbers(columns[numbers], "the column 'input'", extra=1)
-            return self._problem(given, last)  # the output is a solution, as in Ye et al.'s files
+            return self._problem(*_solved(columns[numbers], str(columns[target])))
         if numbers and target:
             return self._problem(
                 _numbers(columns[numbers], f"the column '{numbers}'"),
@@ -142,6 +141,14 @@ def _puzzle(problem: Problem) -> tuple[list[int], int]:
     numbers = re.findall(r"\d+", listed[0]) if listed else []
     given = _numbers(numbers, f"{place}: the question")
     return given, _whole(problem.answer, f"{place}: the answer")
+
+
+def _solved(listed: Any, solution: str) -> tuple[list[int], int]:
+    """Read a row as Ye et al. write it: the numbers and then the target, beside a solution."""
+    *numbers, target = _numbers(listed, "the column 'input'", extra=1)
+    if solution.rpartition("=")[2].strip() != str(target):
+        raise UserError("the column 'output' must be the target, or end in the last of 'input'")
+    return numbers, target
 
 
 def _numbers(value: Any, where: str, extra: int = 0) -> list[int]:

@@ -52,6 +52,8 @@ def test_a_row_whose_output_is_a_solution_has_its_target_last():
     problem = TASK.read({"input": "86,28,13,31,96", "output": "86+28=114,31-13=18,114-18=96"})
     assert problem == TASK.read({"nums": [86, 28, 13, 31], "target": 96})
     assert (problem.question, problem.answer) == ("Make 96 from 86 28 13 31", "96")
+    with pytest.raises(UserError, match="must be the target"):
+        TASK.read({"input": "4 5 6 10", "output": "(10-4)*5-6=24"})
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,9 @@ def test_equal_calls_get_different_tasks_and_a_tag_in_an_argument_stays_text():
 
 def test_results_are_the_reply_only_if_the_parent_adds_nothing():
     branches = [Branch("a", "work", "1"), Branch("b", "stuck", None)]
-    assert [reply_to(spawn(branches) + after) for after in ("", "so 2")] == ["1", "so 2"]
+    replies = [reply_to(spawn(branches[:1] * 2) + after) for after in ("", " \n", "so 2")]
+    assert replies == ["1\n1", "1\n1", "so 2"]
+    assert reply_to(spawn(branches)) == ""
     assert (
         reply_to(race([Branch("a", "", "lost", cancelled=True), Branch("b", "", "won")])) == "won"
     )
@@ -100,6 +102,24 @@ def test_tools_and_earlier_calls_reach_the_prompt():
     assert not ToolCalls(list_tools=False).read(row("q", OSLO, tools=TOOLS)).history
 
 
+def test_results_follow_the_order_of_their_calls_and_a_reply_of_weight_0_is_no_gold():
+    messages = [
+        *row("q", OSLO | {"id": "a"}, ROME | {"id": "b"})["messages"],
+        {"role": "tool", "tool_call_id": "b", "content": [{"id": 7, "text": "sun"}]},
+        {"role": "tool", "tool_call_id": "a", "content": [{"type": "text", "text": "rain"}]},
+        {"role": "assistant", "content": "<think>So.</think>Take a coat."},
+    ]
+    messages[1]["weight"] = 0
+    problem = TASK.read({"messages": messages})
+    assert problem.question == 'Result: rain\nResult: [{"id": 7, "text": "sun"}]'
+    assert problem.answer == "> Take a coat."
+
+
+@pytest.mark.parametrize("key", ["args", "parameters", "input"])
+def test_arguments_may_have_another_name(key):
+    assert TASK.read(row("q", {"name": "get_weather", key: {"city": "Oslo"}})).answer == LINES[0]
+
+
 @pytest.mark.parametrize("suffix", ["csv", "parquet", "json"])
 def test_other_containers_give_the_same_problems(tmp_path, suffix):
     rows = [row("a", OSLO, TABLE, tools=TOOLS), row("b", ROME, tools=TOOLS)]
@@ -124,6 +144,8 @@ def test_other_containers_give_the_same_problems(tmp_path, suffix):
         (row("q"), "neither tool_calls nor content"),
         (row("q", {"function": {"name": "f", "arguments": "{"}}), "must be a JSON object"),
         (row("q", {"function": {"name": "f", "arguments": "[1]"}}), "must be a JSON object"),
+        (row("q", content='<tool_call>{"name": "f"}</tool_call>'), "spells a call out"),
+        (row("q", content='[{"name": "f", "arguments": {}}]'), "spells a call out"),
         (row("q", call("two words")), "needs a function's name"),
         (row("q", call("other"), tools=TOOLS), "not among the row's tools"),
     ],
