@@ -31,6 +31,8 @@ Figures = dict[str, Any]  # the figures of one model or run, by their keys in ta
 Tables = dict[str, dict[str, Figures]]  # by the table's name, and then by the model's title
 Goals = dict[str, bool]  # whether each goal is met, by the sentence that states it
 
+PLAIN_GRPO = "stages.grpo.plan_weight=0"  # no loss on the plan
+
 _LIBRARIES = ("forkwise", "torch", "transformers", "trl")
 _BATCH_SIZE = 125
 

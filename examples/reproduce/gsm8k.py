@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from experiment import (
+    PLAIN_GRPO,
     Tables,
     argument_parser,
     outcomes,
@@ -32,9 +33,8 @@ def measure(run: Path) -> Tables:
 
 
 def main(train_file: Path, test_file: Path) -> int:
-    run = train(
-        "gsm8k", "gsm8k", "merge.method=sum", f"task.train={train_file}", f"task.test={test_file}"
-    )
+    files = f"task.train={train_file}", f"task.test={test_file}"
+    run = train("gsm8k", "gsm8k", "merge.method=sum", PLAIN_GRPO, *files)
     return write_results("gsm8k", [SEED], measure(run), {}, [train_file.name, test_file.name])
 
 

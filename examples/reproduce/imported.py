@@ -11,6 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from experiment import (
+    PLAIN_GRPO,
     Figures,
     Tables,
     argument_parser,
@@ -100,6 +101,7 @@ def main(data: Path) -> int:
         "imported",
         "imported",
         "merge.method=sum",
+        PLAIN_GRPO,
         *(f"{key}={data / name}" for key, name in FILES.items()),
     )
     forkwise("export", run)

@@ -12,7 +12,7 @@ from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 
-from experiment import Figures, argument_parser, read_stages, train, write_results
+from experiment import PLAIN_GRPO, Figures, argument_parser, read_stages, train, write_results
 from oracle import best_response
 from quickstart import is_right
 
@@ -24,7 +24,7 @@ from forkwise.data.trace import critical_path
 from forkwise.tasks.builtin.powers import Powers
 
 SETTINGS = (
-    *("task.options.modulus=29", "eval.problems=2000"),
+    *("task.options.modulus=41", "eval.problems=2000"),
     *("stages.base.steps=400", "stages.sft.steps=400"),
 )
 
@@ -68,7 +68,7 @@ def main(seeds: list[int]) -> int:
     table = {}
     for seed in seeds:
         run = train("quickstart", f"ordinary-{seed}", f"seed={seed}", *SETTINGS)
-        without = f"seed={seed}", *SETTINGS, f"run.reuse={run}", "stages.grpo.plan_weight=0"
+        without = f"seed={seed}", *SETTINGS, f"run.reuse={run}", PLAIN_GRPO
         plain = describe(train("quickstart", f"ordinary-{seed}-plain", *without))
         table[f"Seed {seed}"] = describe(run) | {f"plain/{key}": plain[key] for key in plain}
     rows = table.values()

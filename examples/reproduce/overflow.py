@@ -10,7 +10,16 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 
-from experiment import Figures, Goals, Tables, answer, argument_parser, train, write_results
+from experiment import (
+    PLAIN_GRPO,
+    Figures,
+    Goals,
+    Tables,
+    answer,
+    argument_parser,
+    train,
+    write_results,
+)
 from quickstart import is_right
 
 from forkwise import Problem, Reasoner
@@ -62,8 +71,8 @@ def measure(run: Path, twin_run: Path) -> tuple[Tables, Goals]:
 
 
 def main() -> int:
-    run = train("overflow", "overflow")
-    twin = train("overflow", "overflow-twin", "threads.max_width=1")
+    run = train("overflow", "overflow", PLAIN_GRPO)
+    twin = train("overflow", "overflow-twin", PLAIN_GRPO, "threads.max_width=1")
     return write_results("overflow", [SEED], *measure(run, twin))
 
 

@@ -10,7 +10,16 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from experiment import RUNS, Figures, answer, argument_parser, train, use_one_thread, write_results
+from experiment import (
+    PLAIN_GRPO,
+    RUNS,
+    Figures,
+    answer,
+    argument_parser,
+    train,
+    use_one_thread,
+    write_results,
+)
 from quickstart import SCORED_STAGES, Learning, learnings
 
 from forkwise import Reasoner
@@ -30,7 +39,7 @@ def train_schedule(index: int, seed: int) -> Path:
     )
     steps = [f"stages.{s}.steps={n}" for s, n in zip(_STAGES, _SCHEDULES[index], strict=True)]
     reuse = [f"run.reuse={RUNS / before}"] if index else []
-    return train("quickstart", name, f"seed={seed}", *steps, *reuse)
+    return train("quickstart", name, f"seed={seed}", PLAIN_GRPO, *steps, *reuse)
 
 
 def validate(index: int, seed: int) -> tuple[Learning, Learning]:

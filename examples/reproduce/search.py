@@ -11,6 +11,7 @@ from statistics import fmean, median
 from unittest.mock import patch
 
 from experiment import (
+    PLAIN_GRPO,
     Figures,
     Goals,
     Tables,
@@ -99,7 +100,8 @@ def measure(run: Path, twin_run: Path) -> tuple[Tables, Goals]:
 
 
 def main() -> int:
-    run, twin = train("search", "search"), train("search", "search-twin", "threads.max_width=1")
+    run = train("search", "search", PLAIN_GRPO)
+    twin = train("search", "search-twin", PLAIN_GRPO, "threads.max_width=1")
     return write_results("search", [SEED], *measure(run, twin))
 
 

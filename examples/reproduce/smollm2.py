@@ -18,6 +18,7 @@ from tempfile import TemporaryDirectory
 
 from compare_merges import OURS, configure, title, train_config, train_ways
 from experiment import (
+    PLAIN_GRPO,
     ROOT,
     Figures,
     Goals,
@@ -50,7 +51,7 @@ from forkwise.tasks.synthesis.synthesize import synthesize
 
 SEED = 0
 TEST_PROBLEMS = 500
-SETTINGS = (f"seed={SEED}", f"eval.problems={TEST_PROBLEMS}", "eval.subset=first")
+SETTINGS = (f"seed={SEED}", f"eval.problems={TEST_PROBLEMS}", "eval.subset=first", PLAIN_GRPO)
 FEW_PROBLEMS = 8  # for the merged run's own tests, as only its final model is compared
 CURVE_PROBLEMS = 64  # the first of the test problems
 TAGS = [tag.value for tag in Tag]

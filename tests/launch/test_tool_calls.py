@@ -8,6 +8,8 @@ from pathlib import Path
 import openai
 import pytest
 
+from forkwise.configs.load import load_config
+from forkwise.launch.inputs.recognise import recognise_tasks
 from forkwise.models.metadata import read_metadata
 from tests.commands import call as run_command
 from tests.commands import read_rows
@@ -54,6 +56,15 @@ def test_the_task_is_recognised_and_eval_scores_its_rows(trained, forkwise):
     (scores,) = forkwise("eval", trained / "run/model", rows, "--json").rows()
     assert scores["accuracy"] == 0.75
     assert forkwise("inspect", rows, "--json").rows()[1]["answer"] == "get_weather city: Rome"
+
+
+def test_a_benchmark_of_tool_calls_is_asked_as_the_model_is_taught(tmp_path):
+    train = write_rows(tmp_path / "train.jsonl", ROWS)
+    offered = write_rows(tmp_path / "offered.jsonl", [row("Rome", ROME, tools=TOOLS)])
+    for rows, options in ((train, {"list_tools": False}), (offered, {})):
+        settings = f"task.train={rows}", f"benchmarks.b.problems={offered}", f"run.dir={tmp_path}/r"
+        recognise_tasks(config := load_config("calls", settings), {"task.name"})
+        assert (config.benchmarks["b"].task, config.benchmarks["b"].options) == ("calls", options)
 
 
 def test_the_client_gets_the_threads_calls_whole_and_streamed(client):

@@ -37,6 +37,7 @@ def test_the_plans_gradient_is_that_of_its_choices_and_their_kl(start, micro_tok
     model.model.norm.weight.data *= 1.3
     paths = torch.tensor([2.0, 153, 8 + 12 + 5, 5])  # the last is wrong, and is priced too
     rewards = torch.tensor([1, 1, 1, 0]) - 0.75 * (paths / paths.mean() - 1).clamp(-0.9, 0.9)
+    rewards[3] = rewards.min()  # that of the slow correct one, which it may not pass
     total = 0
     for tree, advantage in zip(trees, rewards - rewards.mean(), strict=True):
         ours, theirs = (plain_policy(m, WORDS.prompt("q"), tree, 0.7) for m in (model, reference))

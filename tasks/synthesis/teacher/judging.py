@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from forkwise.data.markup import CANCELLED
 from forkwise.data.problems import Problem
 from forkwise.data.text import conclusion, parse
 from forkwise.data.tokenization import split_thinking
+from forkwise.data.trace import Tag
 from forkwise.data.vocabulary import Stretches
 from forkwise.errors import UserError
 from forkwise.tasks.synthesis.synthesize import report_checker_errors
@@ -21,7 +23,8 @@ def judge_traces(
     for index, (problem, text) in enumerate(traces):
         if (ending := _conclusion(text)) is None:
             faults[index] = unreadable
-        elif not ending.strip():
+        # Threads' results would pass for a reply, but a teacher must leave the answer in words.
+        elif not ending.strip() or text.rstrip().endswith((Tag.END_THREAD, CANCELLED)):
             faults[index] = wrong
         # A problem's own trace has been judged, and one that ends alike needs no second verdict.
         elif problem.has_gold() and ending != _conclusion(problem.text):
