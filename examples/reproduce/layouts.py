@@ -102,6 +102,7 @@ _ORDINARY = [
     ("Accuracy after SFT", "sft/accuracy", ".1%"),
     ("Accuracy after GRPO", "accuracy", ".1%"),
     ("The same, with `plan_weight=0`", "plain/accuracy", ".1%"),
+    *_with_intervals(("What GRPO changed", "change", "+.1%")),
     ("Gain after SFT", "sft/gain", ".0%"),
     ("Gain after GRPO", "gain", ".0%"),
     ("The same, with `plan_weight=0`", "plain/gain", ".0%"),

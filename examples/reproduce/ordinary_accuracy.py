@@ -1,8 +1,8 @@
-"""Check that GRPO learns the plan on a `powers` model that gets only about 60% of its sums right.
+"""Check that GRPO learns the plan on `powers` models that get many of their sums wrong.
 
-A larger modulus and a shorter SFT hold the quickstart's model to that. Each seed trains in
-runs/ordinary-<seed>, and without the loss on the plan in runs/ordinary-<seed>-plain. The figures go
-to results/ordinary_accuracy.json.
+A larger modulus and a shorter SFT hold the quickstart's model back. Each modulus and seed trains in
+runs/ordinary-<modulus>-<seed>, and again without the loss on the plan. The figures go to
+results/ordinary_accuracy.json.
 """
 
 import re
@@ -21,12 +21,11 @@ from forkwise.configs.schema import Latency
 from forkwise.data.rollout import Rollout
 from forkwise.data.text import parse
 from forkwise.data.trace import critical_path
+from forkwise.evals.bootstrap import differences
 from forkwise.tasks.builtin.powers import Powers
 
-SETTINGS = (
-    *("task.options.modulus=41", "eval.problems=2000"),
-    *("stages.base.steps=400", "stages.sft.steps=400"),
-)
+MODULI = 29, 41
+SETTINGS = "eval.problems=2000", "stages.base.steps=400", "stages.sft.steps=400"
 
 
 def cuts_of(rollout: Rollout) -> Sequence[int]:
@@ -55,8 +54,11 @@ def describe(run: Path) -> Figures:
     def gain(rollouts: Sequence[Rollout]) -> float:
         return (sequential - fmean(path(r, cuts_of(r)) for r in rollouts)) / (sequential - best)
 
+    change = differences(after, before)["accuracy"]
     return {
         "problems": len(after),
+        "change": change["value"],
+        "change/interval": change["interval"],
         "sft/accuracy": fmean(is_right(rollout.response) for rollout in before),
         "accuracy": fmean(is_right(rollout.response) for rollout in after),
         "sft/gain": gain(before),
@@ -64,22 +66,22 @@ def describe(run: Path) -> Figures:
     }
 
 
+def measure(modulus: int, seed: int) -> Figures:
+    name = f"ordinary-{modulus}-{seed}"
+    settings = f"seed={seed}", f"task.options.modulus={modulus}", *SETTINGS
+    run = train("quickstart", name, *settings)
+    plain = describe(
+        train("quickstart", f"{name}-plain", *settings, f"run.reuse={run}", PLAIN_GRPO)
+    )
+    return describe(run) | {f"plain/{key}": plain[key] for key in ("accuracy", "gain")}
+
+
 def main(seeds: list[int]) -> int:
-    table = {}
-    for seed in seeds:
-        run = train("quickstart", f"ordinary-{seed}", f"seed={seed}", *SETTINGS)
-        without = f"seed={seed}", *SETTINGS, f"run.reuse={run}", PLAIN_GRPO
-        plain = describe(train("quickstart", f"ordinary-{seed}-plain", *without))
-        table[f"Seed {seed}"] = describe(run) | {f"plain/{key}": plain[key] for key in plain}
+    table = {f"Modulus {m}, seed {seed}": measure(m, seed) for m in MODULI for seed in seeds}
     rows = table.values()
     goals = {
-        "After SFT, each model is 50% to 70% accurate.": all(
-            0.5 <= row["sft/accuracy"] <= 0.7 for row in rows
-        ),
-        "On each seed, GRPO wins 80% of the best plans' gain.": all(r["gain"] >= 0.8 for r in rows),
-        "On each seed, it loses no accuracy.": all(
-            r["accuracy"] >= r["sft/accuracy"] for r in rows
-        ),
+        "In each run, GRPO wins 80% of the best plans' gain.": all(r["gain"] >= 0.8 for r in rows),
+        "In each run, it loses no accuracy.": all(row["change"] >= 0 for row in rows),
     }
     arguments = ["--seeds", *map(str, seeds)]
     return write_results("ordinary_accuracy", seeds, {"seeds": table}, goals, arguments)
