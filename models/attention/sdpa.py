@@ -101,9 +101,11 @@ def _attend_tiles(
     query = grid.permute(0, 2, 3, 1, 4).reshape(count, kv_heads, -1, head_dim)
     seen = kv.index_select(0, tiles.keys.view(-1)).view(count, -1, *kv.shape[1:])
     key, value = (x.transpose(1, 2) for x in seen.split([head_dim, kv.shape[2] - head_dim], 3))
-    # On a CPU, the fused kernel takes three times as long to train narrow tiles in bfloat16.
+    # On a CPU, the fused kernel takes three times as long to train narrow tiles in bfloat16. The
+    # reference model must take the policy's way, or their rounding would count as a KL.
     is_slow = kv.is_cpu and kv.dtype is torch.bfloat16 and key.shape[2] <= _MAX_KEPT_WIDTH
-    if variant.softcap is None and variant.sinks is None and not (is_slow and kv.requires_grad):
+    is_slow = is_slow and not torch.is_inference_mode_enabled()
+    if variant.softcap is None and variant.sinks is None and not is_slow:
         output = scaled_dot_product_attention(query, key, value, mask, scale=variant.scale)
     else:
         output = _softmax(query, key, mask, variant, height) @ value
