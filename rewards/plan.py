@@ -12,7 +12,7 @@ from statistics import median
 from forkwise.configs.schema import Reward
 from forkwise.data.rollout import Rollout
 from forkwise.data.trace import Status
-from forkwise.rewards.reward import MAX_PENALTY, group_advantages, penalties
+from forkwise.rewards.reward import MAX_PENALTY, paired_advantages, penalties
 
 
 def with_plan_advantages(
@@ -26,8 +26,7 @@ def with_plan_advantages(
     pairs = [*zip(scored, rewards, strict=True)]
     ceiling = min((reward for rollout, reward in pairs if rollout.correct), default=inf)
     rewards = [reward if rollout.correct else min(reward, ceiling) for rollout, reward in pairs]
-    advantages = iter(group_advantages(rewards) if rewards else ())
-    return [replace(r, plan_advantage=0.0 if r.unscored else next(advantages)) for r in group]
+    return [replace(r, plan_advantage=own) for r, own in paired_advantages(group, rewards)]
 
 
 def _penalties(group: Sequence[Rollout], weights: Reward) -> list[float]:

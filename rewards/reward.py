@@ -46,5 +46,12 @@ def group_advantages(rewards: Sequence[float]) -> list[float]:
 def with_advantages(group: Sequence[Rollout]) -> list[Rollout]:
     """Give the rollouts of one prompt their advantages. Those with no score are left out."""
     rewards = [rollout.reward for rollout in group if not rollout.unscored]
+    return [replace(r, advantage=advantage) for r, advantage in paired_advantages(group, rewards)]
+
+
+def paired_advantages(
+    group: Sequence[Rollout], rewards: Sequence[float]
+) -> list[tuple[Rollout, float]]:
+    """Pair each rollout with its advantage, given the scored ones' rewards. The others get 0."""
     advantages = iter(group_advantages(rewards) if rewards else ())
-    return [replace(r, advantage=0.0 if r.unscored else next(advantages)) for r in group]
+    return [(rollout, 0.0 if rollout.unscored else next(advantages)) for rollout in group]

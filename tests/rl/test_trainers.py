@@ -23,6 +23,7 @@ from forkwise.launch.distributed.worker import Rendezvous
 from forkwise.rl.distributed.rank import RankInfo
 from forkwise.rl.distributed.world import World
 from forkwise.rl.distributed.zero import init_distributed
+from forkwise.rl.engines.local import LocalRollouts
 from forkwise.rl.grpo_loss import GrpoBatch, importance_weights
 from forkwise.rl.rollouts import RolloutWorker
 from forkwise.rl.spec import StageSpec
@@ -79,8 +80,11 @@ def test_the_sft_gradient_is_that_of_the_mean_over_sampled_tokens(start, micro_t
     assert torch.allclose(first_gradient(trainer), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("micro_tokens", [4096, 60, 1])
-def test_the_grpo_gradient_is_the_policy_gradient_plus_the_exact_kl(start, micro_tokens):
+@pytest.mark.parametrize(("micro_tokens", "cap"), [(4096, None), (60, None), (1, None), (60, 0.5)])
+def test_the_grpo_gradient_is_the_weighted_policy_gradient_plus_the_exact_kl(
+    start, micro_tokens, cap, monkeypatch
+):
+    monkeypatch.setattr(LocalRollouts, "max_weight", cap)  # which each importance weight reaches
     trees = [parse(text, WORDS) for text in TEXTS]
     settings = {
         "steps": 1,
@@ -101,7 +105,8 @@ def test_the_grpo_gradient_is_the_policy_gradient_plus_the_exact_kl(start, micro
     for tree, advantage in zip(trees, rewards - rewards.mean(), strict=True):
         ours, theirs = (plain_policy(m, WORDS.prompt("q"), tree, 0.7) for m in (model, reference))
         for (token, row), (_, old) in zip(ours, theirs, strict=True):
-            total += -advantage * row[token] + 0.3 * (row.exp() * (row - old.detach())).sum()
+            kl = (row.exp() * (row - old.detach())).sum()
+            total += -(cap or 1) * advantage * row[token] + 0.3 * kl
     expected = gradient_of(total / sum(map(total_tokens, trees)), model)
     assert torch.allclose(first_gradient(trainer), expected, atol=1e-5)
 
