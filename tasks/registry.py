@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from forkwise.configs.schema import Reward
 from forkwise.errors import UserError, suggest
@@ -49,3 +49,9 @@ def load_task(name: str, options: Mapping[str, Any], limits: Reward | None = Non
         return task
     with blamed(name, "its constructor"):
         return guard_task(name, factory(**options), limits)
+
+
+def choices_of(name: str, option: str) -> tuple[str, ...]:
+    """List the words that an option of a built-in task takes, if it takes only a few."""
+    hint = get_type_hints(BUILT_IN[name]).get(option) if name in BUILT_IN else None
+    return get_args(hint) if get_origin(hint) is Literal else ()

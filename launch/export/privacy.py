@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from forkwise.models.metadata import METADATA_FILE, read_metadata, write_metadata
+from forkwise.tasks.registry import choices_of
 
 # transformers carries unknown keys of a base model's files over into those that it saves.
 _CONFIGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 _PATH_KEY = re.compile(r".*_(path|file|dir|url)")
 _PATH = re.compile(r"(~|\.{0,2})/[^/\s]+/.+|[A-Za-z]:\\.+|\w+://.+")
-_CHOICES = {("countdown", "search")}  # options whose text is one of a built-in task's own words
 
 _log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def remove_private_values(model: Path) -> None:
                 path.write_text(json.dumps(public, indent=2) + "\n", encoding="utf-8")
     metadata = read_metadata(model)
     tasks = {
-        task: {k: v for k, v in options.items() if (task, k) in _CHOICES or not _has_text(v)}
+        task: {k: v for k, v in options.items() if not _has_text(v) or v in choices_of(task, k)}
         for task, options in metadata.tasks.items()
     }
     for task, options in metadata.tasks.items():

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from random import Random
-from typing import Any
+from typing import Any, Literal
 
 from forkwise.configs.schema import Threads
 from forkwise.data.answers.reply import reply_of
@@ -42,7 +42,7 @@ class Countdown:
     target: Sequence[int] = (10, 100)
     beam: int = 3  # how many next steps are tried, at every step but the first
     max_steps: int = 60  # the lines of search in a trace, over all its threads
-    search: str = "beam"  # or `meet`, for a small model, which also gets a shorter question
+    search: Literal["beam", "meet"] = "beam"  # `meet`, for a small model, has a shorter question
     max_product: int = 200  # the largest that `meet` tries
     excluded_targets: Sequence[int] = ()  # never drawn
 

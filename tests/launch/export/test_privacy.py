@@ -9,7 +9,8 @@ import pytest
 from huggingface_hub import ModelCard
 
 from forkwise.launch.export.hub import lineage
-from forkwise.models.metadata import read_metadata
+from forkwise.launch.export.privacy import remove_private_values
+from forkwise.models.metadata import ModelMetadata, read_metadata, write_metadata
 from tests.commands import call, read_rows
 
 TASK = """
@@ -60,6 +61,16 @@ def test_what_is_not_private_stays(private):
     assert re.search(r"problems of private data \(3 of \d+\)", card.text)
     assert card.data.eval_results[0].dataset_type == "forkwise-private-data"
     assert "truncation_rate" in [result.metric_type for result in card.data.eval_results]
+
+
+@pytest.mark.parametrize(
+    ("task", "search", "stays"),
+    [("countdown", "meet", True), ("countdown", "secret", False), ("own.py:Own", "meet", False)],
+)
+def test_text_stays_only_if_it_is_a_choice_of_a_built_in_task(task, search, stays, tmp_path):
+    write_metadata(tmp_path, ModelMetadata(tasks={task: {"search": search}}))
+    remove_private_values(tmp_path)
+    assert read_metadata(tmp_path).tasks[task] == ({"search": search} if stays else {})
 
 
 def test_the_snippets_run_in_the_folder_wherever_it_is(private, tmp_path, monkeypatch, capsys):
