@@ -27,7 +27,7 @@ def role_of(message: Mapping[str, Any]) -> str:
 
 
 def has_calls(message: Mapping[str, Any]) -> bool:
-    return not all(is_empty(message.get(field)) for field in _CALL_FIELDS)
+    return bool(_given_calls(message))
 
 
 def calls_of(message: Mapping[str, Any]) -> list[ToolCall]:

@@ -58,8 +58,8 @@ def read_tool_row(row: Row, *, list_tools: bool) -> Problem:
         first -= 1
     gold = [message for message in messages[first : last + 1] if has_calls(message)]
     tools = next(iter(present(row, TOOLS).values()), None)
-    called = {call.name for message in gold for call in calls_of(message)}
-    if tools is not None and (unknown := called - {*tool_names(tools)}):
+    called = [call.name for message in gold for call in calls_of(message)]
+    if tools is not None and (unknown := {*called} - {*tool_names(tools)}):
         raise UserError(f"the reply calls {min(unknown)}, which is not among the row's tools")
     if not (gold or messages[last].get("content")):
         raise UserError("the assistant's reply has neither tool_calls nor content")
@@ -70,8 +70,7 @@ def read_tool_row(row: Row, *, list_tools: bool) -> Problem:
         raise UserError("the reply must follow a user's message, or a tool's result")
     if not gold and _SPELLED_CALL.search(turns[-1][1]):
         raise UserError("the reply spells a call out in its content; put that in tool_calls")
-    count = sum(len(calls_of(message)) for message in gold)
-    label = f"{count} call{'s' * (count != 1)}"
+    label = f"{len(called)} call{'s' * (len(called) != 1)}"
     return Problem(turns[-2][1], turns[-1][1], history=turns[:-2], difficulty=label)
 
 

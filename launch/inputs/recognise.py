@@ -1,6 +1,6 @@
 """Choosing the `calls` task for rows of tool calls, which `math` could only refuse."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from forkwise.configs.schema import Benchmark, Config, Retention, TaskConfig
@@ -22,13 +22,16 @@ def recognise_tasks(config: Config, given: Collection[str]) -> None:
             _follow_rows(key, task, task.train)
         elif key in stored and stored[key].name == TASK:
             task.name, task.options = TASK, stored[key].options | task.options
-    scored: list[Benchmark | Retention] = [*config.benchmarks.values(), *config.retention.values()]
-    for task in [task for task in _tasks(config).values() if task.name == TASK][:1]:
-        for each in scored:
-            if each.task == "math" and each.problems and holds_tool_calls(each.problems):
-                each.task = TASK
-            if each.task == TASK:
-                each.options = task.options | each.options
+    if trained := next((task for task in _tasks(config).values() if task.name == TASK), None):
+        _score_as_trained([*config.benchmarks.values(), *config.retention.values()], trained)
+
+
+def _score_as_trained(scored: Iterable[Benchmark | Retention], trained: TaskConfig) -> None:
+    for each in scored:
+        if each.task == "math" and each.problems and holds_tool_calls(each.problems):
+            each.task = TASK
+        if each.task == TASK:
+            each.options = trained.options | each.options
 
 
 def _follow_rows(key: str, task: TaskConfig, source: str) -> None:
