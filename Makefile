@@ -15,17 +15,21 @@ search overflow widths smollm2 continual: install
 	$(BIN)/python examples/reproduce/$@.py $(ARGS)
 
 # DATA is a folder with SNIPS. bfloat16 trains twice as fast, where the processor has it.
+# Huge pages cut the faults of the embedding's gradients, which each step allocates anew.
 ROWS := runs/calls-data
-CALLS = $(BIN)/forkwise run calls task.train=$(ROWS)/train.jsonl \
-	task.validation=$(ROWS)/validation.jsonl task.test=$(ROWS)/held-out.jsonl \
+CALLS = GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/forkwise run calls \
+	task.train=$(ROWS)/train.jsonl task.validation=$(ROWS)/validation.jsonl \
+	task.test=$(ROWS)/held-out.jsonl \
 	$(shell grep -qswE '(avx512|amx)_bf16' /proc/cpuinfo && echo engine.dtype=bfloat16)
 NEED_DATA = $(or $(DATA),$(error give the benchmark's folder as DATA=<folder>))
 
 calls: calls-data
 	$(CALLS) $(ARGS)
 
+# The first stage has no threads, so the twin takes it over from runs/calls if that has it.
 calls-twin: calls-data
-	$(CALLS) run.dir=runs/calls-twin threads.max_width=1 $(ARGS)
+	$(CALLS) run.dir=runs/calls-twin threads.max_width=1 \
+		$(shell test -d runs/calls/stages/sft-merged && echo run.reuse=runs/calls) $(ARGS)
 
 calls-data: install
 	$(BIN)/python examples/snips.py "$(NEED_DATA)" $(ROWS)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 TRAIN_WIDTHS = {1: 18, 2: 34, 3: 24, 4: 10, 5: 8, 6: 6}  # how often a row has so many requests
 WIDE_WIDTHS = {4: 1, 5: 1, 6: 1}
-ROWS = {"train": 16_000, "validation": 100, "held-out": 300, "wide": 300}
+ROWS = {"train": 4500, "validation": 100, "held-out": 300, "wide": 300}
 SPARED = 600  # requests, of which a quarter are for validation, and the rest are held out
 REPEATS_SHARE = 0.25  # of the rows, in which an intent may come twice
 CONNECTIVES = (" and ", " and then ", " and also ", " , ")  # SNIPS puts spaces round each word

@@ -23,7 +23,7 @@ from forkwise.launch.run_folder.rollouts import StoredRollouts
 MODELS = {"forkwise, in threads": RUNS / "calls", "Its sequential twin": RUNS / "calls-twin"}
 WIDE = RUNS / "calls-data" / "wide.jsonl"
 PUBLISHED = {"Slot-Gated": 0.554, "AGIF": 0.742, "SLIM": 0.840}
-TIMED = {"test": 300, "wide": 100}  # rows, as a seeded sample
+TIMED = {"test": 150, "wide": 50}  # rows, as a seeded sample
 _RESAMPLES = 2000
 
 
