@@ -23,7 +23,7 @@ from forkwise.launch.run_folder.rollouts import StoredRollouts
 MODELS = {"forkwise, in threads": RUNS / "calls", "Its sequential twin": RUNS / "calls-twin"}
 WIDE = RUNS / "calls-data" / "wide.jsonl"
 PUBLISHED = {"Slot-Gated": 0.554, "AGIF": 0.742, "SLIM": 0.840}
-TIMED = {"test": 150, "wide": 50}  # rows, as a seeded sample
+TIMED = {"test": 80, "wide": 25}  # rows, as a seeded sample
 _RESAMPLES = 2000
 
 
@@ -43,10 +43,11 @@ def requests_of(problem: Problem) -> list[str]:
 def interval(problems: Sequence[Problem], top: Sequence[float], bottom: Sequence[float]) -> Figures:
     """Estimate a ratio of two sums over rows, with a 95% interval from resampling the requests.
 
-    Rows share their requests, so a row counts as often as the product of its requests' counts.
+    Rows share their requests, so a row's weight is the product of its requests' weights. These are
+    the Bayesian bootstrap's: whole counts would often leave a sample of wide rows no weight at all.
     """
     names = sorted({request for problem in problems for request in requests_of(problem)})
-    counts = np.random.default_rng(0).poisson(size=(len(names), _RESAMPLES))
+    counts = np.random.default_rng(0).exponential(size=(len(names), _RESAMPLES))
     drawn = dict(zip(names, counts, strict=True))
     weights = np.array([np.prod([drawn[r] for r in {*requests_of(p)}], 0) for p in problems])
     bounds = np.percentile((np.array(top) @ weights) / (np.array(bottom) @ weights), [2.5, 97.5])
